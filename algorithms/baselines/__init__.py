@@ -1,0 +1,1 @@
+"""What federated methods are measured against."""

@@ -1,0 +1,54 @@
+"""Training on everyone's examples in one place."""
+
+from typing import Unpack
+
+from fedjax_lib.core.algorithm import Algorithm
+from fedjax_lib.core.averaging import averaging
+from fedjax_lib.core.client import Client
+from fedjax_lib.core.cohort import Cohort
+from fedjax_lib.core.exchange import Inbox, Memory, settle
+from fedjax_lib.core.local import Local, LocalOptions
+from fedjax_lib.core.messages import Reply
+from fedjax_lib.core.method import Method
+from fedjax_lib.core.optimizers import DEFAULT_RATE
+from fedjax_lib.core.state import State
+from fedjax_lib.core.task import Task
+from fedjax_lib.core.traffic import ByteCount
+from fedjax_lib.core.types import PyTree, Rate
+
+
+def centralized(task: Task, learning_rate: Rate = DEFAULT_RATE, **options: Unpack[LocalOptions]) -> Algorithm:
+    """Ordinary training on the pooled examples of all clients: what federation tries to match.
+
+    A round is the cohort's epochs or steps over the whole pool, whoever is in the cohort. As for any method,
+    a round that misses its quorum is skipped. The optimiser keeps its state between rounds, and nothing travels.
+    """
+    base = averaging(task, learning_rate, **options)
+
+    def local_init(message: dict[str, PyTree], client: Client) -> Local:
+        return base.local_init(message, client).replace(optimizer=message["solver"])
+
+    def reply(local: Local, client: Client) -> tuple[Reply, Memory]:
+        reply, memory = base.reply(local, client)
+        return reply.replace(statistics=local.optimizer), memory  # The sum of one reply is that reply.
+
+    def server_update(state: State, inbox: Inbox) -> State:
+        kept = inbox.combined.statistics
+        return base.server_update(state, inbox).with_server(
+            solver=state.server["solver"] if kept is None else kept
+        )
+
+    def play(method: Method, state: State, cohort: Cohort) -> State:
+        inbox = method.exchange(state, cohort.pooled(state.round))
+        nothing = ByteCount.of(0, 0)
+        inbox = inbox.replace(tally={**inbox.tally, "bytes_down": nothing, "bytes_up": nothing})
+        return settle(state, method.server_update(state, inbox), inbox)
+
+    return base.extend(
+        server_state={"solver": lambda setup: base.solver.optimizer(setup.round).init(setup.params)},
+        broadcast=("solver",),
+        local_init=local_init,
+        reply=reply,
+        server_update=server_update,
+        play=play,
+    ).build("centralized")

@@ -1,0 +1,26 @@
+"""FedAvg. McMahan et al., Communication-Efficient Learning of Deep Networks, arXiv 1602.05629."""
+
+from typing import Unpack
+
+from fedjax_lib.core.algorithm import Algorithm
+from fedjax_lib.core.averaging import Options, averaging
+from fedjax_lib.core.messages import Weighting
+from fedjax_lib.core.optimizers import DEFAULT_RATE
+from fedjax_lib.core.task import Task
+from fedjax_lib.core.types import Rate
+
+
+def fedavg(
+    task: Task,
+    learning_rate: Rate = DEFAULT_RATE,
+    *,
+    weighting: Weighting = "examples",
+    **options: Unpack[Options],
+) -> Algorithm:
+    """Clients run SGD from the global model, and the server averages the results.
+
+    With `w_k` the model that client `k` returns and `p_k` its share of the replies' weight:
+
+        w <- sum_k p_k w_k
+    """
+    return averaging(task, learning_rate, weighting=weighting, **options).build("fedavg")

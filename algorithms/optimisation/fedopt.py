@@ -1,0 +1,191 @@
+"""FedOpt: FedAvg's clients, and a server that runs an optimiser on their mean change `D`.
+
+Reddi et al., Adaptive Federated Optimization, arXiv 2003.00295. FedAvgM is from Hsu et al., arXiv 1909.06335.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple, Unpack
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from fedjax_lib.core import checks, trees
+from fedjax_lib.core.algorithm import Algorithm
+from fedjax_lib.core.averaging import ClientOptions, averaging
+from fedjax_lib.core.messages import Weighting
+from fedjax_lib.core.optimizers import DEFAULT_RATE
+from fedjax_lib.core.task import Task
+from fedjax_lib.core.types import PyTree, Rate, Scalar
+
+SecondMoment = Callable[[jax.Array, jax.Array], jax.Array]
+"""From `V` and `D^2` to the next `V`."""
+
+
+class Moments(NamedTuple):
+    count: jax.Array
+    first: PyTree
+    second: PyTree
+
+
+def adaptive(
+    second_moment: SecondMoment,
+    beta1: Scalar,
+    epsilon: Scalar,
+    initial_second_moment: Scalar | None,
+    debias_beta2: Scalar | None = None,
+) -> Callable[[Scalar], optax.GradientTransformation]:
+    """The paper's server optimiser. Unlike optax's, it starts `V` at `epsilon^2` and need not correct bias."""
+    checks.number("beta1", beta1, at_least=0, below=1)
+    checks.number("epsilon", epsilon, above=0)
+    start = epsilon**2 if initial_second_moment is None else initial_second_moment
+    checks.number("initial_second_moment", start, at_least=0)
+
+    def init(params: PyTree) -> Moments:
+        zeros = trees.zeros_like(trees.widen(params))
+        return Moments(jnp.zeros((), jnp.int32), zeros, jax.tree.map(lambda zero: zero + start, zeros))
+
+    def update(gradient: PyTree, state: Moments, params: PyTree = None) -> tuple[PyTree, Moments]:
+        first = optax.tree.update_moment(gradient, state.first, beta1, order=1)
+        second = jax.tree.map(lambda v, g: second_moment(v, g**2), state.second, trees.widen(gradient))
+        state = Moments(state.count + 1, first, second)
+        if debias_beta2 is not None:
+            first = optax.tree.bias_correction(first, beta1, state.count)
+            second = optax.tree.bias_correction(second, debias_beta2, state.count)
+        return jax.tree.map(lambda m, v: m / (trees.safe_sqrt(v) + epsilon), first, second), state
+
+    return lambda rate: optax.chain(optax.GradientTransformation(init, update), optax.scale(-rate))
+
+
+def fedavgm(
+    task: Task,
+    learning_rate: Rate = DEFAULT_RATE,
+    *,
+    server_learning_rate: Rate = 1.0,
+    beta1: Scalar = 0.9,
+    weighting: Weighting = "examples",
+    **options: Unpack[ClientOptions],
+) -> Algorithm:
+    """FedAvg with momentum on the server.
+
+        M <- beta1 M + D;   w <- w + server_lr M
+
+    Args:
+        beta1: The server's momentum.
+    """
+    checks.number("beta1", beta1, at_least=0, below=1)
+
+    def server(rate: Scalar) -> optax.GradientTransformation:
+        return optax.sgd(rate, momentum=beta1)
+
+    return _fedopt("fedavgm", task, learning_rate, server, server_learning_rate, weighting, options)
+
+
+def fedadagrad(
+    task: Task,
+    learning_rate: Rate = DEFAULT_RATE,
+    *,
+    server_learning_rate: Rate = 0.1,
+    beta1: Scalar = 0.0,
+    epsilon: Scalar = 1e-3,
+    initial_second_moment: Scalar | None = None,
+    weighting: Weighting = "examples",
+    **options: Unpack[ClientOptions],
+) -> Algorithm:
+    """FedAvg with Adagrad on the server.
+
+        M <- beta1 M + (1 - beta1) D;   V <- V + D^2;   w <- w + server_lr M / (sqrt(V) + epsilon)
+
+    Args:
+        beta1: The decay of the first moment.
+        epsilon: Added to the root of the second moment. Smaller is more adaptive.
+        initial_second_moment: Where the second moment starts; by default at epsilon squared.
+    """
+    server = adaptive(jnp.add, beta1, epsilon, initial_second_moment)
+    return _fedopt("fedadagrad", task, learning_rate, server, server_learning_rate, weighting, options)
+
+
+def fedadam(
+    task: Task,
+    learning_rate: Rate = DEFAULT_RATE,
+    *,
+    server_learning_rate: Rate = 0.01,
+    beta1: Scalar = 0.9,
+    beta2: Scalar = 0.99,
+    epsilon: Scalar = 1e-3,
+    initial_second_moment: Scalar | None = None,
+    bias_correction: bool = False,
+    weighting: Weighting = "examples",
+    **options: Unpack[ClientOptions],
+) -> Algorithm:
+    """FedAvg with Adam on the server.
+
+    As `fedadagrad`, with `V <- beta2 V + (1 - beta2) D^2`. The defaults follow the paper; stock Adam is
+    `initial_second_moment=0, bias_correction=True`.
+
+    Args:
+        beta1: The decay of the first moment.
+        beta2: The decay of the second moment.
+        epsilon: Added to the root of the second moment. Smaller is more adaptive.
+        initial_second_moment: Where the second moment starts; by default at epsilon squared.
+        bias_correction: Whether to make up for moments that start near zero.
+    """
+    checks.number("beta2", beta2, at_least=0, below=1)
+
+    def second_moment(previous: jax.Array, square: jax.Array) -> jax.Array:
+        return beta2 * previous + (1 - beta2) * square
+
+    server = adaptive(
+        second_moment, beta1, epsilon, initial_second_moment, beta2 if bias_correction else None
+    )
+    return _fedopt("fedadam", task, learning_rate, server, server_learning_rate, weighting, options)
+
+
+def fedyogi(
+    task: Task,
+    learning_rate: Rate = DEFAULT_RATE,
+    *,
+    server_learning_rate: Rate = 0.01,
+    beta1: Scalar = 0.9,
+    beta2: Scalar = 0.99,
+    epsilon: Scalar = 1e-3,
+    initial_second_moment: Scalar | None = None,
+    weighting: Weighting = "examples",
+    **options: Unpack[ClientOptions],
+) -> Algorithm:
+    """FedAvg with Yogi on the server.
+
+    As `fedadagrad`, with `V <- V - (1 - beta2) D^2 sign(V - D^2)`.
+
+    Args:
+        beta1: The decay of the first moment.
+        beta2: How slowly the second moment moves.
+        epsilon: Added to the root of the second moment. Smaller is more adaptive.
+        initial_second_moment: Where the second moment starts; by default at epsilon squared.
+    """
+    checks.number("beta2", beta2, at_least=0, below=1)
+
+    def second_moment(previous: jax.Array, square: jax.Array) -> jax.Array:
+        return previous - (1 - beta2) * square * jnp.sign(previous - square)
+
+    server = adaptive(second_moment, beta1, epsilon, initial_second_moment)
+    return _fedopt("fedyogi", task, learning_rate, server, server_learning_rate, weighting, options)
+
+
+def _fedopt(
+    name: str,
+    task: Task,
+    learning_rate: Rate,
+    server: Callable[[Scalar], optax.GradientTransformation],
+    server_rate: Rate,
+    weighting: Weighting,
+    options: ClientOptions,
+) -> Algorithm:
+    return averaging(
+        task,
+        learning_rate,
+        weighting=weighting,
+        server_optimizer=server,
+        server_learning_rate=server_rate,
+        **options,
+    ).build(name)

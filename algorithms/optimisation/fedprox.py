@@ -1,0 +1,34 @@
+"""FedProx. Li et al., Federated Optimization in Heterogeneous Networks, arXiv 1812.06127."""
+
+from typing import Unpack
+
+from fedjax_lib.core import checks
+from fedjax_lib.core.algorithm import Algorithm
+from fedjax_lib.core.averaging import Options, averaging
+from fedjax_lib.core.local import proximal
+from fedjax_lib.core.messages import Weighting
+from fedjax_lib.core.optimizers import DEFAULT_RATE
+from fedjax_lib.core.task import Task
+from fedjax_lib.core.types import Rate, Scalar
+
+
+def fedprox(
+    task: Task,
+    learning_rate: Rate = DEFAULT_RATE,
+    *,
+    mu: Scalar = 0.01,
+    weighting: Weighting = "examples",
+    **options: Unpack[Options],
+) -> Algorithm:
+    """FedAvg with a pull towards the global model, which limits how far clients drift.
+
+        local objective:  F_k(v) + mu / 2 ||v - w||^2
+
+    Replies are weighted by examples, as in the authors' code. Stragglers' partial work is averaged in,
+    unless the cohort's faults drop it.
+
+    Args:
+        mu: The strength of the pull. About 1 suits convex models, and 0.01 deep ones.
+    """
+    checks.number("mu", mu, at_least=0)
+    return averaging(task, learning_rate, proximal(mu), weighting=weighting, **options).build("fedprox")

@@ -1,0 +1,34 @@
+"""FedSGD. McMahan et al., Communication-Efficient Learning of Deep Networks, arXiv 1602.05629."""
+
+from typing import Unpack
+
+from fedjax_lib.core.algorithm import Algorithm
+from fedjax_lib.core.averaging import Options, averaging
+from fedjax_lib.core.client import Client
+from fedjax_lib.core.local import Local
+from fedjax_lib.core.messages import Weighting
+from fedjax_lib.core.optimizers import DEFAULT_RATE
+from fedjax_lib.core.task import Task
+from fedjax_lib.core.types import Rate
+
+
+def fedsgd(
+    task: Task,
+    learning_rate: Rate = DEFAULT_RATE,
+    *,
+    weighting: Weighting = "examples",
+    **options: Unpack[Options],
+) -> Algorithm:
+    """One step a round along the clients' mean full gradient.
+
+        w <- w - lr sum_k p_k grad F_k(w)
+
+    The cohort's epochs or steps play no part. Its batch size only bounds the memory of the full gradient,
+    and is the batch that BatchNorm sees.
+    """
+    base = averaging(task, learning_rate, weighting=weighting, **options)
+
+    def train(local: Local, client: Client) -> Local:
+        return base.solver.descend(*base.solver.full_gradient(local, client))
+
+    return base.extend(train=train).build("fedsgd")

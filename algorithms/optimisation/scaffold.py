@@ -1,0 +1,83 @@
+"""SCAFFOLD. Karimireddy et al., Stochastic Controlled Averaging for Federated Learning, arXiv 1910.06378."""
+
+from typing import Literal, Unpack
+
+import jax
+
+from fedjax_lib.core import checks, trees
+from fedjax_lib.core.algorithm import Algorithm
+from fedjax_lib.core.averaging import Options, averaging
+from fedjax_lib.core.client import Client
+from fedjax_lib.core.exchange import Inbox, Memory
+from fedjax_lib.core.local import Local, Objective
+from fedjax_lib.core.messages import Reply, Role, Weighting
+from fedjax_lib.core.method import zero_params
+from fedjax_lib.core.optimizers import DEFAULT_RATE
+from fedjax_lib.core.state import State
+from fedjax_lib.core.task import Task
+from fedjax_lib.core.types import Batch, PyTree, Rate
+
+
+def correction(objective: Objective) -> jax.Array:
+    """The loss term whose gradient is `c - c_k`."""
+    return trees.dot(objective.params, objective.local.scratch["correction"])
+
+
+def scaffold(
+    task: Task,
+    learning_rate: Rate = DEFAULT_RATE,
+    *,
+    control: Literal["steps", "full_gradient"] = "steps",
+    weighting: Weighting = "uniform",
+    **options: Unpack[Options],
+) -> Algorithm:
+    """Control variates turn each client's gradient towards the population's. Two models travel each way.
+
+        local:   v <- v - lr (g(v) - c_k + c)
+        client:  c_k <- the mean of g over its steps
+        server:  w <- w + mean_S (w_k - w);   c <- c + (1/K) sum_S (change of c_k)
+
+    Under plain SGD that mean equals the paper's `c_k - c + (w - w_k) / (steps lr)`. Summed as it goes, it
+    also holds with momentum, clipping and other optimisers. `K` counts the clients that have examples.
+
+    Args:
+        control: A client's next control: the mean gradient of its "steps", or the paper's costlier option,
+            its "full_gradient" at the global model.
+    """
+    checks.choice("control", control, ("steps", "full_gradient"))
+    base = averaging(task, learning_rate, correction, weighting=weighting, **options)
+
+    def local_init(message: dict[str, PyTree], client: Client) -> Local:
+        return base.local_init(message, client).with_scratch(
+            correction=trees.subtract(message["control"], client.memory["control"]),
+            gradient_sum=trees.zeros_like(trees.widen(message["params"])),
+        )
+
+    def step(local: Local, batch: Batch) -> Local:
+        local, gradient = base.solver.gradient(local, batch)
+        local = local.with_scratch(gradient_sum=trees.add(local.scratch["gradient_sum"], gradient))
+        return base.solver.descend(local, gradient)
+
+    def reply(local: Local, client: Client) -> tuple[Reply, Memory]:
+        if control == "steps":
+            corrected = trees.scale(local.scratch["gradient_sum"], trees.safe_divide(1, local.steps))
+        else:
+            _, corrected = base.solver.full_gradient(local_init(local.received, client), client)
+        change = trees.cast_like(trees.subtract(corrected, local.received["control"]), local.params)
+        reply, memory = base.reply(local, client)
+        return reply.replace(auxiliary=change), {**memory, "control": trees.add(memory["control"], change)}
+
+    def server_update(state: State, inbox: Inbox) -> State:
+        server_control = trees.add(state.server["control"], inbox.combined.auxiliary, inbox.share)
+        return base.server_update(state, inbox).with_server(control=server_control)
+
+    return base.extend(
+        server_state={"control": zero_params},
+        client_state={"control": zero_params},
+        broadcast=("control",),
+        uploads=(Role.AUXILIARY,),
+        local_init=local_init,
+        step=step,
+        reply=reply,
+        server_update=server_update,
+    ).build("scaffold")

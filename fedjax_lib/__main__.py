@@ -1,0 +1,3 @@
+from fedjax_lib.experiment.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""The engine: tasks, data, cohorts, local training, exchanges, rounds and evaluation."""

@@ -1,0 +1,84 @@
+"""The record of pure functions that every method is."""
+
+import dataclasses
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fedjax_lib.core import checks, trees
+from fedjax_lib.core.client import Client
+from fedjax_lib.core.cohort import Cohort
+from fedjax_lib.core.data import FederatedData
+from fedjax_lib.core.randomness import as_key
+from fedjax_lib.core.sampling import Sampler
+from fedjax_lib.core.state import State
+from fedjax_lib.core.task import Task
+from fedjax_lib.core.types import Batch, Key, PyTree
+from fedjax_lib.errors import UsageError
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Algorithm:
+    """A federated method. Its functions are stored, not bound, so `jax.jit` compiles each of them once.
+
+    Attributes:
+        name: The method's name.
+        task: What it learns.
+        init: `(key, data, params=None) -> state`. `params` starts it from given weights.
+        round: `(state, cohort) -> state`.
+        global_model: `(state) ->` the model that the server would publish, or None if there is none.
+        local_init: `(state, client_id, key) -> local`: a client at the start of a round.
+        step: `(local, batch) -> local`. The batch needs no mask, and one of only padding changes nothing.
+        personal_model: `(state, client) -> model` for a `Client`, if clients have models of their own.
+        sampler: The sampler that it must be run with, if there is one.
+        method: The hooks that it was built from, with its `reply`, `server_update` and `solver.terms`.
+        stages: The algorithms that it plays in turn, if there are several.
+    """
+
+    name: str
+    task: Task = dataclasses.field(repr=False)
+    init: Callable[..., State] = dataclasses.field(repr=False)
+    round: Callable[[State, Cohort], State] = dataclasses.field(repr=False)
+    global_model: Callable[[State], PyTree] = dataclasses.field(repr=False)
+    local_init: Callable[[State, Any, Key], Any] = dataclasses.field(repr=False)
+    step: Callable[[Any, Batch], Any] = dataclasses.field(repr=False)
+    personal_model: Callable[[State, Client], PyTree] | None = dataclasses.field(default=None, repr=False)
+    sampler: Sampler | None = None
+    method: Any = dataclasses.field(default=None, repr=False)
+    stages: tuple[Any, ...] = ()
+
+    def at(self, state: State) -> "Algorithm":
+        """The algorithm of the stage that `state` is in."""
+        return self.stages[state.stage].algorithm if self.stages else self
+
+    @cached_property
+    def client_model(self) -> Callable[[State, Any, FederatedData, Key], PyTree]:
+        """`(state, client_id, data, key) ->` the model that the client predicts with, after any adaptation."""
+
+        def client_model(state: State, client: Any, data: FederatedData, key: Key) -> PyTree:
+            current, known = self.at(state), client_of(state, client, key, data)
+            return (
+                current.personal_model(state, known)
+                if current.personal_model
+                else current.global_model(state)
+            )
+
+        return client_model
+
+    @cached_property
+    def programs(self) -> dict[Any, Any]:
+        """Compiled programs. Kept here, they are freed together with the algorithm."""
+        return {}
+
+
+def client_of(state: State, client: Any, key: Key, data: FederatedData | None = None) -> Client:
+    """The `Client` of an id, outside a round."""
+    tables = [len(leaf) for leaf in jax.tree.leaves(state.clients)]
+    known = min([*tables, *([data.num_clients] if data else [])], default=2**31)
+    if not checks.is_traced(client) and not 0 <= client < known:
+        raise UsageError(f"client must be an id from 0 to {known - 1}; got {client}.")
+    client = jnp.asarray(client, jnp.int32)
+    return Client(client, as_key(key), state.round, trees.take(state.clients, client), data)

@@ -1,0 +1,67 @@
+"""Evaluate a function with some of its primitive operations replaced."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+from jax.extend import core
+
+Rule = Callable[..., Any]
+"""Takes an operation's operands and parameters. Returns its result, or None to leave it as it is."""
+
+# A custom derivative is left alone: its rule would bring the original operations back anyway.
+_CONTROL_FLOW = frozenset({"jit", "scan", "while", "cond"})
+
+
+def rewrite(function: Callable[..., Any], rules: Mapping[str, Rule]) -> Callable[..., Any]:
+    """`function` with `rules` applied, by primitive name, also inside its loops and nested calls."""
+
+    def rewritten(*arguments: Any) -> Any:
+        traced, shapes = jax.make_jaxpr(lambda *inputs: function(*inputs), return_shape=True)(*arguments)
+        results = _evaluate(rules, traced.jaxpr, traced.consts, *jax.tree.leaves(arguments))
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+    return rewritten
+
+
+def _evaluate(rules: Mapping[str, Rule], jaxpr: Any, constants: Sequence[Any], *arguments: Any) -> list[Any]:
+    if not _mentions(jaxpr, rules):
+        return jax.core.eval_jaxpr(jaxpr, constants, *arguments)
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
+
+    def read(atom: Any) -> Any:
+        return atom.val if isinstance(atom, core.Literal) else values[atom]
+
+    for equation in jaxpr.eqns:
+        with equation.ctx.manager:
+            results = _apply(rules, equation, [read(atom) for atom in equation.invars])
+        values.update(zip(equation.outvars, results, strict=True))
+    return [read(atom) for atom in jaxpr.outvars]
+
+
+def _apply(rules: Mapping[str, Rule], equation: Any, operands: list[Any]) -> Sequence[Any]:
+    primitive, params = equation.primitive, equation.params
+    if primitive.name in rules and (result := rules[primitive.name](*operands, **params)) is not None:
+        return [result.astype(equation.outvars[0].aval.dtype)]
+    if primitive.name == "remat2" and _mentions(params["jaxpr"], rules):
+        body = partial(_evaluate, rules, params["jaxpr"], ())
+        return jax.checkpoint(body, prevent_cse=params["prevent_cse"], policy=params["policy"])(*operands)
+    if primitive.name in _CONTROL_FLOW:
+        params = {name: _rewrite_parameter(rules, value) for name, value in params.items()}
+    result = primitive.bind(*operands, **primitive.get_bind_params(params))
+    return result if primitive.multiple_results else [result]
+
+
+def _rewrite_parameter(rules: Mapping[str, Rule], value: Any) -> Any:
+    if isinstance(value, core.ClosedJaxpr) and _mentions(value.jaxpr, rules):
+        return jax.make_jaxpr(partial(_evaluate, rules, value.jaxpr, value.consts))(*value.in_avals)
+    if type(value) is tuple:  # The branches of a `cond`.
+        return tuple(_rewrite_parameter(rules, item) for item in value)
+    return value
+
+
+def _mentions(jaxpr: Any, rules: Mapping[str, Rule]) -> bool:
+    return any(equation.primitive.name in rules for equation in jaxpr.eqns) or any(
+        _mentions(inner, rules) for inner in core.subjaxprs(jaxpr)
+    )

@@ -1,0 +1,208 @@
+"""Local training: the mathematics of one client on one batch."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, TypedDict
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from fedjax_lib.core import checks, trees
+from fedjax_lib.core.client import Client
+from fedjax_lib.core.loops import varying
+from fedjax_lib.core.optimizers import DEFAULT_RATE, Optimizer, per_round
+from fedjax_lib.core.randomness import Purpose, derive
+from fedjax_lib.core.task import Forward, Task, masked_mean
+from fedjax_lib.core.types import Batch, Key, PyTree, Rate, Record, Scalar
+from fedjax_lib.errors import UsageError
+
+
+class Local(Record):
+    """A client's state while it trains.
+
+    Attributes:
+        params: Its parameters now.
+        model_state: Its untrained model state now.
+        optimizer: The state of its optimiser, which is fresh each round.
+        received: The server's message.
+        memory: What the client kept from earlier rounds.
+        scratch: What the method carries from step to step, by name.
+        round: The round's index.
+        key: The key from which each step's is derived.
+        steps: Batches seen so far.
+        examples: Examples seen so far.
+        loss_sum: The task's loss, summed over those examples.
+    """
+
+    params: PyTree
+    model_state: PyTree
+    optimizer: optax.OptState
+    received: dict[str, PyTree]
+    memory: dict[str, PyTree]
+    scratch: dict[str, PyTree]
+    round: jax.Array
+    key: Key
+    steps: jax.Array
+    examples: jax.Array
+    loss_sum: jax.Array
+
+    @property
+    def model(self) -> dict[str, PyTree]:
+        """Its "params" and "model_state" now."""
+        return {"params": self.params, "model_state": self.model_state}
+
+    @property
+    def delta(self) -> PyTree:
+        """How far the parameters have moved from those received."""
+        return trees.subtract(self.params, self.received["params"])
+
+    @property
+    def mean_loss(self) -> jax.Array:
+        return trees.safe_divide(self.loss_sum, self.examples)
+
+    def with_scratch(self, **entries: PyTree) -> "Local":
+        """A copy with some entries of `scratch` replaced."""
+        return self.replace(scratch={**self.scratch, **entries})
+
+
+class Objective(Record):
+    """What a loss term may read: the parameters being differentiated, and the step that they are in."""
+
+    params: PyTree
+    forward: Forward
+    batch: Batch
+    local: Local
+    key: Key
+
+
+LossTerm = Callable[[Objective], jax.Array]
+"""An addition to the local loss: one number, or one an example."""
+
+
+def proximal(strength: Scalar) -> LossTerm:
+    """The term `strength / 2 * ||v - w||^2`, which pulls the parameters `v` towards those received, `w`."""
+
+    def term(objective: Objective) -> jax.Array:
+        distance = trees.subtract(objective.params, objective.local.received["params"])
+        return strength / 2 * trees.dot(distance, distance)
+
+    return term
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Solver:
+    """Gradient descent on a task's loss plus some terms. `local_solver` builds one."""
+
+    task: Task
+    optimizer: Callable[[jax.Array], optax.GradientTransformation]
+    terms: tuple[LossTerm, ...] = ()
+
+    def adding(self, *terms: LossTerm) -> "Solver":
+        """The same solver with more loss terms."""
+        return dataclasses.replace(self, terms=(*self.terms, *terms))
+
+    def start(self, message: dict[str, PyTree], client: Client, model: PyTree = None) -> Local:
+        """Begin at the message's "params" and "model_state", or at those of another `model`."""
+        params, model_state = ((model or message)[part] for part in ("params", "model_state"))
+        return Local(
+            params,
+            model_state,
+            self.optimizer(client.round).init(params),
+            received=message,
+            memory=client.memory,
+            scratch={},
+            round=client.round,
+            key=derive(client.key, Purpose.STEPS),
+            steps=jnp.zeros((), jnp.int32),
+            examples=jnp.zeros((), jnp.int32),
+            loss_sum=jnp.zeros((), float),
+        )
+
+    def step(self, local: Local, batch: Batch) -> Local:
+        """One step on one batch."""
+        return self.descend(*self.gradient(local, batch))
+
+    def gradient(self, local: Local, batch: Batch) -> tuple[Local, PyTree]:
+        """The gradient on one batch, and `local` with that batch counted and its model state moved on."""
+        task, key = self.task, jax.random.fold_in(local.key, local.steps)
+        if task.augment is not None:
+            batch = {**task.augment(batch, derive(key, Purpose.AUGMENTATION)), "mask": batch["mask"]}
+
+        def objective(params: PyTree) -> tuple[jax.Array, tuple[jax.Array, PyTree]]:
+            forward = task.forward(task.layout.join(params, local.model_state), batch, key)
+            total = loss = masked_mean(forward.losses, batch)
+            for index, term in enumerate(self.terms):
+                value = term(Objective(params, forward, batch, local, derive(key, Purpose.LOSS_TERMS, index)))
+                total += masked_mean(value, batch) if jnp.ndim(value) else value
+            return total, (loss, forward.model_state)
+
+        gradient, (loss, model_state) = jax.grad(objective, has_aux=True)(varying(local.params))
+        examples = jnp.sum(batch["mask"], dtype=jnp.int32)
+        return local.replace(
+            model_state=model_state,
+            steps=local.steps + 1,
+            examples=local.examples + examples,
+            loss_sum=local.loss_sum + (loss * examples).astype(local.loss_sum.dtype),
+        ), gradient
+
+    def full_gradient(self, local: Local, client: Client) -> tuple[Local, PyTree]:
+        """The gradient on all of a client's examples, summed batch by batch to bound memory."""
+
+        def add_batch(carry: tuple[Local, PyTree], batch: Batch) -> tuple[Local, PyTree]:
+            local, gradient = self.gradient(carry[0], batch)
+            return local, trees.add(carry[1], gradient, jnp.sum(batch["mask"]) / jnp.maximum(client.size, 1))
+
+        return client.visit(
+            add_batch, (local, trees.zeros_like(trees.widen(local.params))), client.work.batch_size
+        )
+
+    def descend(self, local: Local, gradient: PyTree) -> Local:
+        """Hand a gradient to the optimiser."""
+        updates, optimizer = self.optimizer(local.round).update(gradient, local.optimizer, local.params)
+        optimizer = trees.cast_like(optimizer, local.optimizer)
+        return local.replace(params=trees.add(local.params, updates), optimizer=optimizer)
+
+
+class LocalOptions(TypedDict, total=False):
+    """The settings that a method hands on to `local_solver`."""
+
+    learning_rate_decay: Scalar
+    momentum: Scalar
+    weight_decay: Scalar
+    clip_norm: Scalar | None
+    optimizer: Optimizer
+    terms: Sequence[LossTerm]
+
+
+def local_solver(
+    task: Task,
+    learning_rate: Rate = DEFAULT_RATE,
+    *,
+    learning_rate_decay: Scalar = 1.0,
+    momentum: Scalar = 0.0,
+    weight_decay: Scalar = 0.0,
+    clip_norm: Scalar | None = None,
+    optimizer: Optimizer = "sgd",
+    terms: Sequence[LossTerm] = (),
+) -> Solver:
+    """The clients' solver. A gradient is clipped, then gains the weight decay, then meets the optimiser.
+
+    Args:
+        task: What is learned.
+        learning_rate: The clients' step size: a number, or a schedule over rounds.
+        learning_rate_decay: The clients' step size is multiplied by this after every round.
+        momentum: Momentum of the clients' SGD. It restarts each round.
+        weight_decay: Adds this multiple of the parameters to each gradient.
+        clip_norm: Shrinks each step's gradient to at most this norm.
+        optimizer: The clients' optimiser: a name, a function from the step size to an optax transformation,
+            or a transformation that carries its own step size.
+        terms: Additions to the clients' loss.
+    """
+    if not isinstance(task, Task):
+        raise UsageError(f"task must be a Task, such as fj.classification(module); got {task!r:.60}.")
+    checks.number("learning_rate_decay", learning_rate_decay, above=0)
+    settings: dict[str, Any] = {"momentum": momentum, "weight_decay": weight_decay, "clip_norm": clip_norm}
+    return Solver(
+        task, per_round("", optimizer, learning_rate, learning_rate_decay, **settings), tuple(terms)
+    )

@@ -1,0 +1,71 @@
+"""A loop whose length is known only at run time, and which still differentiates."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+
+from fedjax_lib.core.types import PyTree, T
+
+
+def varying(tree: PyTree) -> PyTree:
+    """Mark `tree` as differing between the devices of an enclosing `jax.shard_map`.
+
+    Without the mark, `shard_map` silently sums the gradient of a replicated value over all devices, and
+    refuses a loop whose carry starts replicated. Elsewhere this does nothing.
+    """
+    axes = jax.sharding.get_abstract_mesh().manual_axes
+
+    def mark(leaf: Any) -> Any:
+        missing = tuple(axis for axis in axes if axis not in jax.typeof(leaf).manual_axis_type.varying)
+        return lax.pcast(leaf, missing, to="varying") if missing else leaf
+
+    return jax.tree.map(mark, tree) if axes else tree
+
+
+def repeat(times: Any, bound: int, body: Callable[[jax.Array, T], T], carry: T) -> T:
+    """Apply `body(index, carry)` for each index below `times`, which is at most `bound`.
+
+    It runs as a `while` loop, which pays only for the iterations made, even under `vmap`. A `while` loop
+    has no reverse-mode derivative, so differentiation swaps in a rematerialised `scan` of length `bound`.
+    """
+    leaves, structure = jax.tree.flatten(varying(carry))
+
+    def flat_body(index: jax.Array, leaves: list[Any]) -> list[Any]:
+        return structure.flatten_up_to(varying(body(index, structure.unflatten(leaves))))
+
+    # A custom derivative cannot see values that the body closes over, so they become arguments.
+    traced = jax.make_jaxpr(flat_body)(varying(np.int32(0)), leaves)
+    jaxpr = traced.jaxpr
+
+    def iterate(closure: list[Any], index: jax.Array, leaves: list[Any]) -> list[Any]:
+        return jax.core.eval_jaxpr(jaxpr, closure, varying(index), *leaves)
+
+    @jax.custom_jvp
+    def loop(times: jax.Array, closure: list[Any], leaves: list[Any]) -> list[Any]:
+        return lax.fori_loop(jnp.zeros_like(times), times, lambda i, now: iterate(closure, i, now), leaves)
+
+    def scan(times: jax.Array, closure: list[Any], leaves: list[Any]) -> list[Any]:
+        @jax.checkpoint
+        def maybe(now: list[Any], index: jax.Array) -> tuple[list[Any], None]:
+            return lax.cond(index < times, lambda: iterate(closure, index, now), lambda: now), None
+
+        return lax.scan(maybe, leaves, jnp.arange(bound, dtype=jnp.int32))[0]
+
+    loop.defjvp(lambda primals, tangents: _jvp_where_perturbed(scan, primals, tangents), symbolic_zeros=True)
+    return structure.unflatten(loop(jnp.asarray(times, jnp.int32), list(traced.consts), leaves))
+
+
+def _jvp_where_perturbed(function: Callable[..., Any], primals: Any, tangents: Any) -> Any:
+    """`jax.jvp`, without making tangents for inputs that have none, such as the whole data set."""
+    inputs, structure = jax.tree.flatten(primals)
+    moving = {i: t for i, t in enumerate(jax.tree.leaves(tangents)) if not isinstance(t, SymbolicZero)}
+
+    def of_moving(values: dict[int, Any]) -> Any:
+        return function(*structure.unflatten([values.get(i, leaf) for i, leaf in enumerate(inputs)]))
+
+    return jax.jvp(of_moving, ({i: inputs[i] for i in moving},), (moving,))

@@ -1,0 +1,226 @@
+"""A method as a set of hooks, and the algorithm that they make."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fedjax_lib.core import trees
+from fedjax_lib.core.algorithm import Algorithm, client_of
+from fedjax_lib.core.client import Client, skipping_padding
+from fedjax_lib.core.cohort import Cohort
+from fedjax_lib.core.data import FederatedData
+from fedjax_lib.core.exchange import Inbox, Memory, exchange, initial_metrics, settle
+from fedjax_lib.core.local import Local, Solver
+from fedjax_lib.core.loops import varying
+from fedjax_lib.core.messages import Channel, Reply, Role
+from fedjax_lib.core.randomness import Purpose, as_key, derive
+from fedjax_lib.core.sampling import Sampler
+from fedjax_lib.core.state import State
+from fedjax_lib.core.task import Task
+from fedjax_lib.core.types import Batch, Key, PyTree, Record
+from fedjax_lib.core.width import with_width
+from fedjax_lib.errors import UsageError
+
+
+class Setup(Record):
+    """What the first state is made from: a key, the data, and the task's initial model."""
+
+    key: Key
+    data: FederatedData
+    params: PyTree
+    model_state: PyTree
+
+    @property
+    def model(self) -> dict[str, PyTree]:
+        return {"params": self.params, "model_state": self.model_state}
+
+    @property
+    def round(self) -> jax.Array:
+        return jnp.zeros((), jnp.int32)
+
+
+Initialisers = Mapping[str, Callable[[Setup], PyTree]]
+
+
+def zero_params(setup: Setup) -> PyTree:
+    """The initialiser of a vector that is shaped like the parameters."""
+    return trees.zeros_like(setup.params)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Method:
+    """The hooks of a round, in the order in which they run. Each is pure and written for one client.
+
+    Start from `averaging`, which is FedAvg, `extend` it with what differs, and `build` the algorithm.
+
+    Attributes:
+        solver: The clients' solver, with the task and the loss terms.
+        send: `(state, client) -> message`.
+        local_init: `(message, client) -> local`.
+        step: `(local, batch) -> local`.
+        reply: `(local, client) -> (reply, memory)`.
+        server_update: `(state, inbox) -> state`. The engine discards it if the round does not count.
+        global_model: `(state) -> model`, or None.
+        personal_model: `(state, client) -> model`, if clients have models of their own.
+        channel: How replies are weighted, altered and combined.
+        uploads: The roles of a reply, so that an unsound combination is refused when it is built.
+        server_state: An initialiser for each entry of `state.server`.
+        client_state: An initialiser for each entry of a client's memory.
+        metrics: The names of the numbers that its replies or its server report.
+        server_model: `(setup) -> (params, model_state)`, where the server trains something else than the task.
+        train: `(local, client) -> local`, in place of folding `step` over the round's batches.
+        play: `(method, state, cohort) -> state`, in place of one exchange and one server update.
+        sampler: The sampler that it must be run with.
+    """
+
+    solver: Solver
+    send: Callable[[State, Client], dict[str, PyTree]]
+    local_init: Callable[[dict[str, PyTree], Client], Local]
+    step: Callable[[Local, Batch], Local]
+    reply: Callable[[Local, Client], tuple[Reply, Memory]]
+    server_update: Callable[[State, Inbox], State]
+    global_model: Callable[[State], PyTree]
+    personal_model: Callable[[State, Client], PyTree] | None = None
+    channel: Channel = dataclasses.field(default_factory=Channel)
+    uploads: frozenset[Role] = frozenset({Role.DELTA})
+    server_state: Initialisers = dataclasses.field(default_factory=dict)
+    client_state: Initialisers = dataclasses.field(default_factory=dict)
+    metrics: tuple[str, ...] = ("train_loss",)
+    server_model: Callable[[Setup], tuple[PyTree, PyTree]] | None = None
+    train: Callable[[Local, Client], Local] | None = None
+    play: Callable[["Method", State, Cohort], State] | None = None
+    sampler: Sampler | None = None
+
+    @property
+    def task(self) -> Task:
+        return self.solver.task
+
+    def extend(
+        self,
+        *,
+        server_state: Initialisers | None = None,
+        client_state: Initialisers | None = None,
+        broadcast: tuple[str, ...] = (),
+        uploads: tuple[Role, ...] = (),
+        metrics: tuple[str, ...] = (),
+        **hooks: Any,
+    ) -> "Method":
+        """A variant with more state, uploads and metrics, and with some hooks replaced.
+
+        `broadcast` names entries of `state.server` that join the message to clients.
+        """
+        send = hooks.pop("send", self.send)
+        return dataclasses.replace(
+            self,
+            send=lambda state, client: {
+                **send(state, client),
+                **{name: state.server[name] for name in broadcast},
+            },
+            server_state={**self.server_state, **(server_state or {})},
+            client_state={**self.client_state, **(client_state or {})},
+            uploads=self.uploads | set(uploads),
+            metrics=self.metrics + metrics,
+            **hooks,
+        )
+
+    def respond(self, message: dict[str, PyTree], client: Client) -> tuple[Reply, Memory]:
+        """A client's whole part in a round."""
+        local = self.local_init(message, client)
+        local = self.train(local, client) if self.train else client.train(self.step, local)
+        return self.reply(local, client)
+
+    def exchange(self, state: State, cohort: Cohort) -> Inbox:
+        """Have the cohort train, and gather its replies."""
+        return exchange(state, cohort, self.send, self.respond, self.channel)
+
+    def build(self, name: str) -> Algorithm:
+        """The algorithm of these hooks."""
+        self.channel.check_covers(self.uploads)
+        first_state, guarded_step = jax.jit(self._first_state), skipping_padding(self.step)
+
+        def init(key: Key, data: FederatedData, params: PyTree = None) -> State:
+            if not isinstance(data, FederatedData):
+                raise UsageError(f"data must be built by fedjax_lib.datasets; got a {type(data).__name__}.")
+            if self.task.check is not None:
+                self.task.check(self.task, data)
+            return first_state(as_key(key), data, data.sample(), jax.tree.map(jnp.array, params))
+
+        def round(state: State, cohort: Cohort) -> State:
+            if self.sampler is not None and cohort.drawn_by != self.sampler.name:
+                raise UsageError(
+                    f"{name} holds only for cohorts drawn by {self.sampler.name!r}; this one was drawn by "
+                    f"{cohort.drawn_by!r}. Use simulate, or cohort.redraw(algorithm.sampler, state)."
+                )
+            cohort = with_width(cohort, self.task)
+            if self.play is not None:
+                return self.play(self, state, cohort)
+            inbox = self.exchange(state, cohort)
+            return settle(state, self.server_update(state, inbox), inbox)
+
+        def local_init(state: State, client: Any, key: Key) -> Local:
+            known = client_of(state, client, key)
+            return varying(self.local_init(self.send(state, known), known))
+
+        def step(local: Local, batch: Batch) -> Local:
+            return guarded_step(local, batch)
+
+        return Algorithm(
+            name,
+            self.task,
+            init,
+            round,
+            self.global_model,
+            local_init,
+            step,
+            self.personal_model,
+            self.sampler,
+            self,
+        )
+
+    def _first_state(self, key: Key, data: FederatedData, sample: Batch, given: PyTree) -> State:
+        params, model_state = _initial_model(self.task, derive(key, Purpose.MODEL), sample, given)
+        setup = Setup(derive(key, Purpose.METHOD), data, params, model_state)
+        memory = {name: make(setup) for name, make in self.client_state.items()}
+        state = State(
+            *(self.server_model(setup) if self.server_model else (params, model_state)),
+            server={name: make(setup) for name, make in self.server_state.items()},
+            clients=jax.tree.map(
+                lambda row: jnp.broadcast_to(row, (data.num_clients, *jnp.shape(row))), memory
+            ),
+            round=setup.round,
+            metrics=initial_metrics(*self.metrics),
+        )
+        return _strongly_typed(state)
+
+
+def _initial_model(task: Task, key: Key, sample: Batch, given: PyTree) -> tuple[PyTree, PyTree]:
+    """The task's `(params, model_state)`, or the `given` parameters or whole model in their place."""
+    model = _strongly_typed(task.init(key, sample))
+    params, model_state = task.layout.split(model)
+    if given is not None:
+        if _shapes(given) == _shapes(params):
+            params = _strongly_typed(given)
+        elif _shapes(given) == _shapes(model):
+            params, model_state = task.layout.split(_strongly_typed(given))
+        else:
+            raise UsageError(f"params must have the model's shapes, {_shapes(params)}; got {_shapes(given)}.")
+    for path, leaf in jax.tree.leaves_with_path(params):
+        if not trees.is_float(leaf):
+            raise UsageError(
+                f"The parameter {jax.tree_util.keystr(path)} is {leaf.dtype}, and only floats can be trained. "
+                "Make it a float, or keep it in the model's state with Task(layout=PARAMS_AND_STATE)."
+            )
+    return params, model_state
+
+
+def _shapes(tree: PyTree) -> dict[str, tuple[int, ...]]:
+    return {jax.tree_util.keystr(path): jnp.shape(leaf) for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def _strongly_typed(tree: PyTree) -> PyTree:
+    """A weakly typed leaf would change type in its first update, and the round would compile again."""
+    arrays = jax.tree.map(jnp.asarray, tree)
+    return jax.tree.map(lambda leaf: leaf.astype(leaf.dtype) if jax.typeof(leaf).weak_type else leaf, arrays)

@@ -1,0 +1,75 @@
+"""The names that `fedjax_lib` exports."""
+
+from fedjax_lib.core import trees
+from fedjax_lib.core.algorithm import Algorithm
+from fedjax_lib.core.averaging import ClientOptions, Options, averaging
+from fedjax_lib.core.client import Client, Work
+from fedjax_lib.core.cohort import Cohort, Faults, make_cohort
+from fedjax_lib.core.data import FederatedData, Split
+from fedjax_lib.core.devices import use_all_cores
+from fedjax_lib.core.evaluate import evaluate
+from fedjax_lib.core.exchange import Inbox, exchange, settle
+from fedjax_lib.core.local import Local, LocalOptions, LossTerm, Objective, Solver, local_solver, proximal
+from fedjax_lib.core.messages import Aggregator, Channel, Reply, Role, Uplink
+from fedjax_lib.core.method import Method, Setup, zero_params
+from fedjax_lib.core.sampling import Draw, Sampler, Sampling
+from fedjax_lib.core.simulate import simulate
+from fedjax_lib.core.stages import Stage, advance, staged
+from fedjax_lib.core.state import State
+from fedjax_lib.core.task import PARAMS_AND_STATE, Forward, Layout, Task, Weighted
+from fedjax_lib.core.tasks.supervised import classification, next_token, regression
+from fedjax_lib.core.traffic import ByteCount
+from fedjax_lib.errors import UsageError
+
+__all__ = [
+    "Aggregator",
+    "Algorithm",
+    "ByteCount",
+    "Channel",
+    "Client",
+    "ClientOptions",
+    "Cohort",
+    "Draw",
+    "Faults",
+    "FederatedData",
+    "Forward",
+    "Inbox",
+    "Layout",
+    "Local",
+    "LocalOptions",
+    "LossTerm",
+    "Method",
+    "Objective",
+    "Options",
+    "PARAMS_AND_STATE",
+    "Reply",
+    "Role",
+    "Sampler",
+    "Sampling",
+    "Setup",
+    "Solver",
+    "Split",
+    "Stage",
+    "State",
+    "Task",
+    "Uplink",
+    "UsageError",
+    "Weighted",
+    "Work",
+    "advance",
+    "averaging",
+    "classification",
+    "evaluate",
+    "exchange",
+    "local_solver",
+    "make_cohort",
+    "next_token",
+    "proximal",
+    "regression",
+    "settle",
+    "simulate",
+    "staged",
+    "trees",
+    "use_all_cores",
+    "zero_params",
+]

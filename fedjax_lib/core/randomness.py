@@ -1,0 +1,78 @@
+"""Keys by purpose, and permutations that cost only the positions read."""
+
+import enum
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fedjax_lib.core.types import Key
+
+_SWAPS = 24
+
+
+class Purpose(enum.IntEnum):
+    """What a key is for. The numbers are part of every stored run: add to them, never change them."""
+
+    MODEL = 0
+    METHOD = 1
+    SAMPLING = 2
+    CLIENTS = 3
+    SHUFFLING = 4
+    FAULTS = 5
+    STEPS = 6
+    AUGMENTATION = 7
+    LOSS_TERMS = 8
+    UPLINK = 9
+    SERVER = 10
+    EVALUATION = 11
+    STAGES = 12
+    PERSONAL = 13
+
+
+def derive(key: Key, purpose: Purpose, *indices: Any) -> Key:
+    """The key for one purpose at the given round, client, step or other indices."""
+    for index in (int(purpose), *indices):
+        key = jax.random.fold_in(key, index)
+    return key
+
+
+def as_key(key: Key) -> Key:
+    """Accept the keys of both `jax.random.key` and `jax.random.PRNGKey`."""
+    if not hasattr(key, "dtype"):
+        raise TypeError(f"key must be a JAX key such as jax.random.key(0); got {key!r}.")
+    return key if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else jax.random.wrap_key_data(key)
+
+
+def permutation_seed(key: Key) -> jax.Array:
+    return jax.random.bits(key, (2,), jnp.uint32)
+
+
+def permute(seed: jax.Array, positions: jax.Array, size: Any, variant: Any = 0) -> jax.Array:
+    """Read a random permutation of `range(size)` at `positions`, without building the rest of it.
+
+    This is the swap-or-not shuffle of Hoang, Morris and Rogaway. `size` may be traced, and each
+    `variant` of a seed is another permutation.
+    """
+    size = jnp.maximum(size, 1).astype(jnp.uint32)
+    counters = jnp.asarray(variant, jnp.uint32) * (2 * _SWAPS) + jnp.arange(2 * _SWAPS, dtype=jnp.uint32)
+    words = _hash(_hash(counters + seed[0]) ^ seed[1])
+    pivots, salts = words[:_SWAPS] % size, words[_SWAPS:]
+    values = positions.astype(jnp.uint32)
+    for swap in range(_SWAPS):
+        values = _swap_or_not(values, pivots[swap], salts[swap], size)
+    return values.astype(jnp.int32)
+
+
+@jax.jit
+def _swap_or_not(values: jax.Array, pivot: jax.Array, salt: jax.Array, size: jax.Array) -> jax.Array:
+    partners = jnp.where(pivot < values, pivot + size - values, pivot - values)
+    coin = _hash(jnp.maximum(values, partners) ^ salt) >> 31
+    return jnp.where(coin == 1, partners, values)
+
+
+def _hash(words: jax.Array) -> jax.Array:
+    words = (words ^ (words >> 16)) * np.uint32(0x7FEB352D)
+    words = (words ^ (words >> 15)) * np.uint32(0x846CA68B)
+    return words ^ (words >> 16)

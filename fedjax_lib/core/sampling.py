@@ -1,0 +1,81 @@
+"""How a round's clients are chosen."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from fedjax_lib.core import checks
+from fedjax_lib.core.data import FederatedData
+from fedjax_lib.core.randomness import permutation_seed, permute
+from fedjax_lib.core.state import State
+from fedjax_lib.core.types import Key, Record, static
+from fedjax_lib.errors import UsageError
+
+
+class Sampling(Record):
+    """What a sampler may read: this round's key, the state (and so the round), the data, the cohort's size."""
+
+    key: Key
+    state: State
+    data: FederatedData
+    size: int = static()
+
+
+class Draw(NamedTuple):
+    """Client ids, and which of them are real where a cohort of varying size leaves places empty."""
+
+    clients: jax.Array
+    present: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampler:
+    """A rule that chooses each round's clients.
+
+    Attributes:
+        name: Recorded in the cohorts that it draws. Two samplers of one name must be the same rule.
+        draw: A pure function that returns `sampling.size` client ids, or a `Draw`.
+        size: For a rule that decides the cohort's size itself: that size, from the number of clients.
+        repeats: Whether a client can be drawn twice in a round.
+    """
+
+    name: str
+    draw: Callable[[Sampling], jax.Array | Draw]
+    size: Callable[[int], int] | None = None
+    repeats: bool = False
+
+    def cohort_size(self, asked: int | None, num_clients: int) -> int:
+        """The number of places in a cohort. Where nothing decides it, everyone takes part."""
+        if asked is not None:
+            checks.count("cohort_size", asked)
+        size = self.size(num_clients) if self.size else asked or num_clients
+        if asked not in (None, size):
+            raise UsageError(
+                f"The sampler {self.name!r} draws {size} clients, not {asked}. Leave the size out."
+            )
+        if size > num_clients and not self.repeats:
+            raise UsageError(
+                f"A cohort of {size} cannot be drawn from {num_clients} clients. Ask for at most {num_clients}."
+            )
+        return size
+
+
+def uniform() -> Sampler:
+    """Every set of clients of the cohort's size is equally likely. It costs by the cohort, not the population."""
+    return Sampler("uniform", _draw_uniform)
+
+
+def everyone() -> Sampler:
+    """All clients, every round."""
+    return Sampler("everyone", _draw_everyone, size=int)
+
+
+def _draw_uniform(sampling: Sampling) -> jax.Array:
+    return permute(permutation_seed(sampling.key), jnp.arange(sampling.size), sampling.data.num_clients)
+
+
+def _draw_everyone(sampling: Sampling) -> jax.Array:
+    return jnp.arange(sampling.size)

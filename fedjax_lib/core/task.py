@@ -1,0 +1,121 @@
+"""What is learned: a model and its loss, as pure functions."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from fedjax_lib.core import checks, kernels, trees
+from fedjax_lib.core.data import FederatedData
+from fedjax_lib.core.types import Batch, Key, PyTree, Record
+from fedjax_lib.errors import UsageError
+
+
+class Forward(Record):
+    """A training pass. A task's `loss` returns one when it has more to give than the losses.
+
+    Attributes:
+        losses: One loss an example.
+        model_state: The untrained state after this batch, if the model has any.
+        outputs: The model's outputs, for loss terms that read them.
+        features: Its representation before the head, likewise.
+    """
+
+    losses: jax.Array
+    model_state: PyTree = None
+    outputs: PyTree = None
+    features: PyTree = None
+
+
+class Weighted(NamedTuple):
+    """A metric whose examples count unequally, such as a sequence's mean over its tokens."""
+
+    values: jax.Array
+    weights: jax.Array
+
+
+class Layout(NamedTuple):
+    """How a model comes apart into `(params, model_state)`, and goes back together: `join(params, model_state)`."""
+
+    split: Callable[[PyTree], tuple[PyTree, PyTree]]
+    join: Callable[..., PyTree]
+
+
+PARAMS_ONLY = Layout(lambda model: (model, None), lambda params, model_state: params)
+PARAMS_AND_STATE = Layout(
+    lambda model: (model[0], model[1]), lambda params, model_state: (params, model_state)
+)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Task:
+    """A model and its loss. `classification`, `regression` and `next_token` make one from a Flax module.
+
+    Attributes:
+        init: `(key, batch) -> model`. By default the model is just its parameters.
+        loss: `(model, batch, key) ->` one loss an example, or a `Forward`. Padded rows are masked afterwards,
+            so only code that mixes rows need read `batch["mask"]`.
+        predict: `(model, batch) -> outputs`, for inference.
+        features: `(model, batch) ->` the representation before the head, for inference.
+        metrics: `(model, batch) ->` a dict of scores, each with one value an example or a `Weighted`.
+            Evaluation adds "loss" unless it is there.
+        augment: `(batch, key) -> batch`, applied on the device to every training batch.
+        layout: Where the model keeps untrained state. With `PARAMS_AND_STATE` the model is the pair
+            `(params, model_state)`, and `loss` returns the next state in a `Forward`.
+        check: `(task, data)`, called by `Algorithm.init` to refuse data that does not suit the model.
+        convolution: How convolutions are computed; see `fedjax_lib.core.kernels`.
+    """
+
+    init: Callable[[Key, Batch], PyTree]
+    loss: Callable[[PyTree, Batch, Key], jax.Array | Forward]
+    predict: Callable[[PyTree, Batch], PyTree] | None = None
+    features: Callable[[PyTree, Batch], PyTree] | None = None
+    metrics: Callable[[PyTree, Batch], dict[str, Any]] | None = None
+    augment: Callable[[Batch, Key], Batch] | None = None
+    layout: Layout = PARAMS_ONLY
+    check: Callable[["Task", FederatedData], None] | None = None
+    convolution: kernels.Strategy = "auto"
+
+    def __post_init__(self) -> None:
+        checks.choice("convolution", self.convolution, kernels.STRATEGIES)
+
+    def forward(self, model: PyTree, batch: Batch, key: Key) -> Forward:
+        """A training pass, on the fast kernels."""
+        result = kernels.accelerate(self.loss, self.convolution)(model, batch, key)
+        if not isinstance(result, Forward):
+            result = Forward(result)
+        _require_one_value_an_example("loss", result.losses, batch)
+        before = self.layout.split(model)[1]
+        after = before if result.model_state is None else trees.cast_like(result.model_state, before)
+        return result.replace(model_state=after)
+
+    def scores(self, model: PyTree, batch: Batch, key: Key) -> dict[str, Weighted]:
+        """Every metric and the loss, example by example, with weight 0 on padding."""
+        scores = (
+            dict(kernels.accelerate(self.metrics, self.convolution)(model, batch)) if self.metrics else {}
+        )
+        if "loss" not in scores:
+            scores["loss"] = self.forward(model, batch, key).losses
+        for name, score in scores.items():
+            values, weights = score if isinstance(score, Weighted) else (score, 1)
+            _require_one_value_an_example(f"metric {name!r}", values, batch)
+            weights = jnp.where(batch["mask"], weights, 0).astype(float)
+            scores[name] = Weighted(jnp.where(weights > 0, values, 0).astype(float), weights)
+        return scores
+
+
+def masked_mean(values: jax.Array, batch: Batch) -> jax.Array:
+    """The mean over a batch's real rows, each times its `batch["example_weight"]` if there is one."""
+    values = trees.widen(values) * batch.get("example_weight", 1)
+    return jnp.sum(jnp.where(batch["mask"], values, 0)) / jnp.maximum(jnp.sum(batch["mask"]), 1)
+
+
+def _require_one_value_an_example(what: str, values: Any, batch: Batch) -> None:
+    shape = getattr(values, "shape", type(values).__name__)
+    if shape != batch["mask"].shape:
+        raise UsageError(
+            f"The task's {what} must give one value an example, shape {batch['mask'].shape}; got {shape}. "
+            "Leave the mean over the batch to the engine, which must skip padding."
+        )

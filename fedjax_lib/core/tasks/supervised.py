@@ -1,0 +1,176 @@
+"""Classification, regression and next-token prediction with any Flax module.
+
+The module is called on `batch["x"]`, and `batch["y"]` is the target. It learns its mode from an argument
+or a field named `train`, `training`, `is_training`, `deterministic` or `use_running_average`. Its Dropout
+layers get fresh keys, and its BatchNorm layers never see padding.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypedDict, Unpack
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import linen as nn
+
+from fedjax_lib.core import checks, kernels, trees
+from fedjax_lib.core.data import SPLITS, FederatedData
+from fedjax_lib.core.task import Forward, Task, Weighted
+from fedjax_lib.core.tasks.linen import linen_network
+from fedjax_lib.core.tasks.network import Network
+from fedjax_lib.core.types import Batch, Key, PyTree
+from fedjax_lib.errors import UsageError
+
+Scores = Callable[[jax.Array, jax.Array], dict[str, Any]]
+"""From outputs and targets to scores by name, among them the "loss" that is trained on."""
+
+
+class TaskOptions(TypedDict, total=False):
+    """See `Task`."""
+
+    augment: Callable[[Batch, Key], Batch] | None
+    convolution: kernels.Strategy
+
+
+def classification(module: Any, **options: Unpack[TaskOptions]) -> Task:
+    """Cross-entropy between the module's logits and integer labels. Scores: "accuracy" and "loss".
+
+    A module with a single output is a binary classifier. Labels with further axes, as in segmentation,
+    are averaged over them.
+    """
+
+    def scores(logits: jax.Array, labels: jax.Array) -> dict[str, Any]:
+        losses, hits = _label_scores(logits, labels)
+        return {"loss": _mean_per_example(losses), "accuracy": _mean_per_example(hits)}
+
+    return _task(module, scores, _labels_check(ignored=None), options)
+
+
+def regression(module: Any, **options: Unpack[TaskOptions]) -> Task:
+    """Squared error, averaged over the outputs. Scores: "loss" and "absolute_error"."""
+
+    def scores(outputs: jax.Array, targets: jax.Array) -> dict[str, Any]:
+        if [n for n in outputs.shape[1:] if n != 1] != [n for n in targets.shape[1:] if n != 1]:
+            raise UsageError(f'The model gives shape {outputs.shape} for a batch["y"] of {targets.shape}.')
+        errors = outputs - targets.reshape(outputs.shape)
+        return {"loss": _mean_per_example(errors**2), "absolute_error": _mean_per_example(jnp.abs(errors))}
+
+    return _task(module, scores, _check_fields, options)
+
+
+def next_token(module: Any, *, pad_id: int | None = None, **options: Unpack[TaskOptions]) -> Task:
+    """Cross-entropy of each next token, for a causal module from (batch, time) ids to logits.
+
+    `batch["y"]` holds the next tokens. Without it, `batch["x"]` is shifted by one to make them. Targets equal
+    to `pad_id` are skipped. Training weighs sequences equally, while the scores "accuracy" and "loss" (the
+    log of the perplexity) weigh tokens equally.
+    """
+
+    def scores(logits: jax.Array, tokens: jax.Array) -> dict[str, Any]:
+        counted = jnp.ones(tokens.shape, bool) if pad_id is None else tokens != pad_id
+        losses, hits = _label_scores(logits, jnp.where(counted, tokens, 0))
+        count = counted.sum(axis=-1)
+        return {
+            name: Weighted(trees.safe_divide(jnp.sum(values, axis=-1, where=counted), count), count)
+            for name, values in {"loss": losses, "accuracy": hits}.items()
+        }
+
+    def shifted(batch: Batch) -> tuple[PyTree, jax.Array]:
+        return (batch["x"], batch["y"]) if "y" in batch else (batch["x"][:, :-1], batch["x"][:, 1:])
+
+    return _task(module, scores, _labels_check(pad_id, fallback="x"), options, shifted)
+
+
+def _task(
+    module: Any,
+    scores: Scores,
+    check: Callable[[Task, FederatedData], None],
+    options: TaskOptions,
+    unpack: Callable[[Batch], tuple[PyTree, jax.Array]] = lambda batch: (batch["x"], batch["y"]),
+) -> Task:
+    network = _network(module)
+
+    def init(key: Key, batch: Batch) -> PyTree:
+        return network.init(key, unpack(batch)[0])
+
+    def loss(model: PyTree, batch: Batch, key: Key) -> Forward:
+        x, y = unpack(batch)
+        outputs, model_state = network.apply(model, x, batch.get("mask"), key)
+        losses = scores(trees.widen(outputs), y)["loss"]
+        return Forward(losses.values if isinstance(losses, Weighted) else losses, model_state, outputs)
+
+    def predict(model: PyTree, batch: Batch) -> jax.Array:
+        return network.apply(model, batch["x"], batch.get("mask"), None)[0]
+
+    def metrics(model: PyTree, batch: Batch) -> dict[str, Any]:
+        x, y = unpack(batch)
+        return scores(trees.widen(predict(model, {**batch, "x": x})), y)
+
+    return Task(init, loss, predict, metrics=metrics, layout=network.layout, check=check, **options)
+
+
+def _network(module: Any) -> Network:
+    if isinstance(module, nn.Module):
+        return linen_network(module)
+    from flax import nnx  # Slow to import, and most users never need it.
+
+    from fedjax_lib.core.tasks.nnx import nnx_network
+
+    if not isinstance(module, nnx.Module):
+        raise UsageError(
+            f"module must be an instance of a flax.linen or flax.nnx Module; got {module!r:.60}. "
+            "For plain functions use fj.Task(init=..., loss=...)."
+        )
+    return nnx_network(module)
+
+
+def _label_scores(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The cross-entropy of each label, and whether it has the highest logit."""
+    if logits.ndim == 1:
+        logits = logits[:, None]
+    if labels.shape not in (logits.shape[:-1], (*logits.shape[:-1], 1)):
+        raise UsageError(
+            f"Logits of shape {logits.shape} need integer labels of shape {logits.shape[:-1]}; got "
+            f"{labels.shape}. If the labels are one-hot, take their argmax."
+        )
+    labels = labels.reshape(logits.shape[:-1]).astype(jnp.int32)
+    if logits.shape[-1] == 1:
+        logits = jnp.concatenate([jnp.zeros_like(logits), logits], axis=-1)
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+    return losses, (logits.argmax(axis=-1) == labels).astype(logits.dtype)
+
+
+def _mean_per_example(values: jax.Array) -> jax.Array:
+    return values.reshape(len(values), -1).mean(axis=1)
+
+
+def _check_fields(task: Task, data: FederatedData, needed: tuple[str, ...] = ("x", "y")) -> None:
+    fields = set(jax.eval_shape(FederatedData.sample, data)) - {"mask"}
+    if not fields.issuperset(needed):
+        raise UsageError(f"This task reads the fields {list(needed)}, and the data has {sorted(fields)}.")
+
+
+def _labels_check(ignored: int | None, fallback: str = "y") -> Callable[[Task, FederatedData], None]:
+    """A label out of range would not fail on the device. It would quietly spoil training."""
+
+    def check(task: Task, data: FederatedData) -> None:
+        _check_fields(task, data, ("x", fallback))
+        field = "y" if "y" in data.train.examples else fallback
+        logits = jax.eval_shape(
+            lambda key, batch: task.loss(task.init(key, batch), batch, key), jax.random.key(0), data.sample()
+        ).outputs
+        classes = max(2, logits.shape[-1])
+        for name in SPLITS:
+            split = getattr(data, name)
+            if split is None or field not in split.examples or checks.is_traced(split.examples[field]):
+                continue
+            labels = np.asarray(split.examples[field])
+            wrong = labels[((labels < 0) | (labels >= classes) | (labels % 1 != 0)) & (labels != ignored)]
+            if wrong.size:
+                raise UsageError(
+                    f"The {name} data has the label {wrong.flat[0]}, but the model's labels are the whole numbers "
+                    f"from 0 to {classes - 1}. Give it one output a class, and number the classes from 0."
+                )
+
+    return check

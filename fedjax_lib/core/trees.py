@@ -1,0 +1,91 @@
+"""Arithmetic on pytrees. A result keeps the dtypes of the first tree."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fedjax_lib.core.types import PyTree, Scalar
+
+
+def zeros_like(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), tree)
+
+
+def add(tree: PyTree, other: PyTree, times: Scalar = 1) -> PyTree:
+    """`tree + times * other`."""
+    return jax.tree.map(lambda a, b: (a + times * b).astype(a.dtype), tree, other)
+
+
+def subtract(tree: PyTree, other: PyTree) -> PyTree:
+    return jax.tree.map(lambda a, b: (a - b).astype(a.dtype), tree, other)
+
+
+def scale(tree: PyTree, factor: Scalar) -> PyTree:
+    return jax.tree.map(lambda leaf: (factor * leaf).astype(leaf.dtype), tree)
+
+
+def widen(tree: PyTree) -> PyTree:
+    """Floats of at least 32 bits, in which sums are safe."""
+    return jax.tree.map(lambda leaf: leaf.astype(jnp.promote_types(leaf.dtype, jnp.float32)), tree)
+
+
+def cast_like(tree: PyTree, template: PyTree) -> PyTree:
+    """Give `tree` the dtypes of `template`, rounding where those are whole numbers."""
+
+    def cast(leaf: Any, like: Any) -> jax.Array:
+        leaf = jnp.asarray(leaf)
+        rounds = is_float(leaf) and not is_float(like)
+        return (jnp.round(leaf) if rounds else leaf).astype(like.dtype)
+
+    return jax.tree.map(cast, tree, template)
+
+
+def dot(tree: PyTree, other: PyTree) -> jax.Array:
+    products = jax.tree.map(lambda a, b: jnp.sum(a * b), widen(tree), widen(other))
+    return jnp.asarray(sum(jax.tree.leaves(products)))
+
+
+def clip(tree: PyTree, max_norm: Scalar) -> PyTree:
+    """Shrink `tree` to a Euclidean norm of at most `max_norm`. The gradient is finite at zero."""
+    return scale(tree, max_norm / jnp.sqrt(jnp.maximum(dot(tree, tree), max_norm**2)))
+
+
+def select(condition: jax.Array, chosen: PyTree, otherwise: PyTree) -> PyTree:
+    """`chosen` if `condition` holds. Leaves that both trees share pass through at no cost."""
+    return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), chosen, otherwise)
+
+
+def take(tree: PyTree, index: Any) -> PyTree:
+    """Index the leading axis of every leaf."""
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf).at[index].get(mode="clip"), tree)
+
+
+def put(tree: PyTree, index: Any, rows: PyTree) -> PyTree:
+    """Write rows of every leaf. A row whose index is past the end is not written."""
+    return jax.tree.map(lambda leaf, new: jnp.asarray(leaf).at[index].set(new, mode="drop"), tree, rows)
+
+
+def all_finite(tree: PyTree) -> jax.Array:
+    # Zero times a number is NaN only if the number is not finite, and a sum is faster than `all`.
+    probes = [jnp.sum(leaf * 0) for leaf in jax.tree.leaves(tree) if is_float(leaf)]
+    return jnp.asarray(sum(probes)) == 0
+
+
+def is_float(leaf: Any) -> bool:
+    return jnp.issubdtype(leaf.dtype, jnp.inexact)
+
+
+def size_in_bytes(tree: PyTree) -> int:
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def safe_divide(numerator: Any, denominator: Any) -> jax.Array:
+    """The quotient, taking a denominator of zero as one, so that no NaN reaches a gradient."""
+    return numerator / jnp.where(denominator == 0, 1, denominator)
+
+
+def safe_sqrt(value: jax.Array) -> jax.Array:
+    """The square root, with a gradient of zero in place of infinity at zero."""
+    return jnp.where(value == 0, 0, jnp.sqrt(jnp.where(value == 0, 1, value)))

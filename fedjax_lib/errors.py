@@ -1,0 +1,16 @@
+"""The error that a user's mistake raises."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UsageError(ValueError):
+    """A setting, file or data set that cannot be used. The message names it and says what to change."""
+
+
+def unknown(kind: str, name: object, choices: Iterable[str]) -> UsageError:
+    """The error for a name that is not among `choices`, pointing to the nearest one."""
+    valid = sorted(choices)
+    nearest = difflib.get_close_matches(str(name).lower(), valid, n=1)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    return UsageError(f"Unknown {kind} {name!r}.{hint}\nChoose from: {', '.join(valid)}.")
