@@ -5,6 +5,7 @@ import math
 import zlib
 from collections.abc import Callable
 from functools import partial
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -40,10 +41,10 @@ FASHION_MNIST = Publication(
 
 def digits() -> Source:
     """1,797 handwritten digits of 8x8 pixels, which ship with scikit-learn. A fixed fifth is the test set."""
-    from sklearn.datasets import load_digits
-
-    loaded = load_digits()
-    x, y = (loaded.images[..., None] / 16).astype(np.float32), loaded.target.astype(np.int32)
+    # Importing scikit-learn to call `load_digits` would take longer than training on them.
+    path = metadata.distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz")
+    table = np.loadtxt(str(path), np.int32, delimiter=",")
+    x, y = table[:, :-1].reshape(-1, 8, 8, 1).astype(np.float32) / 16, table[:, -1]
     is_test = np.zeros(len(y), bool)
     is_test[np.argsort(y, kind="stable")[::5]] = True
     return Source({"x": x[~is_test], "y": y[~is_test]}, {"x": x[is_test], "y": y[is_test]}, classes=10)

@@ -11,7 +11,7 @@ from jax import lax
 from fedjax_lib.core import checks, trees
 from fedjax_lib.core.data import FederatedData, Split
 from fedjax_lib.core.loops import repeat
-from fedjax_lib.core.randomness import Purpose, derive, permutation_seed, permute
+from fedjax_lib.core.randomness import Purpose, derive, permute
 from fedjax_lib.core.types import Batch, Key, PyTree, Record, T, static
 from fedjax_lib.errors import UsageError
 
@@ -97,7 +97,7 @@ class Client(Record):
         start, size = split.span(self.id)
         steps = work.total_steps(split, size) if steps is None else steps
         rows, per_epoch = work.rows(split), jnp.maximum(work.batches_per_epoch(split, size), 1)
-        seed = permutation_seed(derive(self.key, Purpose.SHUFFLING))
+        key = derive(self.key, Purpose.SHUFFLING)
 
         def batch_at(index: jax.Array) -> Batch:
             positions = index % per_epoch * rows + jnp.arange(rows, dtype=jnp.int32)
@@ -105,7 +105,7 @@ class Client(Record):
             # Padding repeats a real example: zeros could make a loss, and so its gradient, NaN.
             positions = jnp.where(positions < size, positions, 0)
             if shuffle and rows < split.largest:
-                positions = permute(seed, positions, size, variant=index // per_epoch)
+                positions = permute(key, positions, size, variant=index // per_epoch)
             return data.batch(split, start + positions, mask)
 
         if self.chunked:  # The chunk moves in step until its busiest client is done.

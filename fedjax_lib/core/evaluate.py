@@ -102,7 +102,7 @@ def _score_rows(
         model, data = shared
         rows = start + jnp.arange(size, dtype=jnp.int32)
         batch = data.batch(data.split(split_name), rows, rows < split.num_examples)
-        return None, task.scores(model, batch, jax.random.fold_in(key, start))
+        return None, task.scores(model, batch, derive(key, Purpose.STEPS, start))
 
     _, rows = spread(visit, starts, jnp.ones_like(starts), (model, data), _widen(execution, task, data, size))
     owners = _owners(split, len(starts) * size)
@@ -128,7 +128,9 @@ def _score_clients(
     def visit(index: jax.Array, shared: tuple[State, FederatedData], chunked: bool) -> tuple[None, Totals]:
         state, data = shared
         memory = trees.take(state.clients, index)
-        client = Client(index, jax.random.fold_in(key, index), state.round, memory, data, chunked=chunked)
+        client = Client(
+            index, derive(key, Purpose.CLIENTS, index), state.round, memory, data, chunked=chunked
+        )
         model = personal_model(state, client)
 
         @jax.jit

@@ -113,7 +113,7 @@ class Solver:
             memory=client.memory,
             scratch={},
             round=client.round,
-            key=derive(client.key, Purpose.STEPS),
+            key=client.key,
             steps=jnp.zeros((), jnp.int32),
             examples=jnp.zeros((), jnp.int32),
             loss_sum=jnp.zeros((), float),
@@ -125,7 +125,7 @@ class Solver:
 
     def gradient(self, local: Local, batch: Batch) -> tuple[Local, PyTree]:
         """The gradient on one batch, and `local` with that batch counted and its model state moved on."""
-        task, key = self.task, jax.random.fold_in(local.key, local.steps)
+        task, key = self.task, derive(local.key, Purpose.STEPS, local.steps)
         if task.augment is not None:
             batch = {**task.augment(batch, derive(key, Purpose.AUGMENTATION)), "mask": batch["mask"]}
 

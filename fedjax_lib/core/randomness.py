@@ -10,6 +10,7 @@ import numpy as np
 from fedjax_lib.core.types import Key
 
 _SWAPS = 24
+_GOLDEN = np.uint32(0x9E3779B9)
 
 
 class Purpose(enum.IntEnum):
@@ -32,10 +33,23 @@ class Purpose(enum.IntEnum):
 
 
 def derive(key: Key, purpose: Purpose, *indices: Any) -> Key:
-    """The key for one purpose at the given round, client, step or other indices."""
-    for index in (int(purpose), *indices):
-        key = jax.random.fold_in(key, index)
-    return key
+    """The key for one purpose at the given round, client, step or other indices.
+
+    It serves as `jax.random.fold_in` does, but fuses with its neighbours, where each `fold_in` is a loop of
+    its own to compile and to launch. Keys need only differ: whatever draws from one runs JAX's generator.
+    """
+    words = _mix(jax.random.key_data(key), [jnp.asarray(i, jnp.uint32) for i in (int(purpose), *indices)])
+    return jax.random.wrap_key_data(words, impl=jax.random.key_impl(key))
+
+
+@jax.jit
+def _mix(key_words: jax.Array, indices: list[jax.Array]) -> jax.Array:
+    """A Feistel network over the key's words, so two keys never collide under the same indices."""
+    words = list(key_words)
+    for index in indices:
+        for turn in range(len(words) + 1):
+            words = [*words[1:], words[0] ^ _hash(words[-1] + _hash(index + _GOLDEN) + np.uint32(turn))]
+    return jnp.stack(words)
 
 
 def as_key(key: Key) -> Key:
@@ -45,17 +59,14 @@ def as_key(key: Key) -> Key:
     return key if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else jax.random.wrap_key_data(key)
 
 
-def permutation_seed(key: Key) -> jax.Array:
-    return jax.random.bits(key, (2,), jnp.uint32)
-
-
-def permute(seed: jax.Array, positions: jax.Array, size: Any, variant: Any = 0) -> jax.Array:
+@jax.jit
+def permute(key: Key, positions: jax.Array, size: Any, variant: Any = 0) -> jax.Array:
     """Read a random permutation of `range(size)` at `positions`, without building the rest of it.
 
     This is the swap-or-not shuffle of Hoang, Morris and Rogaway. `size` may be traced, and each
-    `variant` of a seed is another permutation.
+    `variant` of a key is another permutation.
     """
-    size = jnp.maximum(size, 1).astype(jnp.uint32)
+    seed, size = jax.random.key_data(key), jnp.maximum(size, 1).astype(jnp.uint32)
     counters = jnp.asarray(variant, jnp.uint32) * (2 * _SWAPS) + jnp.arange(2 * _SWAPS, dtype=jnp.uint32)
     words = _hash(_hash(counters + seed[0]) ^ seed[1])
     pivots, salts = words[:_SWAPS] % size, words[_SWAPS:]

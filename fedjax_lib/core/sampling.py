@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from fedjax_lib.core import checks
 from fedjax_lib.core.data import FederatedData
-from fedjax_lib.core.randomness import permutation_seed, permute
+from fedjax_lib.core.randomness import permute
 from fedjax_lib.core.state import State
 from fedjax_lib.core.types import Key, Record, static
 from fedjax_lib.errors import UsageError
@@ -74,7 +74,7 @@ def everyone() -> Sampler:
 
 
 def _draw_uniform(sampling: Sampling) -> jax.Array:
-    return permute(permutation_seed(sampling.key), jnp.arange(sampling.size), sampling.data.num_clients)
+    return permute(sampling.key, jnp.arange(sampling.size), sampling.data.num_clients)
 
 
 def _draw_everyone(sampling: Sampling) -> jax.Array:

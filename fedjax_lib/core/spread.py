@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.flatten_util import ravel_pytree
 from jax.sharding import PartitionSpec
 
 from fedjax_lib.core import trees
@@ -16,6 +17,8 @@ from fedjax_lib.core.client import CHUNK_AXIS
 from fedjax_lib.core.devices import DEVICE_AXIS, Execution
 from fedjax_lib.core.loops import repeat
 from fedjax_lib.core.types import PyTree
+
+_SMALL_LEAF = 2**18
 
 Visit = Callable[[PyTree, PyTree, bool], tuple[PyTree, PyTree]]
 
@@ -84,9 +87,15 @@ def _sum_where(real: jax.Array, stacked: jax.Array) -> jax.Array:
 
 
 def _sum_over_devices(tree: PyTree) -> PyTree:
-    def total(leaf: jax.Array) -> jax.Array:
-        if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-            return jax.random.wrap_key_data(total(jax.random.key_data(leaf)), impl=jax.random.key_impl(leaf))
-        return lax.psum(leaf, DEVICE_AXIS).astype(leaf.dtype)
-
-    return jax.tree.map(total, tree)
+    """One collective for all the small leaves of a dtype: each makes the devices wait for one another."""
+    leaves, structure = jax.tree.flatten(tree)
+    groups: dict[Any, list[int]] = {}
+    for index, leaf in enumerate(leaves):
+        groups.setdefault(leaf.dtype if leaf.size <= _SMALL_LEAF else index, []).append(index)
+    for indices in groups.values():
+        flat, unflatten = ravel_pytree([leaves[index] for index in indices])
+        for index, total in zip(
+            indices, unflatten(lax.psum(flat, DEVICE_AXIS).astype(flat.dtype)), strict=True
+        ):
+            leaves[index] = total
+    return structure.unflatten(leaves)

@@ -1,0 +1,1 @@
+"""Experiments from a config: the command line, run folders, checkpoints and reports."""

@@ -1,0 +1,98 @@
+"""The workloads that every simulator is timed on: FedAvg, one local epoch of plain SGD, float32.
+
+This file needs only NumPy, so that each peer can read it from an environment of its own.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+
+CLASSES = 10
+
+
+class Conv(NamedTuple):
+    """A convolution and its ReLU."""
+
+    channels: int
+    size: int
+    same: bool
+
+
+class Pool(NamedTuple):
+    """Max-pooling."""
+
+    size: int = 2
+
+
+class Dense(NamedTuple):
+    """A dense layer, with ReLU unless it is the last."""
+
+    width: int
+
+
+class Dropout(NamedTuple):
+    rate: float
+
+
+Layer = Conv | Pool | Dense | Dropout
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """`rounds` is how many are timed at once: enough to take a second or more."""
+
+    input_shape: tuple[int, ...]
+    layers: tuple[Layer, ...]
+    sizes: tuple[int, ...]
+    cohort: int
+    batch: int
+    rounds: int
+    learning_rate: float = 0.05
+
+    def clients(self) -> list[dict[str, np.ndarray]]:
+        rng = np.random.default_rng(1)
+        return [
+            {
+                "x": rng.random((size, *self.input_shape), np.float32),
+                "y": rng.integers(CLASSES, size=size, dtype=np.int32),
+            }
+            for size in self.sizes
+        ]
+
+    def flops_per_round(self) -> float:
+        """The direct method's arithmetic: a forward pass and two backward ones, but one for the first layer."""
+        shape, products = self.input_shape, []
+        for layer in self.layers:
+            if isinstance(layer, Conv):
+                side = shape[0] if layer.same else shape[0] - layer.size + 1
+                products.append(side**2 * layer.size**2 * shape[2] * layer.channels)
+                shape = (side, side, layer.channels)
+            elif isinstance(layer, Pool):
+                shape = (shape[0] // layer.size, shape[1] // layer.size, shape[2])
+            elif isinstance(layer, Dense):
+                products.append(int(np.prod(shape)) * layer.width)
+                shape = (layer.width,)
+        return 2 * (3 * sum(products) - products[0]) * self.cohort * float(np.mean(self.sizes))
+
+
+_MLP = (Dense(200), Dense(200), Dense(CLASSES))
+_CNN = (Conv(32, 5, True), Pool(), Conv(64, 5, True), Pool(), Dense(512), Dense(CLASSES))
+_CIFAR = (
+    Conv(32, 3, False),
+    Conv(64, 3, False),
+    Pool(),
+    Dropout(0.25),
+    Dense(128),
+    Dropout(0.5),
+    Dense(CLASSES),
+)
+_RAGGED = np.clip(np.round(np.random.default_rng(0).lognormal(3.5, 1, 1000)), 1, 1000).astype(int)
+
+WORKLOADS = {
+    "logreg": Workload((784,), (Dense(CLASSES),), (60,) * 1000, cohort=100, batch=10, rounds=30),
+    "mlp": Workload((784,), _MLP, (600,) * 100, cohort=10, batch=10, rounds=10),
+    "ragged": Workload((784,), _MLP, tuple(_RAGGED.tolist()), cohort=50, batch=20, rounds=30),
+    "cnn": Workload((28, 28, 1), _CNN, (600,) * 100, cohort=10, batch=50, rounds=1),
+    "cifar": Workload((32, 32, 3), _CIFAR, (50,) * 1000, cohort=50, batch=10, rounds=1, learning_rate=0.1),
+}

@@ -1,0 +1,183 @@
+"""From a config to the objects that it describes."""
+
+import contextlib
+import dataclasses
+import hashlib
+import re
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+
+from fedjax_lib import augment, datasets
+from fedjax_lib.core.algorithm import Algorithm
+from fedjax_lib.core.cohort import Cohort, Faults, make_cohort
+from fedjax_lib.core.data import FederatedData
+from fedjax_lib.core.evaluate import evaluate
+from fedjax_lib.core.simulate import History, choose_sampler, simulate
+from fedjax_lib.core.state import State
+from fedjax_lib.core.task import Task
+from fedjax_lib.core.tasks.supervised import classification, regression
+from fedjax_lib.core.types import PyTree
+from fedjax_lib.core.width import with_width
+from fedjax_lib.errors import UsageError
+from fedjax_lib.experiment import catalogue
+from fedjax_lib.experiment.schema import Config
+from fedjax_lib.experiment.settings import arguments_of
+
+LONGEST_CALL = 100
+"""The most rounds that one call of the compiled program plays."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Experiment:
+    """A config with every value resolved, and its method and data."""
+
+    config: Config
+    algorithm: Algorithm
+    data: FederatedData
+
+    @cached_property
+    def key(self) -> jax.Array:
+        return jax.random.key(self.config.seed)
+
+    @cached_property
+    def data_sha256(self) -> str:
+        return sha256(self.data)
+
+    def init(self) -> State:
+        with _blaming(self.config, "model"):
+            return self.algorithm.init(self.key, self.data)
+
+    def play(self, state: State, rounds: int) -> tuple[State, History]:
+        """Play some rounds. `state` is used up."""
+        return simulate(
+            self.algorithm,
+            state,
+            self.data,
+            rounds=rounds,
+            key=self.key,
+            cohort_size=self.config.cohort.size,
+            max_rounds=LONGEST_CALL,
+            donate=True,
+            **_cohort_options(self.config),
+        )
+
+    def evaluate(self, state: State, split: str) -> dict[str, float]:
+        """The summary scores on one split."""
+        devices = self.config.execution.devices
+        scores = evaluate(self.algorithm, state, self.data, key=self.key, split=split, devices=devices)
+        return {name: float(value) for name, value in scores.items() if value.ndim == 0}
+
+
+def assemble(config: Config) -> Experiment:
+    """Load the data, build the method, and resolve the defaults that depend on them."""
+    config = config.model_copy(deep=True)
+    source, partition = _build(config, "data"), _build(config, "partition")
+    with _blaming(config, "partition"):
+        data = datasets.federate(source, partition, seed=config.seed, validation=config.partition.validation)
+    task, extras = _task(config, source), {}
+    if (aggregator := _build(config, "aggregator")) is not None:
+        if "aggregator" not in arguments_of(catalogue.find("algorithm", config.algorithm.name)):
+            raise UsageError(
+                f"{config.algorithm.name} averages no replies, so aggregator.name must be 'mean'."
+            )
+        extras["aggregator"] = aggregator
+    algorithm = _build(config, "algorithm", task, **extras)
+
+    cohort = with_width(_resolve_cohort(config, algorithm, data), task)
+    config.execution.devices = cohort.execution.num_devices
+    config.execution.chunk_width = min(
+        cohort.execution.chunk_width or 1, -(-cohort.size // cohort.execution.num_devices)
+    )
+    _resolve_evaluation(config, data)
+    return Experiment(config, algorithm, data)
+
+
+def sha256(tree: PyTree) -> str:
+    digest = hashlib.sha256()
+    for leaf in jax.tree.leaves(tree):
+        digest.update(np.ascontiguousarray(leaf).reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()
+
+
+def _task(config: Config, source: datasets.Source) -> Task:
+    keys = config.augment
+    augments = [
+        *([augment.crop(keys.crop)] if keys.crop else []),
+        *([augment.flip()] if keys.flip else []),
+        *([augment.cutout(keys.cutout)] if keys.cutout else []),
+    ]
+    module = _build(config, "model", source.classes or source.train["y"][0].size)
+    kind = classification if source.classes else regression
+    return kind(
+        module,
+        augment=augment.chain(*augments) if augments else None,
+        convolution=config.execution.convolution,
+    )
+
+
+def _resolve_cohort(config: Config, algorithm: Algorithm, data: FederatedData) -> Cohort:
+    keys, sampler = config.cohort, choose_sampler(algorithm, None)
+    if keys.steps is None and keys.epochs is None:
+        keys.epochs = 1
+    try:
+        size = sampler.cohort_size(
+            keys.size or (None if sampler.size else min(10, data.num_clients)), data.num_clients
+        )
+    except UsageError as error:
+        raise UsageError(f"cohort.size is {keys.size}. {error}") from None
+    keys.size = size
+    with _blaming(config, "cohort", "execution"):
+        return make_cohort(
+            data, np.arange(size) % data.num_clients, key=jax.random.key(0), **_cohort_options(config)
+        )
+
+
+def _resolve_evaluation(config: Config, data: FederatedData) -> None:
+    keys = config.evaluation
+    keys.split = keys.split or ("test" if data.test else "validation" if data.validation else "train")
+    split = getattr(data, keys.split)
+    if split is None or split.num_examples == 0:
+        fix = "Set partition.validation=0.1." if keys.split == "validation" else "Choose another split."
+        raise UsageError(f"evaluation.split is {keys.split!r}, but the data has no such examples. {fix}")
+    keys.every = keys.every or (1 if split.num_examples <= 2000 else 10)
+
+
+def _cohort_options(config: Config) -> dict[str, Any]:
+    keys = config.cohort
+    return {
+        "batch_size": None if keys.batch_size == "full" else keys.batch_size,
+        "epochs": keys.epochs,
+        "steps": keys.steps,
+        "faults": Faults(keys.dropouts, keys.stragglers, keys.drop_stragglers)
+        if keys.dropouts or keys.stragglers
+        else None,
+        "quorum": keys.quorum,
+        "devices": config.execution.devices,
+        "chunk_width": config.execution.chunk_width,
+    }
+
+
+def _build(config: Config, section: str, *arguments: Any, **extras: Any) -> Any:
+    keys = getattr(config, section)
+    with _blaming(config, section):
+        return catalogue.find(section, keys.name)(*arguments, **keys.arguments(), **extras)
+
+
+@contextlib.contextmanager
+def _blaming(config: Config, *sections: str) -> Iterator[None]:
+    """Turn the argument names in an error into the config keys that the user wrote."""
+    try:
+        yield
+    except UsageError as error:
+        message = str(error)
+        for section in sections:
+            keys = "|".join(type(getattr(config, section)).model_fields)
+            message = re.sub(rf"^(?:{keys})\b|(?<![\w.])(?:{keys})(?==)", rf"{section}.\g<0>", message)
+        if message == str(error):
+            name = getattr(getattr(config, sections[0]), "name", None)
+            message = f"{sections[0]}.name={name}: {message}" if name else f"{sections[0]}: {message}"
+        raise UsageError(message) from None

@@ -1,0 +1,35 @@
+"""Everything that a config can name."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from fedjax_lib import aggregators, algorithms, datasets, models
+from fedjax_lib.datasets.sources import find_source
+from fedjax_lib.errors import unknown
+
+Factory = Callable[..., Any]
+
+
+def _weighted_mean() -> None:
+    """The mean of the replies, weighted as the method says."""
+
+
+FACTORIES: dict[str, Mapping[str, Factory]] = {
+    "algorithm": {name: getattr(algorithms, name) for name in algorithms.__all__},
+    "aggregator": {
+        "mean": _weighted_mean,
+        **{name: getattr(aggregators, name) for name in aggregators.__all__},
+    },
+    "model": models.MODELS,
+    "data": datasets.SOURCES,
+    "partition": datasets.PARTITIONS,
+}
+"""For each section of a config that takes a name, its factories."""
+
+
+def find(section: str, name: Any) -> Factory:
+    if section == "data" and isinstance(name, str) and name.startswith("tfds:"):
+        return find_source(name)
+    if not isinstance(name, str) or name not in FACTORIES[section]:
+        raise unknown(f"{section}.name", name, FACTORIES[section])
+    return FACTORIES[section][name]

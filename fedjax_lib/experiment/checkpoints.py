@@ -1,0 +1,93 @@
+"""Checkpoints: one orbax folder a saved round, holding the state's arrays by their paths."""
+
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import orbax.checkpoint as ocp
+
+from fedjax_lib.core.stages import enter_next_stage
+from fedjax_lib.core.state import State
+from fedjax_lib.errors import UsageError
+from fedjax_lib.experiment.assemble import Experiment
+from fedjax_lib.experiment.schema import FORMAT
+
+
+class Checkpoints:
+    """The checkpoints of one experiment."""
+
+    def __init__(self, folder: Path, experiment: Experiment) -> None:
+        self._folder, self._experiment = folder.resolve(), experiment
+
+    def save(self, state: State) -> None:
+        """Save atomically, and only then delete the oldest. A failure to write is an `OSError`."""
+        about = {"format": FORMAT, "stage": state.stage, "data_sha256": self._experiment.data_sha256}
+        for unfinished in self._folder.glob("*.orbax-checkpoint-tmp*"):
+            shutil.rmtree(unfinished)
+        try:
+            with ocp.StandardCheckpointer() as checkpointer:
+                checkpointer.save(self._folder / str(int(state.round)), _arrays(state), custom_metadata=about)
+        except ValueError as error:  # How tensorstore reports a full disk.
+            raise OSError(str(error).split(" [")[0]) from error
+        for old in self._newest_first()[self._experiment.config.checkpoint.keep :]:
+            shutil.rmtree(old)
+
+    def restore(self, initial: State, warn: Callable[[str], None]) -> State:
+        """The latest whole checkpoint, or `initial` if there is none. Damaged ones are set aside."""
+        for path in self._newest_first():
+            try:
+                return self._load(path, initial)
+            except (UsageError, PermissionError):
+                raise
+            except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+                aside = path.with_name(f"{path.name}.damaged-{len(list(self._folder.glob('*.damaged-*')))}")
+                path.rename(aside)
+                warn(f"Checkpoint {path.name} cannot be read ({type(error).__name__}); it is now {aside}.")
+        return initial
+
+    def _newest_first(self) -> list[Path]:
+        saved = [path for path in self._folder.glob("*") if path.name.isdecimal()]
+        return sorted(saved, key=lambda path: -int(path.name))
+
+    def _load(self, path: Path, template: State) -> State:
+        experiment = self._experiment
+        with ocp.StandardCheckpointer() as checkpointer:
+            metadata = checkpointer.metadata(path)
+            about, stored = metadata.custom_metadata, metadata.item_metadata.tree
+            if about["format"] > FORMAT:
+                raise UsageError(
+                    f"{path} has format {about['format']}; this version reads up to {FORMAT}. Upgrade it."
+                )
+            if about["data_sha256"] != experiment.data_sha256:
+                raise UsageError(
+                    f"{path} was trained on other data. Restore the data and config.toml as they were."
+                )
+            for _ in range(about["stage"]):
+                template = enter_next_stage(experiment.algorithm, template, experiment.data, experiment.key)
+            expected = _arrays(template)
+            # A later stage's shapes may depend on what was learned before it.
+            if stored.keys() != expected.keys() or any(
+                stored[name].dtype != leaf.dtype
+                or (about["stage"] == 0 and tuple(stored[name].shape) != leaf.shape)
+                for name, leaf in expected.items()
+            ):
+                raise UsageError(
+                    f"{path} does not fit the model and method of config.toml. Was that file edited?"
+                )
+            target = {
+                name: jax.ShapeDtypeStruct(stored[name].shape, leaf.dtype, sharding=leaf.sharding)
+                for name, leaf in expected.items()
+            }
+            arrays = checkpointer.restore(path, target)
+        return jax.tree.map_with_path(lambda keys, leaf: arrays.get(_name(keys), leaf), template)
+
+
+def _arrays(state: State) -> dict[str, Any]:
+    """Orbax refuses empty arrays, and there is nothing in them to keep."""
+    return {_name(keys): leaf for keys, leaf in jax.tree.leaves_with_path(state) if leaf.size}
+
+
+def _name(keys: Any) -> str:
+    return jax.tree_util.keystr(keys, simple=True, separator=".")

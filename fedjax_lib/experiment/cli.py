@@ -1,0 +1,167 @@
+"""The command line. JAX is imported only inside commands, so that help and usage errors are quick."""
+
+import contextlib
+import json
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.table import Table
+
+import fedjax_lib
+from fedjax_lib.errors import UsageError, unknown
+from fedjax_lib.experiment.folder import RunFolder
+from fedjax_lib.experiment.request import Request, Tables, parse_overrides
+
+FAILED, MISUSED, INTERRUPTED = 1, 2, 130
+
+app = typer.Typer(
+    help="Simulate federated learning in JAX.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def main() -> None:
+    app(prog_name="fedjax-lib")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(fedjax_lib.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def run(
+    arguments: Annotated[
+        list[str] | None, typer.Argument(metavar="[FILE.toml | RECIPE] [KEY=VALUE ...]")
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="A new run folder; by default one under runs/.")
+    ] = None,
+) -> None:
+    """Train, and write a run folder. With no arguments: FedAvg on non-IID digits.
+
+    Example: fedjax-lib run fedprox algorithm.mu=0.1 rounds=50
+    """
+    with _reporting_errors(), RunFolder.create(out, Request.parse(arguments or [])) as folder:
+        _play(folder, {})
+
+
+@app.command()
+def resume(
+    directory: Annotated[Path, typer.Argument(metavar="DIR")],
+    changes: Annotated[list[str] | None, typer.Argument(metavar="[rounds=TOTAL]")] = None,
+) -> None:
+    """Continue a run from its latest checkpoint, to the same result as if it had never stopped."""
+    with _reporting_errors(), RunFolder.open(directory) as folder:
+        _play(folder, parse_overrides(changes or []))
+
+
+@app.command("list")
+def list_(
+    kind: Annotated[
+        str | None,
+        typer.Argument(help="algorithms, aggregators, datasets, partitions, models, recipes or keys"),
+    ] = None,
+    name: Annotated[str | None, typer.Argument(help="One of that kind, to see its keys.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list of objects.")] = False,
+) -> None:
+    """Show what a config can name and set."""
+    from fedjax_lib.experiment.listing import KINDS, entries
+
+    with _reporting_errors():
+        found = [
+            {**entry, "kind": each} for each in ([kind] if kind else KINDS[:-1]) for entry in entries(each)
+        ]
+        if name is not None:
+            names = [entry["name"] for entry in found]
+            if name not in names:
+                raise unknown("name", name, names)
+            found = [found[names.index(name)]]
+    if as_json:
+        typer.echo(json.dumps(found, indent=2))
+    elif kind is None:
+        for each in KINDS[:-1]:
+            typer.echo(f"{each}: {', '.join(entry['name'] for entry in found if entry['kind'] == each)}")
+        typer.echo("\nFor more: fedjax-lib list KIND [NAME], or fedjax-lib list keys")
+    elif name is not None and kind == "recipes":
+        typer.echo(found[0]["text"], nl=False)
+    else:
+        _print_table([*found, *(found[0].get("keys", []) if name else [])])
+
+
+def _print_table(entries: list[dict[str, Any]]) -> None:
+    table = Table(box=None, show_header=False, pad_edge=False)
+    table.add_column(style="bold", no_wrap=True)
+    for entry in entries:
+        default = entry.get("default")
+        table.add_row(
+            entry["name"] + ("" if default is None else f" = {json.dumps(default)}"), entry["summary"]
+        )
+    Console(markup=False, highlight=False).print(table)
+
+
+def _play(folder: RunFolder, changes: Tables) -> None:
+    how_to_resume = f"Continue with: fedjax-lib resume {shlex.quote(str(folder.path))}"
+    try:
+        from fedjax_lib.experiment.runner import Ending, play
+        from fedjax_lib.experiment.summary import headline
+
+        ending, summary = play(
+            folder, changes, Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+        )
+    except KeyboardInterrupt:
+        raise _exit(INTERRUPTED, f"Stopped. {how_to_resume}") from None
+    except OSError as error:
+        raise _exit(
+            FAILED, f"Could not write the run: {error}\nIs the disk full? Make room. {how_to_resume}"
+        ) from None
+    if ending is Ending.INTERRUPTED:
+        raise _exit(INTERRUPTED, f"Stopped and saved at round {summary['rounds']}. {how_to_resume}")
+    if ending is Ending.DIVERGED:
+        first = next(row["round"] for row in folder.read_metrics() if row["diverged"])
+        raise _exit(
+            FAILED,
+            f"Training diverged in round {first}: no update was finite.\nLower algorithm.learning_rate, or set "
+            f"algorithm.clip_norm. The curves up to there: {folder.report}",
+        )
+    if summary["rejected"]:
+        typer.echo(f"Warning: {summary['rejected']} replies were not finite, and were left out.", err=True)
+    scores = headline(summary.get("test", {}))
+    typer.echo(
+        f"Finished {summary['rounds']} rounds."
+        + (scores and f" On test data: {scores}.")
+        + f"\nReport: {folder.report}"
+    )
+
+
+@contextlib.contextmanager
+def _reporting_errors() -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise _exit(MISUSED, f"Error: {error}") from None
+    except OSError as error:
+        raise _exit(FAILED, f"Error: {error}") from None
+
+
+def _exit(status: int, message: str) -> typer.Exit:
+    typer.echo(message, err=True)
+    return typer.Exit(status)

@@ -1,0 +1,139 @@
+"""From a request to a validated config, and back to TOML."""
+
+import difflib
+import typing
+from functools import cache
+from typing import Any, TypeVar
+
+import pydantic
+import tomli_w
+
+from fedjax_lib.errors import UsageError
+from fedjax_lib.experiment import catalogue
+from fedjax_lib.experiment.request import Request, Tables
+from fedjax_lib.experiment.schema import FORMAT, SECTIONS, Config, Section, TopKeys
+from fedjax_lib.experiment.settings import settings_of
+
+S = TypeVar("S", bound=Section)
+_DEFAULT_NAMES = {"algorithm": "fedavg", "aggregator": "mean", "model": "mlp", "data": "digits"}
+
+
+def validate(request: Request) -> Config:
+    """Apply the overrides, fill in the defaults that need no data, and check every key."""
+    top = {key: value for key, value in (request.base | request.overrides).items() if key not in SECTIONS}
+    if isinstance(top.get("format"), int) and top["format"] > FORMAT:
+        raise UsageError(
+            f"This config has format {top['format']}; this version reads up to {FORMAT}. Upgrade it."
+        )
+    tables = {section: _merge(section, request) for section in SECTIONS}
+    for section, name in _DEFAULT_NAMES.items():
+        tables[section].setdefault("name", name)
+    # A generated data set makes its own clients, so that is where their number belongs.
+    makes_clients = "clients" in settings_of(catalogue.find("data", tables["data"]["name"]))
+    partition = tables["partition"]
+    partition.setdefault("name", "natural" if makes_clients and "alpha" not in partition else "dirichlet")
+    if makes_clients and partition["name"] == "natural" and "clients" in partition:
+        tables["data"].setdefault("clients", partition["clients"])
+
+    models = {section: section_model(section, table.get("name")) for section, table in tables.items()}
+    _refuse_unknown_keys(top, tables, models)
+    sections = {section: _validate(f"{section}.", models[section], tables[section]) for section in SECTIONS}
+    return Config(**_validate("", TopKeys, top).model_dump(), **sections)
+
+
+def to_toml(config: Config) -> str:
+    """Every value. TOML has no null, so an unset key is left out, or is "none" where that differs from its default."""
+
+    def table(section: Section) -> Tables:
+        fields = type(section).model_fields
+        return {
+            key: table(value) if isinstance(value, Section) else "none" if value is None else value
+            for key, value in section
+            if value is not None or fields[key].default is not None
+        }
+
+    return tomli_w.dumps(table(config))
+
+
+def section_model(section: str, name: Any) -> type[Section]:
+    """The keys of a section; for one that names a factory, with that factory's."""
+    if section not in catalogue.FACTORIES:
+        return SECTIONS[section]
+    return _factory_model(section, catalogue.find(section, name))
+
+
+@cache
+def _factory_model(section: str, factory: catalogue.Factory) -> type[Section]:
+    fields: dict[str, Any] = {
+        key: (setting.annotation, pydantic.Field(setting.default, description=setting.help))
+        for key, setting in settings_of(factory).items()
+    }
+    return pydantic.create_model(section, __base__=SECTIONS[section], **fields)
+
+
+def _merge(section: str, request: Request) -> Tables:
+    base, overrides = (tables.get(section, {}) for tables in (request.base, request.overrides))
+    for table in (base, overrides):
+        if not isinstance(table, dict):
+            key = next(iter(SECTIONS[section].model_fields))
+            raise UsageError(
+                f"{section} is a section, not a value; got {table!r}. Did you mean {section}.{key}={table}?"
+            )
+    if "name" in overrides and "name" in base and section in catalogue.FACTORIES:
+        # Another factory takes over the file's settings that it shares with the one it replaces.
+        old, new = (section_model(section, table["name"]).model_fields for table in (base, overrides))
+        base = {key: value for key, value in base.items() if key in new or key not in old}
+    if section == "cohort" and overrides.keys() & {"epochs", "steps"}:
+        base = {key: value for key, value in base.items() if key not in ("epochs", "steps")}
+    return base | overrides
+
+
+def _refuse_unknown_keys(top: Tables, tables: Tables, models: dict[str, type[Section]]) -> None:
+    valid = [
+        *TopKeys.model_fields,
+        *(f"{name}.{key}" for name, model in models.items() for key in model.model_fields),
+    ]
+    given = [f"{section}.{key}" for section, table in tables.items() for key in table]
+    for key, value in top.items():
+        given += [f"{key}.{inner}" for inner in value] if isinstance(value, dict) and value else [key]
+    for key in given:
+        if key not in valid:
+            raise UsageError(_unknown_key(key, valid, tables))
+
+
+def _unknown_key(key: str, valid: list[str], tables: Tables) -> str:
+    section, _, last = key.rpartition(".")
+    by_last_part = {known.rpartition(".")[2]: known for known in reversed(valid)}
+    by_last_part |= {known.rpartition(".")[2]: known for known in valid if known.startswith(f"{section}.")}
+    by_last_part |= {
+        short: known
+        for short, known in (("lr", "algorithm.learning_rate"), ("lambda", "algorithm.lam"))
+        if known in valid
+    }
+    nearest = [
+        by_last_part[match]
+        for match in difflib.get_close_matches(last.lower(), by_last_part, n=1, cutoff=0.75)
+    ]
+    nearest += difflib.get_close_matches(key.lower(), valid, n=1, cutoff=0.8 if section in tables else 0.6)
+    message = f"Unknown key {key!r}." + (f" Did you mean {nearest[0]!r}?" if nearest else "")
+    if section not in tables:
+        return f"{message}\nRun `fedjax-lib list keys` to see them all."
+    siblings = ", ".join(known.partition(".")[2] for known in valid if known.startswith(f"{section}."))
+    return f"{message}\n{tables[section].get('name', section)} takes: {siblings}."
+
+
+def _validate(prefix: str, model: type[S], table: Tables) -> S:
+    values = {key: _as_meant(value, model.model_fields[key].annotation) for key, value in table.items()}
+    try:
+        return model.model_validate(values)
+    except pydantic.ValidationError as failure:
+        errors = failure.errors()
+        key = errors[0]["loc"][0]
+        wanted = " or ".join(e["msg"].removeprefix("Input should be ") for e in errors if e["loc"][0] == key)
+        raise UsageError(f"{prefix}{key} must be {wanted}; got {table[str(key)]!r}.") from None
+
+
+def _as_meant(value: Any, annotation: Any) -> Any:
+    if value in ("none", "None") and type(None) in typing.get_args(annotation):
+        return None
+    return [value] if annotation == list[int] and isinstance(value, int) else value

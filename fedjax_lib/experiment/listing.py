@@ -1,0 +1,58 @@
+"""What `fedjax-lib list` shows, taken from the code."""
+
+import itertools
+from typing import Any
+
+from fedjax_lib.errors import unknown
+from fedjax_lib.experiment.catalogue import FACTORIES
+from fedjax_lib.experiment.config import section_model
+from fedjax_lib.experiment.request import recipes
+from fedjax_lib.experiment.schema import SECTIONS, Section, TopKeys
+from fedjax_lib.experiment.settings import summary_of
+
+Entry = dict[str, Any]
+_SECTION_OF = {
+    "algorithms": "algorithm",
+    "aggregators": "aggregator",
+    "datasets": "data",
+    "partitions": "partition",
+    "models": "model",
+}
+KINDS = (*_SECTION_OF, "recipes", "keys")
+
+
+def entries(kind: str) -> list[Entry]:
+    """Each thing of a kind, with its name, a summary, and its keys or its text."""
+    if kind not in KINDS:
+        raise unknown("kind", kind, KINDS)
+    if kind == "recipes":
+        return [
+            {"name": name, "summary": _opening_comment(text), "text": text}
+            for name, text in recipes().items()
+        ]
+    if kind == "keys":
+        fixed = {f"{name}.": model for name, model in SECTIONS.items()}
+        return [key for prefix, model in {"": TopKeys, **fixed}.items() for key in _keys(prefix, model)]
+    section = _SECTION_OF[kind]
+    return [
+        {
+            "name": name,
+            "summary": summary_of(factory),
+            "keys": _keys(f"{section}.", section_model(section, name)),
+        }
+        for name, factory in FACTORIES[section].items()
+    ]
+
+
+def _keys(prefix: str, model: type[Section]) -> list[Entry]:
+    return [
+        {"name": prefix + key, "default": field.default, "summary": field.description or ""}
+        for key, field in model.model_fields.items()
+        if key not in ("name", "format")
+    ]
+
+
+def _opening_comment(text: str) -> str:
+    return " ".join(
+        line.lstrip("# ") for line in itertools.takewhile(lambda line: line[:1] == "#", text.splitlines())
+    )

@@ -1,0 +1,118 @@
+"""The config keys that do not come from a factory."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from fedjax_lib.core.kernels import Strategy
+
+FORMAT = 1
+"""The version of the run folder's layout, its config and its checkpoints."""
+
+Count = Annotated[int, Field(ge=1, lt=2**31)]
+Chance = Annotated[float, Field(ge=0, le=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        strict=True,
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        protected_namespaces=(),
+    )
+
+
+class Named(Section):
+    """A section that names a factory. Its other keys are that factory's arguments."""
+
+    name: str
+
+    def arguments(self) -> dict[str, Any]:
+        given = self.model_dump(exclude=set(type(self).__bases__[0].model_fields))  # type: ignore[attr-defined]
+        return {key: tuple(value) if isinstance(value, list) else value for key, value in given.items()}
+
+
+class PartitionKeys(Named):
+    validation: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """The share of each client's training examples that is held out for validation."""
+
+
+class CohortKeys(Section):
+    size: Count | None = None
+    """Clients a round. By default 10, or all if there are fewer."""
+    batch_size: Count | Literal["full"] = 10
+    """Examples a step, or "full" for all of a client's."""
+    epochs: Count | None = None
+    """Passes over a client's examples in a round; 1 unless steps are given."""
+    steps: Count | None = None
+    """Steps a round for every client, in place of epochs."""
+    dropouts: Chance = 0.0
+    """The chance that a sampled client never replies."""
+    stragglers: Chance = 0.0
+    """The chance that a sampled client does only part of its work."""
+    drop_stragglers: bool = False
+    """Whether the server does without a straggler's partial work."""
+    quorum: Count = 1
+    """A round with fewer usable replies changes nothing."""
+
+
+class AugmentKeys(Section):
+    crop: Annotated[int, Field(ge=0)] = 0
+    """Pads training images by this many pixels, and crops them back at a random place."""
+    flip: bool = False
+    """Mirrors half of the training images."""
+    cutout: Annotated[int, Field(ge=0)] = 0
+    """Blanks a square of this side in each training image."""
+
+
+class EvaluationKeys(Section):
+    every: Count | None = None
+    """Rounds between evaluations. By default 1, or 10 with over 2,000 examples to score."""
+    split: Literal["test", "validation", "train"] | None = None
+    """What the curves are scored on; by default the test data. The summary scores every held-out split."""
+
+
+class CheckpointKeys(Section):
+    every: Count = 50
+    """Rounds between checkpoints. One is also saved at the end, and on Ctrl-C."""
+    keep: Count = 2
+    """How many of the latest checkpoints are kept."""
+
+
+class ExecutionKeys(Section):
+    devices: Count | None = None
+    """How many devices share the clients. By default all; on a CPU, one a core."""
+    chunk_width: Count | None = None
+    """Clients that run side by side on a device. By default it suits the model and the device."""
+    convolution: Strategy = "auto"
+    """How convolutions are computed."""
+
+
+class TopKeys(Section):
+    format: int = FORMAT
+    """The version of this file's layout."""
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    """Decides the partition, the initial model, and every draw in training."""
+    rounds: Count = 100
+    """The total number of rounds."""
+
+
+class Config(TopKeys):
+    """A validated experiment."""
+
+    algorithm: Named
+    aggregator: Named
+    model: Named
+    data: Named
+    partition: PartitionKeys
+    augment: AugmentKeys
+    cohort: CohortKeys
+    evaluation: EvaluationKeys
+    checkpoint: CheckpointKeys
+    execution: ExecutionKeys
+
+
+SECTIONS: dict[str, Any] = {
+    name: field.annotation for name, field in Config.model_fields.items() if name not in TopKeys.model_fields
+}
