@@ -9,6 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 CLASSES = 10
+TOLERANCE = 1e-3
+"""For the distance between two simulators' weights, relative to how far training moved them."""
 
 
 class Conv(NamedTuple):
@@ -60,6 +62,12 @@ class Workload:
             for size in self.sizes
         ]
 
+    def shortened(self) -> "Workload":
+        """A few steps without dropout, for comparing weights: over many, ReLUs amplify rounding."""
+        layers = tuple(layer for layer in self.layers if not isinstance(layer, Dropout))
+        sizes = tuple(min(size, 2 * self.batch + 3) for size in self.sizes[:12])
+        return dataclasses.replace(self, layers=layers, sizes=sizes, cohort=4, rounds=2, learning_rate=0.01)
+
     def flops_per_round(self) -> float:
         """The direct method's arithmetic: a forward pass and two backward ones, but one for the first layer."""
         shape, products = self.input_shape, []
@@ -78,15 +86,7 @@ class Workload:
 
 _MLP = (Dense(200), Dense(200), Dense(CLASSES))
 _CNN = (Conv(32, 5, True), Pool(), Conv(64, 5, True), Pool(), Dense(512), Dense(CLASSES))
-_CIFAR = (
-    Conv(32, 3, False),
-    Conv(64, 3, False),
-    Pool(),
-    Dropout(0.25),
-    Dense(128),
-    Dropout(0.5),
-    Dense(CLASSES),
-)
+_CIFAR = (Conv(32, 3, False), Conv(64, 3, False), Pool(), Dropout(0.25), Dense(128), Dropout(0.5), Dense(CLASSES))
 _RAGGED = np.clip(np.round(np.random.default_rng(0).lognormal(3.5, 1, 1000)), 1, 1000).astype(int)
 
 WORKLOADS = {

@@ -33,9 +33,7 @@ def from_clients(
         preprocess: A pure function that is applied to every batch on the device.
     """
     if isinstance(clients, Mapping) or not (clients := list(clients)):
-        raise UsageError(
-            'clients must be a list with one dict of arrays a client: [{"x": x0, "y": y0}, ...].'
-        )
+        raise UsageError('clients must be a list with one dict of arrays a client: [{"x": x0, "y": y0}, ...].')
     train = _stack(clients, "clients")
     if train.num_examples == 0:
         raise UsageError("No client has a training example.")
@@ -53,9 +51,7 @@ def _held_out(given: Sequence[Examples] | Examples | None, name: str, train: Spl
     elif len(given) == clients:
         split = _stack(given, name)
     else:
-        raise UsageError(
-            f"{name} lists {len(given)} clients and training {clients}. List the same, in one order."
-        )
+        raise UsageError(f"{name} lists {len(given)} clients and training {clients}. List the same, in one order.")
     shapes, expected = _row_shapes(split.examples), _row_shapes(train.examples)
     if split.num_examples and any(
         shapes.get(field) != expected[field] for field in expected.keys() - {"example_weight"}

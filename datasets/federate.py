@@ -8,9 +8,7 @@ from fedjax_lib.datasets.partitions import Partition, ranks_within, rows_by_grou
 from fedjax_lib.datasets.source import Source
 
 
-def federate(
-    source: Source, partition: Partition, *, seed: int = 0, validation: float = 0.0
-) -> FederatedData:
+def federate(source: Source, partition: Partition, *, seed: int = 0, validation: float = 0.0) -> FederatedData:
     """Divide a data set among clients. No example is lost or repeated.
 
     Each client's test examples have the label mix of its training examples, so that a personal model is
@@ -36,15 +34,12 @@ def federate(
     test = None
     if source.test is not None:
         test = split(
-            source.test,
-            _matching_owners(source, owners, clients, test_rng) if test_owners is None else test_owners,
+            source.test, _matching_owners(source, owners, clients, test_rng) if test_owners is None else test_owners
         )
     if validation == 0:
         return FederatedData.of(split(source.train, owners), None, test, source.preprocess)
     sizes = np.bincount(owners, minlength=clients)
-    held_out = (
-        ranks_within(owners, validation_rng) < np.minimum(np.rint(validation * sizes), sizes - 1)[owners]
-    )
+    held_out = ranks_within(owners, validation_rng) < np.minimum(np.rint(validation * sizes), sizes - 1)[owners]
     train, held = split(source.train, owners, ~held_out), split(source.train, owners, held_out)
     return FederatedData.of(train, held, test, source.preprocess)
 

@@ -39,11 +39,7 @@ class Publication:
         folder = cache_folder() / "data" / self.name
         try:
             found = pooch.retrieve(
-                self.url + file,
-                f"sha256:{self.checksums[file]}",
-                file,
-                folder,
-                progressbar=sys.stderr.isatty(),
+                self.url + file, f"sha256:{self.checksums[file]}", file, folder, progressbar=sys.stderr.isatty()
             )
         except (OSError, ValueError) as error:
             cause = "its checksum was wrong" if "SHA256" in str(error) else type(error).__name__

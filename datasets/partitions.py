@@ -71,9 +71,7 @@ def shards(clients: int = 20, shards_per_client: int = 2) -> Partition:
     checks.count("shards_per_client", shards_per_client)
 
     def partition(source: Source, rng: np.random.Generator) -> Assignment:
-        _require_examples(
-            source, clients, shards_per_client, f"shards_per_client={shards_per_client} examples"
-        )
+        _require_examples(source, clients, shards_per_client, f"shards_per_client={shards_per_client} examples")
         count, owners = clients * shards_per_client, np.empty(source.size, np.int64)
         by_label = np.concatenate(rows_by_group(_labels(source, "shards"), rng))
         owners[by_label] = (rng.permutation(count) % clients)[np.arange(source.size) * count // source.size]
@@ -91,12 +89,8 @@ def natural(clients: int | None = None) -> Partition:
 
     def partition(source: Source, rng: np.random.Generator) -> Assignment:
         if source.train_clients is None:
-            raise UsageError(
-                "This data set has no clients of its own. Use the partition iid, dirichlet or shards."
-            )
-        count = 1 + max(
-            int(ids.max()) for ids in (source.train_clients, source.test_clients) if ids is not None
-        )
+            raise UsageError("This data set has no clients of its own. Use the partition iid, dirichlet or shards.")
+        count = 1 + max(int(ids.max()) for ids in (source.train_clients, source.test_clients) if ids is not None)
         if clients not in (None, count):
             raise UsageError(f"clients is {clients}, but the data comes with {count}. Leave it out.")
         return Assignment(count, source.train_clients, source.test_clients)
@@ -104,9 +98,7 @@ def natural(clients: int | None = None) -> Partition:
     return partition
 
 
-PARTITIONS: dict[str, Callable[..., Partition]] = {
-    rule.__name__: rule for rule in (dirichlet, iid, natural, shards)
-}
+PARTITIONS: dict[str, Callable[..., Partition]] = {rule.__name__: rule for rule in (dirichlet, iid, natural, shards)}
 
 
 def rows_by_group(groups: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]:
@@ -137,9 +129,7 @@ def _fill_up(
 
 def _labels(source: Source, rule: str) -> np.ndarray:
     if source.classes is None or source.train["y"].ndim != 1:
-        raise UsageError(
-            f"The {rule} partition needs one class label an example, which this data lacks. Use iid."
-        )
+        raise UsageError(f"The {rule} partition needs one class label an example, which this data lacks. Use iid.")
     return source.train["y"]
 
 

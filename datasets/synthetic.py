@@ -49,9 +49,5 @@ def synthetic(
     x, y, owners = np.concatenate(inputs), np.concatenate(labels), np.repeat(np.arange(clients), sizes)
     train = np.concatenate([np.arange(size) < size * 9 // 10 for size in sizes])
     return Source(
-        {"x": x[train], "y": y[train]},
-        {"x": x[~train], "y": y[~train]},
-        classes,
-        owners[train],
-        owners[~train],
+        {"x": x[train], "y": y[train]}, {"x": x[~train], "y": y[~train]}, classes, owners[train], owners[~train]
     )

@@ -30,7 +30,8 @@ def from_tfds(name: str, directory: str | None = None) -> Source:
         test = next((split for split in ("test", "validation") if split in splits), None)
         if "train" not in splits:
             raise UsageError(f"tfds:{name} has no split named train; it has {', '.join(map(str, splits))}.")
-        parts = [split and _read(builder, split, {"x": keys[0], "y": keys[1]}) for split in ("train", test)]
+        fields = {"x": keys[0], "y": keys[1]}
+        train, held_out = _read(builder, "train", fields), _read(builder, test, fields) if test else None
     except tfds.core.registered.DatasetNotFoundError:
         raise UsageError(f"TensorFlow Datasets has no set named {name!r}. See its catalogue.") from None
     except ImportError as error:
@@ -39,9 +40,9 @@ def from_tfds(name: str, directory: str | None = None) -> Source:
             'extra: pip install ".[tensorflow]".'
         ) from None
     features = builder.info.features
-    is_bytes = isinstance(features[keys[0]], tfds.features.Image) and parts[0]["x"].dtype == np.uint8
+    is_bytes = isinstance(features[keys[0]], tfds.features.Image) and train["x"].dtype == np.uint8
     return Source(
-        *parts, getattr(features[keys[1]], "num_classes", None), preprocess=scale_pixels if is_bytes else None
+        train, held_out, getattr(features[keys[1]], "num_classes", None), preprocess=scale_pixels if is_bytes else None
     )
 
 

@@ -64,9 +64,7 @@ def _for_each_image(change: Callable[[jax.Array, Key], jax.Array]) -> Augment:
     def augment(batch: Batch, key: Key) -> Batch:
         images = batch["x"]
         if images.ndim != 4:
-            raise UsageError(
-                f"Augmentation needs images of (batch, height, width, channels); got {images.shape}."
-            )
+            raise UsageError(f"Augmentation needs images of (batch, height, width, channels); got {images.shape}.")
         return {**batch, "x": jax.vmap(change)(images, jax.random.split(key, len(images)))}
 
     return augment

@@ -34,9 +34,7 @@ def centralized(task: Task, learning_rate: Rate = DEFAULT_RATE, **options: Unpac
 
     def server_update(state: State, inbox: Inbox) -> State:
         kept = inbox.combined.statistics
-        return base.server_update(state, inbox).with_server(
-            solver=state.server["solver"] if kept is None else kept
-        )
+        return base.server_update(state, inbox).with_server(solver=state.server["solver"] if kept is None else kept)
 
     def play(method: Method, state: State, cohort: Cohort) -> State:
         inbox = method.exchange(state, cohort.pooled(state.round))

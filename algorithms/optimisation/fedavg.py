@@ -11,11 +11,7 @@ from fedjax_lib.core.types import Rate
 
 
 def fedavg(
-    task: Task,
-    learning_rate: Rate = DEFAULT_RATE,
-    *,
-    weighting: Weighting = "examples",
-    **options: Unpack[Options],
+    task: Task, learning_rate: Rate = DEFAULT_RATE, *, weighting: Weighting = "examples", **options: Unpack[Options]
 ) -> Algorithm:
     """Clients run SGD from the global model, and the server averages the results.
 

@@ -51,9 +51,7 @@ def feddyn(
 
     def regulariser(objective: Objective) -> jax.Array:
         local = objective.local
-        distance = trees.add(
-            trees.subtract(objective.params, local.received["params"]), local.memory["drift"]
-        )
+        distance = trees.add(trees.subtract(objective.params, local.received["params"]), local.memory["drift"])
         return alpha * local.received.get("alpha_scale", 1) / 2 * trees.dot(distance, distance)
 
     base = averaging(task, learning_rate, regulariser, weighting=weighting, **options)
@@ -76,9 +74,7 @@ def feddyn(
     def cohort_mean(state: State) -> PyTree:
         return base.global_model(state.replace(params=trees.subtract(state.params, state.server["drift"])))
 
-    scaled = (
-        base.extend(server_state={"alpha_scales": alpha_scales}, send=send_scale) if scale_alpha else base
-    )
+    scaled = base.extend(server_state={"alpha_scales": alpha_scales}, send=send_scale) if scale_alpha else base
     return scaled.extend(
         server_state={"drift": zero_params},
         client_state={"drift": zero_params},

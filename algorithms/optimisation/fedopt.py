@@ -23,7 +23,7 @@ SecondMoment = Callable[[jax.Array, jax.Array], jax.Array]
 
 
 class Moments(NamedTuple):
-    count: jax.Array
+    rounds: jax.Array
     first: PyTree
     second: PyTree
 
@@ -48,10 +48,10 @@ def adaptive(
     def update(gradient: PyTree, state: Moments, params: PyTree = None) -> tuple[PyTree, Moments]:
         first = optax.tree.update_moment(gradient, state.first, beta1, order=1)
         second = jax.tree.map(lambda v, g: second_moment(v, g**2), state.second, trees.widen(gradient))
-        state = Moments(state.count + 1, first, second)
+        state = Moments(state.rounds + 1, first, second)
         if debias_beta2 is not None:
-            first = optax.tree.bias_correction(first, beta1, state.count)
-            second = optax.tree.bias_correction(second, debias_beta2, state.count)
+            first = optax.tree.bias_correction(first, beta1, state.rounds)
+            second = optax.tree.bias_correction(second, debias_beta2, state.rounds)
         return jax.tree.map(lambda m, v: m / (trees.safe_sqrt(v) + epsilon), first, second), state
 
     return lambda rate: optax.chain(optax.GradientTransformation(init, update), optax.scale(-rate))
@@ -135,9 +135,7 @@ def fedadam(
     def second_moment(previous: jax.Array, square: jax.Array) -> jax.Array:
         return beta2 * previous + (1 - beta2) * square
 
-    server = adaptive(
-        second_moment, beta1, epsilon, initial_second_moment, beta2 if bias_correction else None
-    )
+    server = adaptive(second_moment, beta1, epsilon, initial_second_moment, beta2 if bias_correction else None)
     return _fedopt("fedadam", task, learning_rate, server, server_learning_rate, weighting, options)
 
 
@@ -182,10 +180,5 @@ def _fedopt(
     options: ClientOptions,
 ) -> Algorithm:
     return averaging(
-        task,
-        learning_rate,
-        weighting=weighting,
-        server_optimizer=server,
-        server_learning_rate=server_rate,
-        **options,
+        task, learning_rate, weighting=weighting, server_optimizer=server, server_learning_rate=server_rate, **options
     ).build(name)

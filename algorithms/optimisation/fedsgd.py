@@ -13,11 +13,7 @@ from fedjax_lib.core.types import Rate
 
 
 def fedsgd(
-    task: Task,
-    learning_rate: Rate = DEFAULT_RATE,
-    *,
-    weighting: Weighting = "examples",
-    **options: Unpack[Options],
+    task: Task, learning_rate: Rate = DEFAULT_RATE, *, weighting: Weighting = "examples", **options: Unpack[Options]
 ) -> Algorithm:
     """One step a round along the clients' mean full gradient.
 

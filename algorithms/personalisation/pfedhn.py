@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from fedjax_lib.core import checks, trees
 from fedjax_lib.core.algorithm import Algorithm
@@ -87,23 +86,17 @@ def pfedhn(
     def server_update(state: State, inbox: Inbox) -> State:
         shares = trees.safe_divide(inbox.weights, inbox.weights.sum())
         errors = jax.vmap(trees.scale)(inbox.replies.delta, -shares)  # type: ignore[union-attr]
-        _, pull_back = jax.vjp(
-            lambda params: jax.vmap(generate, (None, 0))(params, inbox.clients), state.params
-        )
+        _, pull_back = jax.vjp(lambda params: jax.vmap(generate, (None, 0))(params, inbox.clients), state.params)
         (gradient,) = pull_back(errors)
         if server_clip_norm is not None:
             gradient = trees.clip(gradient, server_clip_norm)
         moved: dict[str, Any] = {}
         for name, part in state.params.items():
-            updates, moments = optimizer(state.round).update(
-                gradient[name], state.server["optimizer"][name], part
-            )
+            updates, moments = optimizer(state.round).update(gradient[name], state.server["optimizer"][name], part)
             moved[name] = trees.add(part, updates), moments
         if not move_all_embeddings:
             before = state.params["embeddings"], state.server["optimizer"]["embeddings"]
-            moved["embeddings"] = trees.put(
-                before, inbox.repliers, trees.take(moved["embeddings"], inbox.clients)
-            )
+            moved["embeddings"] = trees.put(before, inbox.repliers, trees.take(moved["embeddings"], inbox.clients))
         params, moments = ({name: pair[index] for name, pair in moved.items()} for index in (0, 1))
         return state.replace(params=params).with_server(optimizer=moments)
 

@@ -60,11 +60,7 @@ class Algorithm:
 
         def client_model(state: State, client: Any, data: FederatedData, key: Key) -> PyTree:
             current, known = self.at(state), client_of(state, client, key, data)
-            return (
-                current.personal_model(state, known)
-                if current.personal_model
-                else current.global_model(state)
-            )
+            return current.personal_model(state, known) if current.personal_model else current.global_model(state)
 
         return client_model
 

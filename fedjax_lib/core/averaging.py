@@ -71,9 +71,7 @@ def averaging(
 
     def server_update(state: State, inbox: Inbox) -> State:
         gradient = trees.scale(inbox.combined.delta, -1)
-        updates, optimizer_state = optimizer(state.round).update(
-            gradient, state.server["optimizer"], state.params
-        )
+        updates, optimizer_state = optimizer(state.round).update(gradient, state.server["optimizer"], state.params)
         model_state = inbox.combined.model_state
         return state.with_server(optimizer=optimizer_state).replace(
             params=trees.add(state.params, updates),

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax.custom_batching import custom_vmap
 
 from fedjax_lib.core import checks, trees
 from fedjax_lib.core.data import FederatedData, Split
@@ -14,9 +14,6 @@ from fedjax_lib.core.loops import repeat
 from fedjax_lib.core.randomness import Purpose, derive, permute
 from fedjax_lib.core.types import Batch, Key, PyTree, Record, T, static
 from fedjax_lib.errors import UsageError
-
-CHUNK_AXIS = "fedjax_lib.chunk"
-"""The name of the `vmap` axis over the clients of a chunk."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,15 +81,11 @@ class Client(Record):
         steps = self.steps if work is None else None
         return self._fold(step, carry, self.data.train, work or self.work, steps, shuffle=True)
 
-    def visit(
-        self, step: Callable[[T, Batch], T], carry: T, batch_size: int | None, split: str = "train"
-    ) -> T:
+    def visit(self, step: Callable[[T, Batch], T], carry: T, batch_size: int | None, split: str = "train") -> T:
         """Fold `step` over each example of a split once, in order."""
         return self._fold(step, carry, self.data.split(split), Work(batch_size), None, shuffle=False)
 
-    def _fold(
-        self, step: Callable[[T, Batch], T], carry: T, split: Split, work: Work, steps: Any, shuffle: bool
-    ) -> T:
+    def _fold(self, step: Callable[[T, Batch], T], carry: T, split: Split, work: Work, steps: Any, shuffle: bool) -> T:
         data: FederatedData = self.data
         start, size = split.span(self.id)
         steps = work.total_steps(split, size) if steps is None else steps
@@ -109,11 +102,20 @@ class Client(Record):
             return data.batch(split, start + positions, mask)
 
         if self.chunked:  # The chunk moves in step until its busiest client is done.
-            step, longest = skipping_padding(step), lax.pmax(steps, CHUNK_AXIS)
+            step, longest = skipping_padding(step), _most_in_chunk(steps)
         else:
             longest = steps
         bound = work.total_steps(split, split.largest)
         return repeat(longest, bound, lambda index, now: step(now, batch_at(index)), carry)
+
+
+@custom_vmap
+def _most_in_chunk(steps: jax.Array) -> jax.Array:
+    """Under `vmap`, one maximum for all. A loop of that length needs no selects to hold finished clients back."""
+    return steps
+
+
+_most_in_chunk.def_vmap(lambda size, batched, steps: (steps.max(axis=0), False))
 
 
 def skipping_padding(step: Callable[[T, Batch], T]) -> Callable[[T, Batch], T]:

@@ -78,24 +78,18 @@ class Cohort(Record):
     def redraw(self, sampler: Sampler, state: State) -> "Cohort":
         """A cohort like this one, of the clients that `sampler` draws for the round `state` is about to play."""
         size = sampler.cohort_size(self.size, self.data.num_clients)
-        drawn = sampler.draw(
-            Sampling(derive(self.key, Purpose.SAMPLING, state.round), state, self.data, size)
-        )
+        drawn = sampler.draw(Sampling(derive(self.key, Purpose.SAMPLING, state.round), state, self.data, size))
         clients, present = drawn if isinstance(drawn, Draw) else (drawn, jnp.ones(size, bool))
         clients = _as_ids(clients)
         if clients.shape != (size,):
-            raise UsageError(
-                f"The sampler {sampler.name!r} must return {size} ids; got shape {clients.shape}."
-            )
+            raise UsageError(f"The sampler {sampler.name!r} must return {size} ids; got shape {clients.shape}.")
         return self.replace(clients=clients, present=present, drawn_by=sampler.name, repeats=sampler.repeats)
 
     def pooled(self, round_index: jax.Array) -> "Cohort":
         """A cohort of one client that holds everyone's examples. It is present if this one meets its quorum."""
         present = self.roll(round_index).responds.sum(keepdims=True) >= self.quorum
         clients, execution = jnp.zeros(1, jnp.int32), Execution(chunk_width=1)
-        return Cohort(
-            self.data.pooled(), clients, present, self.key, None, self.work, 1, "hand", False, execution
-        )
+        return Cohort(self.data.pooled(), clients, present, self.key, None, self.work, 1, "hand", False, execution)
 
     def server_key(self, round_index: jax.Array) -> Key:
         """The server's key for a round."""
@@ -105,16 +99,12 @@ class Cohort(Record):
         """Call the roll. Every draw depends on the key, the round, the client and which of its draws this is."""
         train, work = self.data.train, self.work
         draws = _earlier_draws(self.clients, self.present) if self.repeats else jnp.zeros_like(self.clients)
-        keys = jax.vmap(lambda *who: derive(self.key, Purpose.CLIENTS, round_index, *who))(
-            self.clients, draws
-        )
+        keys = jax.vmap(lambda *who: derive(self.key, Purpose.CLIENTS, round_index, *who))(self.clients, draws)
         sizes = train.span(self.clients)[1]
         asked = self.present & (sizes > 0) & (self.clients >= 0)
         steps, responds, straggles = work.total_steps(train, sizes), asked, jnp.zeros_like(asked)
         if self.faults is not None:
-            luck = jax.vmap(lambda key: jax.random.uniform(derive(key, Purpose.FAULTS), (3,), jnp.float32))(
-                keys
-            )
+            luck = jax.vmap(lambda key: jax.random.uniform(derive(key, Purpose.FAULTS), (3,), jnp.float32))(keys)
             responds = asked & (luck[:, 0] >= self.faults.dropouts)
             straggles = responds & (luck[:, 1] < self.faults.stragglers)
             unit = work.batches_per_epoch(train, sizes) if (work.epochs or 1) > 1 else 1
@@ -155,23 +145,19 @@ def make_cohort(
         raise UsageError(f"data must be built by fedjax_lib.datasets; got a {type(data).__name__}.")
     drawn_by, repeats = "hand", False
     if not checks.is_traced(clients):
-        ids = np.asarray(clients)
-        if ids.size and (ids.dtype.kind not in "iu" or ids.min() < 0 or ids.max() >= data.num_clients):
-            raise UsageError(
-                f"clients must be whole numbers from 0 to {data.num_clients - 1}; got {clients}."
-            )
-        repeats = np.unique(ids).size < ids.size
-        if ids.size == data.num_clients and not repeats:
+        given = np.asarray(clients)
+        if given.size and (given.dtype.kind not in "iu" or given.min() < 0 or given.max() >= data.num_clients):
+            raise UsageError(f"clients must be whole numbers from 0 to {data.num_clients - 1}; got {clients}.")
+        repeats = np.unique(given).size < given.size
+        if given.size == data.num_clients and not repeats:
             drawn_by = everyone().name
-        clients = ids if ids.size else [-1]
+        clients = given if given.size else [-1]
     ids = _as_ids(clients)
     if ids.ndim != 1:
         raise UsageError(f"clients must be a flat list of ids; got shape {ids.shape}.")
     checks.count("quorum", quorum)
     if quorum > len(ids):
-        raise UsageError(
-            f"A quorum of {quorum} can never be met by a cohort of {len(ids)}. Lower the quorum."
-        )
+        raise UsageError(f"A quorum of {quorum} can never be met by a cohort of {len(ids)}. Lower the quorum.")
     if faults is not None:
         checks.number("dropouts", faults.dropouts, at_least=0, at_most=1)
         checks.number("stragglers", faults.stragglers, at_least=0, at_most=1)

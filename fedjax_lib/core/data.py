@@ -106,11 +106,7 @@ class FederatedData(Record):
         """The training examples as one client."""
         offsets = jnp.stack([self.train.offsets[0], self.train.offsets[-1]])
         return FederatedData(
-            self.train.replace(offsets=offsets, largest=self.train.num_examples),
-            None,
-            None,
-            1,
-            self.preprocess,
+            self.train.replace(offsets=offsets, largest=self.train.num_examples), None, None, 1, self.preprocess
         )
 
     def batch(self, split: Split, rows: jax.Array, mask: jax.Array) -> Batch:
@@ -134,9 +130,7 @@ class FederatedData(Record):
 def count_rows(examples: Mapping[str, Any], owner: str) -> int:
     """The number of examples in a mapping of arrays, after checking that it is one."""
     if not isinstance(examples, Mapping) or not examples:
-        raise UsageError(
-            f'{owner} must be a dict of arrays such as {{"x": x, "y": y}}; got {examples!r:.60}.'
-        )
+        raise UsageError(f'{owner} must be a dict of arrays such as {{"x": x, "y": y}}; got {examples!r:.60}.')
     if "mask" in examples:
         raise UsageError(f'{owner} has a field "mask", a name that is reserved for padding. Rename it.')
     lengths = {name: np.shape(column)[0] if np.ndim(column) else None for name, column in examples.items()}

@@ -40,7 +40,7 @@ def use_all_cores(count: int | None = None) -> int:
     Call it before JAX makes its first array. It does not affect GPUs and TPUs, and respects a number of
     CPU devices that is already set. Returns the number of CPU devices.
     """
-    already_set = jax.config.jax_num_cpu_devices > 0 or "device_count" in os.environ.get("XLA_FLAGS", "")
+    already_set = jax.config.values["jax_num_cpu_devices"] > 0 or "device_count" in os.environ.get("XLA_FLAGS", "")
     if not already_set:
         try:
             jax.config.update("jax_num_cpu_devices", count or _usable_cores())
@@ -78,14 +78,22 @@ def resolve_execution(devices: Devices, chunk_width: int | None, cohort_size: in
 
 def replicate(tree: PyTree, execution: Execution) -> PyTree:
     """Put `tree` on every device. Inputs placed alike from the start spare a second compilation."""
-    if execution.mesh is not None:
-        return jax.device_put(tree, NamedSharding(execution.mesh, PartitionSpec()))
-    spread_out = any(len(leaf.devices()) > 1 for leaf in jax.tree.leaves(tree) if _is_on_device(leaf))
-    return jax.device_put(tree, jax.local_devices()[0]) if spread_out and not checks.is_traced(tree) else tree
+    mesh, (leaves, structure) = execution.mesh, jax.tree.flatten(tree)
+
+    def should_move(leaf: Any) -> bool:
+        # A tracer stays: moving it would pin its gradient to the device that it came from.
+        spans_devices = isinstance(leaf, jax.Array) and not checks.is_traced(leaf) and len(leaf.devices()) > 1
+        return spans_devices if mesh is None else not checks.is_traced(leaf)
+
+    moving = {index: leaf for index, leaf in enumerate(leaves) if should_move(leaf)}
+    moved = jax.device_put(moving, jax.local_devices()[0] if mesh is None else NamedSharding(mesh, PartitionSpec()))
+    return jax.tree.unflatten(structure, [moved.get(index, leaf) for index, leaf in enumerate(leaves)])
 
 
-def _is_on_device(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and not checks.is_traced(leaf)
+def devices_of(array: jax.Array) -> Devices:
+    """The devices of the simulation that made `array`, or else one device."""
+    count = jax.typeof(array).sharding.mesh.shape.get(DEVICE_AXIS, 1)
+    return count if count == 1 or checks.is_traced(array) else list(array.sharding.mesh.devices)  # type: ignore[attr-defined]
 
 
 def place_data(data: FederatedData, execution: Execution) -> FederatedData:

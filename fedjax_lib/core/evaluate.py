@@ -11,7 +11,7 @@ from fedjax_lib.core import trees
 from fedjax_lib.core.algorithm import Algorithm
 from fedjax_lib.core.client import Client
 from fedjax_lib.core.data import FederatedData, Split
-from fedjax_lib.core.devices import Devices, Execution, place_data, replicate, resolve_execution
+from fedjax_lib.core.devices import Devices, Execution, devices_of, place_data, replicate, resolve_execution
 from fedjax_lib.core.randomness import Purpose, as_key, derive
 from fedjax_lib.core.spread import spread
 from fedjax_lib.core.state import State
@@ -28,13 +28,7 @@ Totals = dict[str, tuple[jax.Array, jax.Array]]
 
 
 def evaluate(
-    algorithm: Algorithm,
-    state: State,
-    data: FederatedData,
-    *,
-    key: Key,
-    split: str = "test",
-    devices: Devices = None,
+    algorithm: Algorithm, state: State, data: FederatedData, *, key: Key, split: str = "test", devices: Devices = None
 ) -> dict[str, jax.Array]:
     """Score a state, as one compiled program.
 
@@ -55,10 +49,10 @@ def evaluate(
         data: The federation.
         key: For methods that adapt before they predict.
         split: "test", "validation" or "train".
-        devices: The devices to use, or how many. By default, all.
+        devices: The devices to use, or how many. By default, those that `state` is on.
     """
     algorithm = algorithm.at(state)
-    execution = resolve_execution(devices, None, data.num_clients)
+    execution = resolve_execution(devices_of(state.round) if devices is None else devices, None, 1)
     signature = ("evaluate", split, execution)
     if signature not in algorithm.programs:
         algorithm.programs[signature] = jax.jit(partial(score, algorithm, split, execution))
@@ -96,9 +90,7 @@ def _score_rows(
     size = min(_BATCH_ROWS, split.num_examples)
     starts = jnp.arange(0, split.num_examples, size, dtype=jnp.int32)
 
-    def visit(
-        start: jax.Array, shared: tuple[PyTree, FederatedData], _: bool
-    ) -> tuple[None, dict[str, Weighted]]:
+    def visit(start: jax.Array, shared: tuple[PyTree, FederatedData], _: bool) -> tuple[None, dict[str, Weighted]]:
         model, data = shared
         rows = start + jnp.arange(size, dtype=jnp.int32)
         batch = data.batch(data.split(split_name), rows, rows < split.num_examples)
@@ -128,31 +120,23 @@ def _score_clients(
     def visit(index: jax.Array, shared: tuple[State, FederatedData], chunked: bool) -> tuple[None, Totals]:
         state, data = shared
         memory = trees.take(state.clients, index)
-        client = Client(
-            index, derive(key, Purpose.CLIENTS, index), state.round, memory, data, chunked=chunked
-        )
+        client = Client(index, derive(key, Purpose.CLIENTS, index), state.round, memory, data, chunked=chunked)
         model = personal_model(state, client)
 
         @jax.jit
         def totals_of(batch: Batch) -> Totals:
             scores = task.scores(model, batch, client.key)
-            return {
-                name: (jnp.sum(values * weights), weights.sum()) for name, (values, weights) in scores.items()
-            }
+            return {name: (jnp.sum(values * weights), weights.sum()) for name, (values, weights) in scores.items()}
 
         nothing = trees.zeros_like(jax.eval_shape(lambda: totals_of(data.sample())))
-        return None, client.visit(
-            lambda so_far, batch: trees.add(so_far, totals_of(batch)), nothing, size, split_name
-        )
+        return None, client.visit(lambda so_far, batch: trees.add(so_far, totals_of(batch)), nothing, size, split_name)
 
     clients = jnp.arange(data.num_clients, dtype=jnp.int32)
     return spread(visit, clients, split.sizes, (state, data), _widen(execution, task, data, size))[1]
 
 
 def _widen(execution: Execution, task: Task, data: FederatedData, rows: int) -> Execution:
-    return dataclasses.replace(
-        execution, chunk_width=choose_width(task, data, rows, Execution(execution.mesh))
-    )
+    return dataclasses.replace(execution, chunk_width=choose_width(task, data, rows, Execution(execution.mesh)))
 
 
 def _over_clients(name: str, sums: jax.Array, weights: jax.Array) -> dict[str, Any]:
@@ -165,7 +149,6 @@ def _over_clients(name: str, sums: jax.Array, weights: jax.Array) -> dict[str, A
         f"client_{name}": jnp.where(scored, values, jnp.nan),
         f"personal_{name}_mean": mean,
         f"personal_{name}_std": trees.safe_sqrt(jnp.mean((values - mean) ** 2, where=scored)),
-        f"personal_{name}_worst_tenth": sign
-        * jnp.mean(worst_first, where=10 * jnp.arange(len(values)) < count),
+        f"personal_{name}_worst_tenth": sign * jnp.mean(worst_first, where=10 * jnp.arange(len(values)) < count),
         f"personal_{name}_pooled": sums.sum() / weights.sum(),
     }

@@ -74,9 +74,7 @@ def exchange(
     def visit(member: Roll, shared: tuple[State, FederatedData], chunked: bool) -> tuple[PyTree, PyTree]:
         state, data = shared
         memory = trees.take(state.clients, member.clients)
-        client = Client(
-            member.clients, member.keys, state.round, memory, data, cohort.work, member.steps, chunked
-        )
+        client = Client(member.clients, member.keys, state.round, memory, data, cohort.work, member.steps, chunked)
         message = send(state, client)
         reply, memory = respond(message, client)
         sizes["dtypes"] = jax.tree.map(jax.typeof, reply.payload())
@@ -84,9 +82,7 @@ def exchange(
         sizes.update(down=trees.size_in_bytes(message), up=trees.size_in_bytes(payload))
 
         finite = trees.all_finite((payload, reply.metrics, memory))
-        payload, metrics = jax.tree.map(
-            lambda x: jnp.where(finite, x, jnp.zeros_like(x)), (payload, reply.metrics)
-        )
+        payload, metrics = jax.tree.map(lambda x: jnp.where(finite, x, jnp.zeros_like(x)), (payload, reply.metrics))
         weight = jnp.where(finite, channel.weight(client), 0)
         examples = jnp.where(weight > 0, client.size, 0)
         sums = {role: trees.scale(trees.widen(payload[role]), weight) for role in payload if role in streamed}
@@ -108,9 +104,7 @@ def exchange(
     tally["bytes_down"] = ByteCount.of(roll.asked.sum(), sizes["down"])
     tally["bytes_up"] = ByteCount.of(roll.responds.sum(), sizes["up"])
     return Inbox(
-        combined=_as_reply(trees.cast_like(combined, sizes["dtypes"])).replace(
-            metrics=_divide(metrics, examples)
-        ),
+        combined=_as_reply(trees.cast_like(combined, sizes["dtypes"])).replace(metrics=_divide(metrics, examples)),
         share=trees.safe_divide(weight, channel.total_weight(cohort.data)),
         clients=cohort.clients,
         weights=weights,
@@ -143,9 +137,7 @@ def settle(state: State, proposed: State, *inboxes: Inbox) -> State:
     all_rejected = [(inbox.tally["rejected"] > 0) & (inbox.tally["replies"] == 0) for inbox in inboxes]
     metrics["diverged"] = jnp.stack(all_rejected).any() | (accepted & ~finite)
     if undeclared := sorted(set(metrics) - set(state.metrics)):
-        raise UsageError(
-            f"The method reports {undeclared} without declaring them. Add them to its `metrics`."
-        )
+        raise UsageError(f"The method reports {undeclared} without declaring them. Add them to its `metrics`.")
     metrics = trees.cast_like(metrics, state.metrics)
     return State(params, model_state, server, clients, state.round + 1, metrics, state.stage)
 

@@ -153,9 +153,7 @@ class Solver:
             local, gradient = self.gradient(carry[0], batch)
             return local, trees.add(carry[1], gradient, jnp.sum(batch["mask"]) / jnp.maximum(client.size, 1))
 
-        return client.visit(
-            add_batch, (local, trees.zeros_like(trees.widen(local.params))), client.work.batch_size
-        )
+        return client.visit(add_batch, (local, trees.zeros_like(trees.widen(local.params))), client.work.batch_size)
 
     def descend(self, local: Local, gradient: PyTree) -> Local:
         """Hand a gradient to the optimiser."""
@@ -203,6 +201,4 @@ def local_solver(
         raise UsageError(f"task must be a Task, such as fj.classification(module); got {task!r:.60}.")
     checks.number("learning_rate_decay", learning_rate_decay, above=0)
     settings: dict[str, Any] = {"momentum": momentum, "weight_decay": weight_decay, "clip_norm": clip_norm}
-    return Solver(
-        task, per_round("", optimizer, learning_rate, learning_rate_decay, **settings), tuple(terms)
-    )
+    return Solver(task, per_round("", optimizer, learning_rate, learning_rate_decay, **settings), tuple(terms))

@@ -36,7 +36,7 @@ def repeat(times: Any, bound: int, body: Callable[[jax.Array, T], T], carry: T) 
     leaves, structure = jax.tree.flatten(varying(carry))
 
     def flat_body(index: jax.Array, leaves: list[Any]) -> list[Any]:
-        return structure.flatten_up_to(varying(body(index, structure.unflatten(leaves))))
+        return jax.tree.leaves(varying(_like(carry, body(index, jax.tree.unflatten(structure, leaves)))))
 
     # A custom derivative cannot see values that the body closes over, so they become arguments.
     traced = jax.make_jaxpr(flat_body)(varying(np.int32(0)), leaves)
@@ -57,7 +57,15 @@ def repeat(times: Any, bound: int, body: Callable[[jax.Array, T], T], carry: T) 
         return lax.scan(maybe, leaves, jnp.arange(bound, dtype=jnp.int32))[0]
 
     loop.defjvp(lambda primals, tangents: _jvp_where_perturbed(scan, primals, tangents), symbolic_zeros=True)
-    return structure.unflatten(loop(jnp.asarray(times, jnp.int32), list(traced.consts), leaves))
+    return jax.tree.unflatten(structure, loop(jnp.asarray(times, jnp.int32), list(traced.consts), leaves))
+
+
+def _like(before: PyTree, after: PyTree) -> PyTree:
+    if jax.tree.structure(after) != jax.tree.structure(before):
+        raise TypeError(
+            f"A state must keep its structure: {jax.tree.structure(before)} became {jax.tree.structure(after)}."
+        )
+    return after
 
 
 def _jvp_where_perturbed(function: Callable[..., Any], primals: Any, tangents: Any) -> Any:
@@ -66,6 +74,6 @@ def _jvp_where_perturbed(function: Callable[..., Any], primals: Any, tangents: A
     moving = {i: t for i, t in enumerate(jax.tree.leaves(tangents)) if not isinstance(t, SymbolicZero)}
 
     def of_moving(values: dict[int, Any]) -> Any:
-        return function(*structure.unflatten([values.get(i, leaf) for i, leaf in enumerate(inputs)]))
+        return function(*jax.tree.unflatten(structure, [values.get(i, leaf) for i, leaf in enumerate(inputs)]))
 
     return jax.jvp(of_moving, ({i: inputs[i] for i in moving},), (moving,))

@@ -115,10 +115,7 @@ class Method:
         send = hooks.pop("send", self.send)
         return dataclasses.replace(
             self,
-            send=lambda state, client: {
-                **send(state, client),
-                **{name: state.server[name] for name in broadcast},
-            },
+            send=lambda state, client: {**send(state, client), **{name: state.server[name] for name in broadcast}},
             server_state={**self.server_state, **(server_state or {})},
             client_state={**self.client_state, **(client_state or {})},
             uploads=self.uploads | set(uploads),
@@ -168,16 +165,7 @@ class Method:
             return guarded_step(local, batch)
 
         return Algorithm(
-            name,
-            self.task,
-            init,
-            round,
-            self.global_model,
-            local_init,
-            step,
-            self.personal_model,
-            self.sampler,
-            self,
+            name, self.task, init, round, self.global_model, local_init, step, self.personal_model, self.sampler, self
         )
 
     def _first_state(self, key: Key, data: FederatedData, sample: Batch, given: PyTree) -> State:
@@ -187,9 +175,7 @@ class Method:
         state = State(
             *(self.server_model(setup) if self.server_model else (params, model_state)),
             server={name: make(setup) for name, make in self.server_state.items()},
-            clients=jax.tree.map(
-                lambda row: jnp.broadcast_to(row, (data.num_clients, *jnp.shape(row))), memory
-            ),
+            clients=jax.tree.map(lambda row: jnp.broadcast_to(row, (data.num_clients, *jnp.shape(row))), memory),
             round=setup.round,
             metrics=initial_metrics(*self.metrics),
         )

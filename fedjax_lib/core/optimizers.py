@@ -1,7 +1,7 @@
 """From an optimiser's settings to the optax transformation of each round."""
 
 from collections.abc import Callable
-from typing import Any, Literal, get_args
+from typing import Any, Literal, TypeAlias, get_args
 
 import jax
 import optax
@@ -11,7 +11,7 @@ from fedjax_lib.core.types import Rate, Scalar
 from fedjax_lib.errors import UsageError
 
 OptimizerName = Literal["sgd", "adam", "adagrad", "rmsprop", "yogi"]
-Optimizer = OptimizerName | optax.GradientTransformation | Callable[[Any], optax.GradientTransformation]
+Optimizer: TypeAlias = OptimizerName | optax.GradientTransformation | Callable[[Any], optax.GradientTransformation]
 
 
 class DefaultRate(float):

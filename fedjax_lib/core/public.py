@@ -22,6 +22,7 @@ from fedjax_lib.core.traffic import ByteCount
 from fedjax_lib.errors import UsageError
 
 __all__ = [
+    "PARAMS_AND_STATE",
     "Aggregator",
     "Algorithm",
     "ByteCount",
@@ -41,7 +42,6 @@ __all__ = [
     "Method",
     "Objective",
     "Options",
-    "PARAMS_AND_STATE",
     "Reply",
     "Role",
     "Sampler",

@@ -53,9 +53,7 @@ class Sampler:
             checks.count("cohort_size", asked)
         size = self.size(num_clients) if self.size else asked or num_clients
         if asked not in (None, size):
-            raise UsageError(
-                f"The sampler {self.name!r} draws {size} clients, not {asked}. Leave the size out."
-            )
+            raise UsageError(f"The sampler {self.name!r} draws {size} clients, not {asked}. Leave the size out.")
         if size > num_clients and not self.repeats:
             raise UsageError(
                 f"A cohort of {size} cannot be drawn from {num_clients} clients. Ask for at most {num_clients}."

@@ -84,9 +84,7 @@ def simulate(
             state = advance(algorithm, state, data, key)
         current = algorithm.at(state)
         now = min(rounds, rounds_left_in_stage(algorithm, state) or rounds)
-        plan = _Plan(
-            choose_sampler(current, sampler), max(max_rounds or now, 1), eval_every, eval_split, donate
-        )
+        plan = _Plan(choose_sampler(current, sampler), max(max_rounds or now, 1), eval_every, eval_split, donate)
         places = np.arange(plan.sampler.cohort_size(cohort_size, data.num_clients)) % data.num_clients
         cohort = make_cohort(
             data, places, key=key, batch_size=batch_size, epochs=epochs, steps=steps,
@@ -117,9 +115,7 @@ class _Plan:
     donate: bool
 
 
-def _run(
-    algorithm: Algorithm, plan: _Plan, state: State, cohort: Cohort, rounds: int
-) -> tuple[State, History]:
+def _run(algorithm: Algorithm, plan: _Plan, state: State, cohort: Cohort, rounds: int) -> tuple[State, History]:
     if plan not in algorithm.programs:
         algorithm.programs[plan] = jax.jit(partial(_play, algorithm, plan), donate_argnums=(0,) * plan.donate)
     state, placed = replicate((state, cohort.replace(data=None)), cohort.execution)
@@ -131,9 +127,7 @@ def _run(
     return state, {name: column[:rounds] for name, column in columns.items()}
 
 
-def _play(
-    algorithm: Algorithm, plan: _Plan, state: State, cohort: Cohort, rounds: jax.Array
-) -> tuple[State, History]:
+def _play(algorithm: Algorithm, plan: _Plan, state: State, cohort: Cohort, rounds: jax.Array) -> tuple[State, History]:
     @jax.jit
     def summary_scores(state: State) -> dict[str, jax.Array]:
         scores = score(algorithm, plan.eval_split, cohort.execution, state, cohort.data, cohort.key)
@@ -160,8 +154,6 @@ def _join(histories: list[History]) -> History:
     concatenate = jnp.concatenate if checks.is_traced(histories) else np.concatenate
     names = dict.fromkeys(name for history in histories for name in history)
     return {
-        name: concatenate(
-            [history.get(name, np.full(len(history["round"]), np.nan)) for history in histories]
-        )
+        name: concatenate([history.get(name, np.full(len(history["round"]), np.nan)) for history in histories])
         for name in names
     }

@@ -13,7 +13,6 @@ from jax.flatten_util import ravel_pytree
 from jax.sharding import PartitionSpec
 
 from fedjax_lib.core import trees
-from fedjax_lib.core.client import CHUNK_AXIS
 from fedjax_lib.core.devices import DEVICE_AXIS, Execution
 from fedjax_lib.core.loops import repeat
 from fedjax_lib.core.types import PyTree
@@ -47,7 +46,7 @@ def spread(
             # An empty place repeats the chunk's first member, which costs no extra steps.
             real = positions < count
             chunk = trees.take(members, jnp.where(real, positions, positions[0]))
-            to_sum, to_stack = jax.vmap(lambda one: visit(one, shared, True), axis_name=CHUNK_AXIS)(chunk)
+            to_sum, to_stack = jax.vmap(lambda one: visit(one, shared, True))(chunk)
             return jax.tree.map(lambda leaf: _sum_where(real, leaf), to_sum), to_stack
 
         def add_chunk(index: jax.Array, results: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
@@ -94,8 +93,6 @@ def _sum_over_devices(tree: PyTree) -> PyTree:
         groups.setdefault(leaf.dtype if leaf.size <= _SMALL_LEAF else index, []).append(index)
     for indices in groups.values():
         flat, unflatten = ravel_pytree([leaves[index] for index in indices])
-        for index, total in zip(
-            indices, unflatten(lax.psum(flat, DEVICE_AXIS).astype(flat.dtype)), strict=True
-        ):
+        for index, total in zip(indices, unflatten(lax.psum(flat, DEVICE_AXIS).astype(flat.dtype)), strict=True):
             leaves[index] = total
-    return structure.unflatten(leaves)
+    return jax.tree.unflatten(structure, leaves)

@@ -75,11 +75,7 @@ def rounds_left_in_stage(algorithm: Algorithm, state: State) -> int | None:
 
 def advance(algorithm: Algorithm, state: State, data: FederatedData, key: Key) -> State:
     """`state` in the stage that its next round belongs to."""
-    return (
-        enter_next_stage(algorithm, state, data, key)
-        if rounds_left_in_stage(algorithm, state) == 0
-        else state
-    )
+    return enter_next_stage(algorithm, state, data, key) if rounds_left_in_stage(algorithm, state) == 0 else state
 
 
 def enter_next_stage(algorithm: Algorithm, state: State, data: FederatedData, key: Key) -> State:

@@ -44,9 +44,7 @@ class Layout(NamedTuple):
 
 
 PARAMS_ONLY = Layout(lambda model: (model, None), lambda params, model_state: params)
-PARAMS_AND_STATE = Layout(
-    lambda model: (model[0], model[1]), lambda params, model_state: (params, model_state)
-)
+PARAMS_AND_STATE = Layout(lambda model: (model[0], model[1]), lambda params, model_state: (params, model_state))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -93,9 +91,7 @@ class Task:
 
     def scores(self, model: PyTree, batch: Batch, key: Key) -> dict[str, Weighted]:
         """Every metric and the loss, example by example, with weight 0 on padding."""
-        scores = (
-            dict(kernels.accelerate(self.metrics, self.convolution)(model, batch)) if self.metrics else {}
-        )
+        scores = dict(kernels.accelerate(self.metrics, self.convolution)(model, batch)) if self.metrics else {}
         if "loss" not in scores:
             scores["loss"] = self.forward(model, batch, key).losses
         for name, score in scores.items():

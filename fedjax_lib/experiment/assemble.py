@@ -81,9 +81,7 @@ def assemble(config: Config) -> Experiment:
     task, extras = _task(config, source), {}
     if (aggregator := _build(config, "aggregator")) is not None:
         if "aggregator" not in arguments_of(catalogue.find("algorithm", config.algorithm.name)):
-            raise UsageError(
-                f"{config.algorithm.name} averages no replies, so aggregator.name must be 'mean'."
-            )
+            raise UsageError(f"{config.algorithm.name} averages no replies, so aggregator.name must be 'mean'.")
         extras["aggregator"] = aggregator
     algorithm = _build(config, "algorithm", task, **extras)
 
@@ -113,9 +111,7 @@ def _task(config: Config, source: datasets.Source) -> Task:
     module = _build(config, "model", source.classes or source.train["y"][0].size)
     kind = classification if source.classes else regression
     return kind(
-        module,
-        augment=augment.chain(*augments) if augments else None,
-        convolution=config.execution.convolution,
+        module, augment=augment.chain(*augments) if augments else None, convolution=config.execution.convolution
     )
 
 
@@ -124,16 +120,12 @@ def _resolve_cohort(config: Config, algorithm: Algorithm, data: FederatedData) -
     if keys.steps is None and keys.epochs is None:
         keys.epochs = 1
     try:
-        size = sampler.cohort_size(
-            keys.size or (None if sampler.size else min(10, data.num_clients)), data.num_clients
-        )
+        size = sampler.cohort_size(keys.size or (None if sampler.size else min(10, data.num_clients)), data.num_clients)
     except UsageError as error:
         raise UsageError(f"cohort.size is {keys.size}. {error}") from None
     keys.size = size
     with _blaming(config, "cohort", "execution"):
-        return make_cohort(
-            data, np.arange(size) % data.num_clients, key=jax.random.key(0), **_cohort_options(config)
-        )
+        return make_cohort(data, np.arange(size) % data.num_clients, key=jax.random.key(0), **_cohort_options(config))
 
 
 def _resolve_evaluation(config: Config, data: FederatedData) -> None:

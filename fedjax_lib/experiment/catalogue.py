@@ -16,10 +16,7 @@ def _weighted_mean() -> None:
 
 FACTORIES: dict[str, Mapping[str, Factory]] = {
     "algorithm": {name: getattr(algorithms, name) for name in algorithms.__all__},
-    "aggregator": {
-        "mean": _weighted_mean,
-        **{name: getattr(aggregators, name) for name in aggregators.__all__},
-    },
+    "aggregator": {"mean": _weighted_mean, **{name: getattr(aggregators, name) for name in aggregators.__all__}},
     "model": models.MODELS,
     "data": datasets.SOURCES,
     "partition": datasets.PARTITIONS,

@@ -57,25 +57,18 @@ class Checkpoints:
             metadata = checkpointer.metadata(path)
             about, stored = metadata.custom_metadata, metadata.item_metadata.tree
             if about["format"] > FORMAT:
-                raise UsageError(
-                    f"{path} has format {about['format']}; this version reads up to {FORMAT}. Upgrade it."
-                )
+                raise UsageError(f"{path} has format {about['format']}; this version reads up to {FORMAT}. Upgrade it.")
             if about["data_sha256"] != experiment.data_sha256:
-                raise UsageError(
-                    f"{path} was trained on other data. Restore the data and config.toml as they were."
-                )
+                raise UsageError(f"{path} was trained on other data. Restore the data and config.toml as they were.")
             for _ in range(about["stage"]):
                 template = enter_next_stage(experiment.algorithm, template, experiment.data, experiment.key)
             expected = _arrays(template)
             # A later stage's shapes may depend on what was learned before it.
             if stored.keys() != expected.keys() or any(
-                stored[name].dtype != leaf.dtype
-                or (about["stage"] == 0 and tuple(stored[name].shape) != leaf.shape)
+                stored[name].dtype != leaf.dtype or (about["stage"] == 0 and tuple(stored[name].shape) != leaf.shape)
                 for name, leaf in expected.items()
             ):
-                raise UsageError(
-                    f"{path} does not fit the model and method of config.toml. Was that file edited?"
-                )
+                raise UsageError(f"{path} does not fit the model and method of config.toml. Was that file edited?")
             target = {
                 name: jax.ShapeDtypeStruct(stored[name].shape, leaf.dtype, sharding=leaf.sharding)
                 for name, leaf in expected.items()

@@ -49,9 +49,7 @@ def _options(
 
 @app.command()
 def run(
-    arguments: Annotated[
-        list[str] | None, typer.Argument(metavar="[FILE.toml | RECIPE] [KEY=VALUE ...]")
-    ] = None,
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="[FILE.toml | RECIPE] [KEY=VALUE ...]")] = None,
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="A new run folder; by default one under runs/.")
     ] = None,
@@ -77,8 +75,7 @@ def resume(
 @app.command("list")
 def list_(
     kind: Annotated[
-        str | None,
-        typer.Argument(help="algorithms, aggregators, datasets, partitions, models, recipes or keys"),
+        str | None, typer.Argument(help="algorithms, aggregators, datasets, partitions, models, recipes or keys")
     ] = None,
     name: Annotated[str | None, typer.Argument(help="One of that kind, to see its keys.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list of objects.")] = False,
@@ -87,9 +84,7 @@ def list_(
     from fedjax_lib.experiment.listing import KINDS, entries
 
     with _reporting_errors():
-        found = [
-            {**entry, "kind": each} for each in ([kind] if kind else KINDS[:-1]) for entry in entries(each)
-        ]
+        found = [{**entry, "kind": each} for each in ([kind] if kind else KINDS[:-1]) for entry in entries(each)]
         if name is not None:
             names = [entry["name"] for entry in found]
             if name not in names:
@@ -112,9 +107,7 @@ def _print_table(entries: list[dict[str, Any]]) -> None:
     table.add_column(style="bold", no_wrap=True)
     for entry in entries:
         default = entry.get("default")
-        table.add_row(
-            entry["name"] + ("" if default is None else f" = {json.dumps(default)}"), entry["summary"]
-        )
+        table.add_row(entry["name"] + ("" if default is None else f" = {json.dumps(default)}"), entry["summary"])
     Console(markup=False, highlight=False).print(table)
 
 
@@ -124,15 +117,11 @@ def _play(folder: RunFolder, changes: Tables) -> None:
         from fedjax_lib.experiment.runner import Ending, play
         from fedjax_lib.experiment.summary import headline
 
-        ending, summary = play(
-            folder, changes, Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
-        )
+        ending, summary = play(folder, changes, Console(stderr=True, markup=False, highlight=False, soft_wrap=True))
     except KeyboardInterrupt:
         raise _exit(INTERRUPTED, f"Stopped. {how_to_resume}") from None
     except OSError as error:
-        raise _exit(
-            FAILED, f"Could not write the run: {error}\nIs the disk full? Make room. {how_to_resume}"
-        ) from None
+        raise _exit(FAILED, f"Could not write the run: {error}\nIs the disk full? Make room. {how_to_resume}") from None
     if ending is Ending.INTERRUPTED:
         raise _exit(INTERRUPTED, f"Stopped and saved at round {summary['rounds']}. {how_to_resume}")
     if ending is Ending.DIVERGED:

@@ -15,6 +15,7 @@ from fedjax_lib.experiment.schema import FORMAT, SECTIONS, Config, Section, TopK
 from fedjax_lib.experiment.settings import settings_of
 
 S = TypeVar("S", bound=Section)
+_USUAL_NAMES = {"lr": "algorithm.learning_rate", "lambda": "algorithm.lam"}
 _DEFAULT_NAMES = {"algorithm": "fedavg", "aggregator": "mean", "model": "mlp", "data": "digits"}
 
 
@@ -22,9 +23,7 @@ def validate(request: Request) -> Config:
     """Apply the overrides, fill in the defaults that need no data, and check every key."""
     top = {key: value for key, value in (request.base | request.overrides).items() if key not in SECTIONS}
     if isinstance(top.get("format"), int) and top["format"] > FORMAT:
-        raise UsageError(
-            f"This config has format {top['format']}; this version reads up to {FORMAT}. Upgrade it."
-        )
+        raise UsageError(f"This config has format {top['format']}; this version reads up to {FORMAT}. Upgrade it.")
     tables = {section: _merge(section, request) for section in SECTIONS}
     for section, name in _DEFAULT_NAMES.items():
         tables[section].setdefault("name", name)
@@ -37,7 +36,7 @@ def validate(request: Request) -> Config:
 
     models = {section: section_model(section, table.get("name")) for section, table in tables.items()}
     _refuse_unknown_keys(top, tables, models)
-    sections = {section: _validate(f"{section}.", models[section], tables[section]) for section in SECTIONS}
+    sections: Tables = {section: _validate(f"{section}.", models[section], tables[section]) for section in SECTIONS}
     return Config(**_validate("", TopKeys, top).model_dump(), **sections)
 
 
@@ -89,10 +88,7 @@ def _merge(section: str, request: Request) -> Tables:
 
 
 def _refuse_unknown_keys(top: Tables, tables: Tables, models: dict[str, type[Section]]) -> None:
-    valid = [
-        *TopKeys.model_fields,
-        *(f"{name}.{key}" for name, model in models.items() for key in model.model_fields),
-    ]
+    valid = [*TopKeys.model_fields, *(f"{name}.{key}" for name, model in models.items() for key in model.model_fields)]
     given = [f"{section}.{key}" for section, table in tables.items() for key in table]
     for key, value in top.items():
         given += [f"{key}.{inner}" for inner in value] if isinstance(value, dict) and value else [key]
@@ -103,18 +99,13 @@ def _refuse_unknown_keys(top: Tables, tables: Tables, models: dict[str, type[Sec
 
 def _unknown_key(key: str, valid: list[str], tables: Tables) -> str:
     section, _, last = key.rpartition(".")
-    by_last_part = {known.rpartition(".")[2]: known for known in reversed(valid)}
-    by_last_part |= {known.rpartition(".")[2]: known for known in valid if known.startswith(f"{section}.")}
-    by_last_part |= {
-        short: known
-        for short, known in (("lr", "algorithm.learning_rate"), ("lambda", "algorithm.lam"))
-        if known in valid
-    }
-    nearest = [
-        by_last_part[match]
-        for match in difflib.get_close_matches(last.lower(), by_last_part, n=1, cutoff=0.75)
-    ]
-    nearest += difflib.get_close_matches(key.lower(), valid, n=1, cutoff=0.8 if section in tables else 0.6)
+    # Within a real section a key is judged by its own name, which it may share with a key elsewhere.
+    pool = sorted(valid, key=lambda known: known.startswith(f"{section}."))
+    by_name = {known.rpartition(".")[2]: known for known in pool}
+    by_name |= {short: known for short, known in _USUAL_NAMES.items() if known in valid}
+    alike = [by_name[name] for name in difflib.get_close_matches(last.lower(), by_name, n=1, cutoff=0.75)]
+    whole = difflib.get_close_matches(key.lower(), valid, n=1, cutoff=0.8 if section in tables else 0.6)
+    nearest = alike + whole if section in tables or not section else whole + alike
     message = f"Unknown key {key!r}." + (f" Did you mean {nearest[0]!r}?" if nearest else "")
     if section not in tables:
         return f"{message}\nRun `fedjax-lib list keys` to see them all."

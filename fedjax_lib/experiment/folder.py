@@ -43,9 +43,7 @@ class RunFolder:
         try:
             folder.path.mkdir(parents=True, exist_ok=True)
         except (PermissionError, NotADirectoryError, FileExistsError, FileNotFoundError) as error:
-            raise UsageError(
-                f"Cannot create {folder.path}: {error.strerror}. Choose another --out."
-            ) from None
+            raise UsageError(f"Cannot create {folder.path}: {error.strerror}. Choose another --out.") from None
         with folder._locked():
             folder._refuse_if_used()
             write_atomically(folder._request, request.dumps())
@@ -61,9 +59,7 @@ class RunFolder:
     def open(cls, path: Path) -> Iterator["RunFolder"]:
         folder = cls(path)
         if not (folder.config.is_file() or folder._request.is_file()):
-            raise UsageError(
-                f"{path} is not a run folder: it has no config.toml. Start one with `fedjax-lib run`."
-            )
+            raise UsageError(f"{path} is not a run folder: it has no config.toml. Start one with `fedjax-lib run`.")
         with folder._locked():
             yield folder
 

@@ -26,20 +26,13 @@ def entries(kind: str) -> list[Entry]:
     if kind not in KINDS:
         raise unknown("kind", kind, KINDS)
     if kind == "recipes":
-        return [
-            {"name": name, "summary": _opening_comment(text), "text": text}
-            for name, text in recipes().items()
-        ]
+        return [{"name": name, "summary": _opening_comment(text), "text": text} for name, text in recipes().items()]
     if kind == "keys":
         fixed = {f"{name}.": model for name, model in SECTIONS.items()}
         return [key for prefix, model in {"": TopKeys, **fixed}.items() for key in _keys(prefix, model)]
     section = _SECTION_OF[kind]
     return [
-        {
-            "name": name,
-            "summary": summary_of(factory),
-            "keys": _keys(f"{section}.", section_model(section, name)),
-        }
+        {"name": name, "summary": summary_of(factory), "keys": _keys(f"{section}.", section_model(section, name))}
         for name, factory in FACTORIES[section].items()
     ]
 
@@ -53,6 +46,4 @@ def _keys(prefix: str, model: type[Section]) -> list[Entry]:
 
 
 def _opening_comment(text: str) -> str:
-    return " ".join(
-        line.lstrip("# ") for line in itertools.takewhile(lambda line: line[:1] == "#", text.splitlines())
-    )
+    return " ".join(line.lstrip("# ") for line in itertools.takewhile(lambda line: line[:1] == "#", text.splitlines()))

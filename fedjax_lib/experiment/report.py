@@ -33,13 +33,9 @@ def render_report(config: Config, rows: list[Row], summary: Row) -> str:
         ),
         "Megabytes sent so far": {
             label: (rounds, list(itertools.accumulate(count / 1e6 for count in counts)))
-            for label, (rounds, counts) in _curves(
-                rows, bytes_down="to clients", bytes_up="from clients"
-            ).items()
+            for label, (rounds, counts) in _curves(rows, bytes_down="to clients", bytes_up="from clients").items()
         },
-        "Clients a round": _curves(
-            rows, replies="usable replies", dropouts="dropped out", rejected="not finite"
-        ),
+        "Clients a round": _curves(rows, replies="usable replies", dropouts="dropped out", rejected="not finite"),
     }
     template = (resources.files(__package__) / "report.html").read_text("utf-8")
     return jinja2.Template(template, autoescape=True).render(
@@ -56,9 +52,7 @@ def _curves(rows: list[Row], **labels: str) -> Curves:
         label: [(row["round"], row[name]) for row in rows if row.get(name) is not None]
         for name, label in labels.items()
     }
-    return {
-        label: ([x for x, _ in points], [y for _, y in points]) for label, points in known.items() if points
-    }
+    return {label: ([x for x, _ in points], [y for _, y in points]) for label, points in known.items() if points}
 
 
 def _draw(curves: Curves) -> str:

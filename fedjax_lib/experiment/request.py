@@ -35,9 +35,7 @@ class Request:
 def recipes() -> dict[str, str]:
     """The text of each ready experiment, by name."""
     files = (resources.files(__package__) / "recipes").iterdir()
-    return dict(
-        sorted((file.name[:-5], file.read_text("utf-8")) for file in files if file.name.endswith(".toml"))
-    )
+    return dict(sorted((file.name[:-5], file.read_text("utf-8")) for file in files if file.name.endswith(".toml")))
 
 
 def read_toml(path: Path) -> Tables:
@@ -48,9 +46,7 @@ def read_toml(path: Path) -> Tables:
     except UnicodeDecodeError:
         raise UsageError(f"{path} is not UTF-8 text, as TOML must be. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
-        raise UsageError(
-            f'{path} is not valid TOML: {error}.\nText needs quotes, as in name = "fedavg".'
-        ) from None
+        raise UsageError(f'{path} is not valid TOML: {error}.\nText needs quotes, as in name = "fedavg".') from None
 
 
 def parse_overrides(arguments: Sequence[str]) -> Tables:
@@ -58,15 +54,11 @@ def parse_overrides(arguments: Sequence[str]) -> Tables:
     for argument in arguments:
         key, equals, text = argument.partition("=")
         if not equals or not key.strip():
-            raise UsageError(
-                f"Expected KEY=VALUE, such as rounds=50; got {argument!r}. A file or recipe goes first."
-            )
+            raise UsageError(f"Expected KEY=VALUE, such as rounds=50; got {argument!r}. A file or recipe goes first.")
         section, dot, name = key.strip().partition(".")
         table = tables.setdefault(section, {}) if dot else tables
         if not isinstance(table, dict) or isinstance(table.get(name or section), dict):
-            raise UsageError(
-                f"{section} is given both as a value and as a section. Write {section}.name=... instead."
-            )
+            raise UsageError(f"{section} is given both as a value and as a section. Write {section}.name=... instead.")
         table[name or section] = _parse_value(text.strip())
     return tables
 

@@ -47,15 +47,13 @@ def play(folder: RunFolder, changes: Tables, console: Console) -> tuple[Ending, 
     reports = ThreadPoolExecutor(1).submit(importlib.import_module, f"{__package__}.report")
     state = checkpoints.restore(experiment.init(), console.print)
     if (played := int(state.round)) > config.rounds:
-        raise UsageError(
-            f"rounds is {config.rounds}, but {played} are already played. It is the total: give more."
-        )
+        raise UsageError(f"rounds is {config.rounds}, but {played} are already played. It is the total: give more.")
     folder.write_config(to_toml(config))
     folder.rewind_metrics(played)
 
     console.print(
-        f"{config.algorithm.name} with {config.model.name} on {config.data.name}: {experiment.data.num_clients} clients "
-        f"({config.partition.name}), {config.cohort.size} a round"
+        f"{config.algorithm.name} with {config.model.name} on {config.data.name}: "
+        f"{experiment.data.num_clients} clients ({config.partition.name}), {config.cohort.size} a round"
         + (f", from round {played}" if played else "")
     )
     state, ending = _train(experiment, state, folder, checkpoints, console)
@@ -81,7 +79,7 @@ def _read_config(folder: RunFolder, changes: Tables) -> Config:
 
 
 def _start_jax(config: Config, console: Console, saved: bool) -> None:
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         with contextlib.suppress(OSError):  # Without a cache, runs only start more slowly.
             (cache := cache_folder() / "programs").mkdir(parents=True, exist_ok=True)
             jax.config.update("jax_compilation_cache_dir", str(cache))
@@ -89,9 +87,7 @@ def _start_jax(config: Config, console: Console, saved: bool) -> None:
     with contextlib.suppress(UsageError):  # A caller who has started JAX has chosen its devices.
         use_all_cores(config.execution.devices)
     if saved and (config.execution.devices or 0) > jax.device_count():
-        console.print(
-            f"The run had {config.execution.devices} devices, and has fewer now. Rounding will differ."
-        )
+        console.print(f"The run had {config.execution.devices} devices, and has fewer now. Rounding will differ.")
         config.execution.devices = None
 
 
@@ -99,11 +95,7 @@ def _train(
     experiment: Experiment, state: State, folder: RunFolder, checkpoints: Checkpoints, console: Console
 ) -> tuple[State, Ending]:
     config, played, pace = experiment.config, int(state.round), 1
-    scored_every, saved_every, split = (
-        config.evaluation.every or 1,
-        config.checkpoint.every,
-        config.evaluation.split,
-    )
+    scored_every, saved_every, split = (config.evaluation.every or 1, config.checkpoint.every, config.evaluation.split)
     with _stop_requests() as stop, _Progress(console, config.rounds, played) as bar:
         while played < config.rounds:
             until_due = (every - played % every for every in (scored_every, saved_every))
@@ -112,10 +104,7 @@ def _train(
             pace = int(min(LONGEST_CALL, 1 + _SECONDS_A_CALL * rounds / (time.perf_counter() - started)))
             played += rounds
 
-            rows = [
-                _row({name: column[index].item() for name, column in history.items()})
-                for index in range(rounds)
-            ]
+            rows = [_row({name: column[index].item() for name, column in history.items()}) for index in range(rounds)]
             if played % scored_every == 0 or played == config.rounds:
                 rows[-1] |= experiment.evaluate(state, split or "test")
             diverged, interrupted = history["diverged"].any(), stop.is_set() and played < config.rounds

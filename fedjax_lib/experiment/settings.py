@@ -39,15 +39,11 @@ def settings_of(factory: Callable[..., Any]) -> dict[str, Setting]:
 
 def arguments_of(factory: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     """The factory's parameters, with `**options: Unpack[...]` spelt out."""
-    parameters = {}
+    parameters: dict[str, inspect.Parameter] = {}
     for name, parameter in inspect.signature(factory).parameters.items():
         if parameter.kind is parameter.VAR_KEYWORD:
-            shared = {
-                key: value for each in _SHARED for key, value in inspect.signature(each).parameters.items()
-            }
-            parameters |= {
-                key: shared[key] for key in typing.get_args(parameter.annotation)[0].__annotations__
-            }
+            shared = {key: value for each in _SHARED for key, value in inspect.signature(each).parameters.items()}
+            parameters |= {key: shared[key] for key in typing.get_args(parameter.annotation)[0].__annotations__}
         else:
             parameters[name] = parameter
     return parameters

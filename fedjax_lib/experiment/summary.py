@@ -17,9 +17,7 @@ _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 def summarise(experiment: Experiment, state: State, rows: list[Row], status: str) -> Row:
     """The contents of summary.json."""
     data, config = experiment.data, experiment.config
-    held_out = [
-        name for name in ("test", "validation") if (split := getattr(data, name)) and split.num_examples
-    ]
+    held_out = [name for name in ("test", "validation") if (split := getattr(data, name)) and split.num_examples]
     scores = {name: experiment.evaluate(state, name) for name in held_out}
     has_global = experiment.algorithm.global_model(state) is not None
     accuracy = scores.get("test", {}).get("global_accuracy" if has_global else "personal_accuracy_pooled")
@@ -32,11 +30,7 @@ def summarise(experiment: Experiment, state: State, rows: list[Row], status: str
         "train_examples": data.train.num_examples,
         "validation_examples": data.validation.num_examples if data.validation else 0,
         "test_examples": data.test.num_examples if data.test else 0,
-        **(
-            {}
-            if accuracy is None
-            else {"accuracy": accuracy, "accuracy_of": "global" if has_global else "personal"}
-        ),
+        **({} if accuracy is None else {"accuracy": accuracy, "accuracy_of": "global" if has_global else "personal"}),
         **scores,
         **{name: sum(row[name] for row in rows) for name in ("bytes_down", "bytes_up", "rejected")},
         "params_sha256": sha256((state.params, state.model_state, None if has_global else state.clients)),

@@ -66,9 +66,7 @@ class CNN(nn.Module):
     dropout: float = 0.0
 
     def __post_init__(self) -> None:
-        _check_layers(
-            self.dropout, channels=self.channels, hidden=self.hidden, kernel_size=[self.kernel_size]
-        )
+        _check_layers(self.dropout, channels=self.channels, hidden=self.hidden, kernel_size=[self.kernel_size])
         checks.choice("norm", self.norm, ("none", "batch", "group"))
         super().__post_init__()
 
@@ -86,9 +84,7 @@ class CNN(nn.Module):
                 x = nn.BatchNorm(use_running_average=not train, momentum=0.9)(x)
             elif self.norm == "group":
                 x = nn.GroupNorm(num_groups=2 - channels % 2)(x)
-            x = nn.relu(
-                nn.max_pool(x, (2, 2), strides=(2, 2))
-            )  # The same as ReLU first, on a quarter as much.
+            x = nn.relu(nn.max_pool(x, (2, 2), strides=(2, 2)))  # The same as ReLU first, on a quarter as much.
         return nn.Dense(self.outputs, name="head")(_dense_layers(x, self.hidden, self.dropout, train))
 
 

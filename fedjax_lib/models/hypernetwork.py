@@ -38,7 +38,7 @@ def mlp_hypernetwork(hidden: Sequence[int] = (100, 100, 100, 100)) -> Hypernetwo
         ]
         return {
             "trunk": trunk.init(trunk_key, embedding[None]),
-            "heads": structure.unflatten(heads),
+            "heads": jax.tree.unflatten(structure, heads),
             "biases": target,
         }
 

@@ -26,7 +26,7 @@ STRATEGIES: tuple[Strategy, ...] = get_args(Strategy)
 def accelerate(function: Callable[..., Any], strategy: Strategy = "auto") -> Callable[..., Any]:
     """`function`, with the same results up to rounding. Its arguments and results are pytrees of arrays."""
     on_accelerator = strategy == "auto" and jax.default_backend() != "cpu"
-    if strategy == "native" or on_accelerator or jax.config.jax_disable_jit:
+    if strategy == "native" or on_accelerator or jax.config.values["jax_disable_jit"]:
         return function
     rules: dict[str, Rule] = {
         "conv_general_dilated": partial(convolution.rule, strategy),

@@ -31,16 +31,11 @@ def rule(strategy: str, inputs: jax.Array, kernel: jax.Array, **params: Any) -> 
     if params["batch_group_count"] > 1 or not jnp.issubdtype(inputs.dtype, jnp.floating) or not inputs.size:
         return None
     (batch, channel, *space), (out, into, *window), result_axes = params["dimension_numbers"]
-    inputs, kernel = (
-        jnp.transpose(inputs, (batch, *space, channel)),
-        jnp.transpose(kernel, (*window, into, out)),
-    )
+    inputs, kernel = (jnp.transpose(inputs, (batch, *space, channel)), jnp.transpose(kernel, (*window, into, out)))
     if params["preferred_element_type"] is not None:
         inputs, kernel = (array.astype(params["preferred_element_type"]) for array in (inputs, kernel))
-    geometry = Geometry(
-        *(tuple(params[name]) for name in ("window_strides", "padding", "lhs_dilation", "rhs_dilation")),
-        params["feature_group_count"],
-    )  # type: ignore[call-arg]
+    settings = ("window_strides", "padding", "lhs_dilation", "rhs_dilation", "feature_group_count")
+    geometry = Geometry(*(params[name] for name in settings))
     lengths = _output_lengths(inputs.shape, kernel.shape, geometry)
     if min(lengths, default=0) < 1:
         return None
@@ -49,7 +44,7 @@ def rule(strategy: str, inputs: jax.Array, kernel: jax.Array, **params: Any) -> 
     else:
         result = _by_patches(inputs, kernel, geometry, params["precision"])
     batch, channel, *space = result_axes
-    return jnp.transpose(result, np.argsort((batch, *space, channel)))
+    return jnp.transpose(result, np.argsort((batch, *space, channel)).tolist())
 
 
 def _use_fourier(strategy: str, inputs: Any, kernel: Any, geometry: Geometry, lengths: list[int]) -> bool:
@@ -94,9 +89,7 @@ def _by_patches(inputs: jax.Array, kernel: jax.Array, geometry: Geometry, precis
     for axis in reversed(range(len(window))):
         inputs = jnp.concatenate([shifted(inputs, axis, offset) for offset in range(window[axis])], axis=-1)
     if geometry.groups == 1:
-        result = jnp.dot(
-            inputs.reshape(-1, inputs.shape[-1]), kernel.reshape(-1, features), precision=precision
-        )
+        result = jnp.dot(inputs.reshape(-1, inputs.shape[-1]), kernel.reshape(-1, features), precision=precision)
     else:
         patches = inputs.reshape(-1, math.prod(window), geometry.groups, channels)
         grouped = kernel.reshape(math.prod(window), channels, geometry.groups, -1)

@@ -41,9 +41,7 @@ def cost(inputs: tuple[int, ...], kernel: tuple[int, ...], padding: Padding) -> 
     transforms = _all_axes(inputs, kernel, padding)
     points = math.prod(len(matrix) for matrix in transforms[0])
     total = points * batch * features * (channels + _ELEMENT_COST)
-    for matrices, columns in zip(
-        transforms, (batch * channels, channels * features, batch * features), strict=True
-    ):
+    for matrices, columns in zip(transforms, (batch * channels, channels * features, batch * features), strict=True):
         size = columns * math.prod(matrix.shape[1] for matrix in matrices)
         for rows, length in (matrix.shape for matrix in matrices):
             size = size // length * rows
@@ -61,9 +59,7 @@ def _transform(matrices: tuple[np.ndarray, ...], array: jax.Array, precision: An
     return array
 
 
-def _all_axes(
-    inputs: tuple[int, ...], kernel: tuple[int, ...], padding: Padding
-) -> list[tuple[np.ndarray, ...]]:
+def _all_axes(inputs: tuple[int, ...], kernel: tuple[int, ...], padding: Padding) -> list[tuple[np.ndarray, ...]]:
     axes = zip(inputs[1:-1], kernel[:-2], padding, strict=True)
     return list(zip(*(_one_axis(length, window, *sides) for length, window, sides in axes), strict=True))
 

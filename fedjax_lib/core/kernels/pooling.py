@@ -29,7 +29,7 @@ def rule(reduction: Reduction, operand: jax.Array, **params: Any) -> jax.Array |
     dilated = {*params["base_dilation"], *params["window_dilation"]} != {1}
     if dilated or math.prod(window) > _LARGEST_WINDOW or not jnp.issubdtype(operand.dtype, jnp.floating):
         return None
-    edges = [(*sides, 0) for sides in params["padding"]]
+    edges = [(before, after, 0) for before, after in params["padding"]]
     padded = lax.pad(operand, jnp.full((), reduction.identity, operand.dtype), edges)
     spans = [length - size + 1 for length, size in zip(padded.shape, window, strict=True)]
     if min(spans) < 1:

@@ -15,12 +15,10 @@ _PER_CALL_COLLECTIONS = ("intermediates", "perturbations")
 
 
 def linen_network(module: nn.Module) -> Network:
-    def in_mode(training: bool) -> tuple[nn.Module, dict[str, bool]]:
+    def in_mode(training: bool) -> tuple[nn.Module, dict[str, Any]]:
         """A module may take its mode as a field or as an argument."""
         fields, arguments = mode_flags(type(module), training), mode_flags(module.__call__, training)
-        return module.clone(**fields), {
-            name: value for name, value in arguments.items() if name not in fields
-        }
+        return module.clone(**fields), {name: value for name, value in arguments.items() if name not in fields}
 
     def init(key: Key, x: PyTree) -> PyTree:
         variant, flags = in_mode(training=True)  # Some layers exist only in training.
@@ -41,9 +39,7 @@ def linen_network(module: nn.Module) -> Network:
 
 
 def _split(variables: PyTree) -> tuple[PyTree, PyTree]:
-    return variables.get("params", {}), {
-        name: tree for name, tree in variables.items() if name != "params"
-    } or None
+    return variables.get("params", {}), {name: tree for name, tree in variables.items() if name != "params"} or None
 
 
 def _join(params: PyTree, model_state: PyTree) -> PyTree:

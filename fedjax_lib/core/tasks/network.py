@@ -32,7 +32,7 @@ class Network(NamedTuple):
     layout: Layout
 
 
-def mode_flags(function: Callable[..., Any], training: bool) -> dict[str, bool]:
+def mode_flags(function: Callable[..., Any], training: bool) -> dict[str, Any]:
     """The arguments that tell `function` whether this is training."""
     parameters = inspect.signature(function).parameters
     return {name: value == training for name, value in _MODE_FLAGS.items() if name in parameters}

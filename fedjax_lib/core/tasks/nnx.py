@@ -21,7 +21,7 @@ def nnx_network(module: nnx.Module) -> Network:
     for _, layer in nnx.iter_graph(module):
         if isinstance(layer, nnx.BatchNorm):
             layer.__class__ = _masked(type(layer))
-    graph, streams, initial = nnx.split(module, nnx.RngState, ...)
+    graph, streams, initial = nnx.split(module, nnx.RngState, ...)  # type: ignore[misc]
     state_paths = {path for path, _ in nnx.to_flat_state(_split(initial)[1] or nnx.State({}))}
 
     def init(key: Key, x: PyTree) -> PyTree:
@@ -56,7 +56,7 @@ def _reseeded(streams: PyTree, key: Key) -> PyTree:
     for index, leaf in enumerate(leaves):
         if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
             leaves[index] = jax.random.split(jax.random.fold_in(key, index), leaf.shape)
-    return structure.unflatten(leaves)
+    return jax.tree.unflatten(structure, leaves)
 
 
 @cache

@@ -1,0 +1,51 @@
+"""fedjax_lib: the public `simulate` with its defaults, on a module of stock Flax layers."""
+
+import jax
+from flax import linen as nn
+from workloads import CLASSES, Conv, Dense, Dropout, Pool
+
+import fedjax_lib as fj
+from fedjax_lib import algorithms, datasets, models
+
+
+class Stock(nn.Module):
+    layers: tuple
+
+    @nn.compact
+    def __call__(self, x, train=False):
+        for index, layer in enumerate(self.layers):
+            name = f"layer{index}"
+            match layer:
+                case Conv(channels, size, same):
+                    x = nn.relu(nn.Conv(channels, (size, size), padding="SAME" if same else "VALID", name=name)(x))
+                case Pool(size):
+                    x = nn.max_pool(x, (size, size), (size, size))
+                case Dropout(rate):
+                    x = nn.Dropout(rate, deterministic=not train)(x)
+                case Dense(width):
+                    x = nn.Dense(width, name=name)(x.reshape(len(x), -1))
+                    x = x if index == len(self.layers) - 1 else nn.relu(x)
+        return x
+
+
+def start(workload, clients, module=None, task_options=None):
+    task = fj.classification(module or Stock(workload.layers), **task_options or {})
+    algorithm, data = algorithms.fedavg(task, workload.learning_rate), datasets.from_clients(clients)
+    return algorithm, algorithm.init(jax.random.key(0), data), data
+
+
+def prepare(workload, clients, own_cnn=False, module=None, task_options=None, **options):
+    algorithm, state, data = start(workload, clients, models.CNN(CLASSES) if own_cnn else module, task_options)
+    options |= {"cohort_size": workload.cohort, "batch_size": workload.batch, "key": jax.random.key(0)}
+
+    def play(rounds):
+        nonlocal state
+        state, history = fj.simulate(algorithm, state, data, rounds=rounds, **options)
+        jax.block_until_ready(state)
+        assert history["applied"].all()
+
+    return play
+
+
+def start_up():
+    fj.use_all_cores()

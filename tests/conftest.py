@@ -1,0 +1,38 @@
+import os
+import sys
+from pathlib import Path
+
+import jax
+import pytest
+
+# The checkout's `datasets/` and `algorithms/` must not be importable under those names.
+ROOT = Path(__file__).parents[1]
+sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != ROOT]
+
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_platforms", os.environ.get("JAX_PLATFORMS", "cpu"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    """Tests share compiled programs with one another, and leave the user's cache alone."""
+    base = tmp_path_factory.getbasetemp()
+    cache = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"
+    os.environ["FEDJAX_LIB_CACHE"] = str(cache)
+    jax.config.update("jax_compilation_cache_dir", str(cache / "programs"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _free_compiled_programs():
+    """Each program takes hundreds of memory mappings, of which Linux allows a process 65,530."""
+    yield
+    jax.clear_caches()
+
+
+def pytest_runtest_setup(item):
+    for marker in item.iter_markers("real_data"):
+        folder = os.environ.get("FEDJAX_LIB_DATA")
+        if missing := [name for name in marker.args if not (folder and Path(folder, name).is_dir())]:
+            report = pytest.fail if os.environ.get("REQUIRE_REAL_DATA") else pytest.skip
+            report(f"FEDJAX_LIB_DATA has no {', '.join(missing)}")
