@@ -61,7 +61,7 @@ def repeat(times: Any, bound: int, body: Callable[[jax.Array, T], T], carry: T) 
 
 
 def _like(before: PyTree, after: PyTree) -> PyTree:
-    if jax.tree.structure(after) != jax.tree.structure(before):
+    if jax.tree.structure(after) != jax.tree.structure(before):  # type: ignore[operator]
         raise TypeError(
             f"A state must keep its structure: {jax.tree.structure(before)} became {jax.tree.structure(after)}."
         )

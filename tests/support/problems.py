@@ -85,7 +85,7 @@ def assert_close(actual, expected, tolerance=1e-5):
 
 def distance(tree, other):
     return max(
-        float(np.max(np.abs(np.asarray(a) - np.asarray(b))))
+        float(np.max(np.abs(np.asarray(a, float) - np.asarray(b, float))))
         for a, b in zip(*map(jax.tree.leaves, (tree, other)), strict=True)
     )
 
