@@ -1,6 +1,6 @@
 """Federated data: from your own arrays, or from a named set and a partition."""
 
-from fedjax_lib.datasets.arrays import from_clients
+from fedjax_lib.datasets.arrays import from_clients, from_flat
 from fedjax_lib.datasets.federate import federate
 from fedjax_lib.datasets.partitions import PARTITIONS, Partition, dirichlet, iid, natural, shards
 from fedjax_lib.datasets.source import Source
@@ -17,6 +17,7 @@ __all__ = [
     "fashion_mnist",
     "federate",
     "from_clients",
+    "from_flat",
     "iid",
     "load",
     "mnist",

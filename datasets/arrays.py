@@ -42,6 +42,33 @@ def from_clients(
     )
 
 
+def from_flat(
+    examples: Examples,
+    sizes: Any,
+    *,
+    test: tuple[Examples, Any] | None = None,
+    validation: tuple[Examples, Any] | None = None,
+    preprocess: Callable[[Batch], Batch] | None = None,
+) -> FederatedData:
+    """A federation from arrays that hold client after client. Nothing is copied, so they may be memory maps.
+
+    Args:
+        examples: All training examples, such as `{"x": x, "y": y}`.
+        sizes: How many rows belong to each client, in order.
+        test: The test examples and their sizes. Rows beyond the sizes' sum belong to no client.
+        validation: Likewise.
+        preprocess: A pure function that is applied to every batch on the device.
+    """
+    train = Split.of(examples, sizes)
+    if train.offsets[-1] != train.num_examples or train.num_examples == 0:
+        raise UsageError(f"sizes must add up to the {train.num_examples} examples, above 0; got {train.offsets[-1]}.")
+    validation_split, test_split = (None if given is None else Split.of(*given) for given in (validation, test))
+    for split in (validation_split, test_split):
+        if split is not None and len(split.offsets) != len(train.offsets):
+            raise UsageError(f"Every split needs {len(train.sizes)} sizes, one a client; got {len(split.sizes)}.")
+    return FederatedData.of(train, validation_split, test_split, preprocess)
+
+
 def _held_out(given: Sequence[Examples] | Examples | None, name: str, train: Split) -> Split | None:
     if given is None:
         return None

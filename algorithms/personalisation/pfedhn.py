@@ -86,7 +86,7 @@ def pfedhn(
     def server_update(state: State, inbox: Inbox) -> State:
         shares = trees.safe_divide(inbox.weights, inbox.weights.sum())
         errors = jax.vmap(trees.scale)(inbox.replies.delta, -shares)  # type: ignore[union-attr]
-        _, pull_back = jax.vjp(lambda params: jax.vmap(generate, (None, 0))(params, inbox.clients), state.params)
+        _, pull_back = jax.vjp(lambda params: jax.vmap(generate, (None, 0))(params, inbox.cohort.clients), state.params)
         (gradient,) = pull_back(errors)
         if server_clip_norm is not None:
             gradient = trees.clip(gradient, server_clip_norm)
@@ -96,7 +96,9 @@ def pfedhn(
             moved[name] = trees.add(part, updates), moments
         if not move_all_embeddings:
             before = state.params["embeddings"], state.server["optimizer"]["embeddings"]
-            moved["embeddings"] = trees.put(before, inbox.repliers, trees.take(moved["embeddings"], inbox.clients))
+            moved["embeddings"] = trees.put(
+                before, inbox.repliers, trees.take(moved["embeddings"], inbox.cohort.clients)
+            )
         params, moments = ({name: pair[index] for name, pair in moved.items()} for index in (0, 1))
         return state.replace(params=params).with_server(optimizer=moments)
 

@@ -4,7 +4,7 @@ import contextlib
 import io
 
 import torch
-from pfl.aggregate import SimulatedBackend
+from pfl.aggregate.simulate import SimulatedBackend
 from pfl.algorithm import FederatedAveraging, NNAlgorithmParams
 from pfl.data import FederatedDataset
 from pfl.data.dataset import Dataset
@@ -30,7 +30,9 @@ def prepare(workload, clients, threads):
     model = PyTorchModel(module, torch.optim.SGD, torch.optim.SGD(module.parameters(), 1.0))
     data = FederatedDataset(lambda k: Dataset(tensors[k]), get_user_sampler("random", list(range(len(clients)))))
     backend = SimulatedBackend(data, data)
-    training = NNTrainHyperParams(1, workload.learning_rate, local_batch_size=workload.batch)
+    training = NNTrainHyperParams(
+        local_num_epochs=1, local_learning_rate=workload.learning_rate, local_batch_size=workload.batch
+    )
 
     def play(rounds):
         schedule = NNAlgorithmParams(
@@ -38,7 +40,12 @@ def prepare(workload, clients, threads):
         )
         with contextlib.redirect_stdout(io.StringIO()):
             FederatedAveraging().run(
-                schedule, backend, model, training, NNEvalHyperParams(None), send_metrics_to_platform=False
+                schedule,
+                backend,
+                model,
+                training,
+                NNEvalHyperParams(local_batch_size=None),
+                send_metrics_to_platform=False,
             )
 
     return play

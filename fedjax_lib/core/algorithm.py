@@ -1,8 +1,8 @@
 """The record of pure functions that every method is."""
 
 import dataclasses
-from collections.abc import Callable
-from functools import cached_property
+from collections.abc import Callable, Hashable
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -11,10 +11,11 @@ import jax.numpy as jnp
 from fedjax_lib.core import checks, trees
 from fedjax_lib.core.client import Client
 from fedjax_lib.core.cohort import Cohort
-from fedjax_lib.core.data import FederatedData
+from fedjax_lib.core.data import NOBODY, FederatedData
 from fedjax_lib.core.randomness import as_key
 from fedjax_lib.core.sampling import Sampler
 from fedjax_lib.core.state import State
+from fedjax_lib.core.storage import HostTable
 from fedjax_lib.core.task import Task
 from fedjax_lib.core.types import Batch, Key, PyTree
 from fedjax_lib.errors import UsageError
@@ -64,17 +65,22 @@ class Algorithm:
 
         return client_model
 
+    def program(self, function: Callable[..., Any], *settings: Hashable, donate: bool = False) -> Any:
+        """`function(self, *settings, ...)` under `jax.jit`. It is kept here, and so is freed with the algorithm."""
+        if (signature := (function, settings, donate)) not in self._programs:
+            self._programs[signature] = jax.jit(partial(function, self, *settings), donate_argnums=(0,) * donate)
+        return self._programs[signature]
+
     @cached_property
-    def programs(self) -> dict[Any, Any]:
-        """Compiled programs. Kept here, they are freed together with the algorithm."""
+    def _programs(self) -> dict[Any, Any]:
         return {}
 
 
 def client_of(state: State, client: Any, key: Key, data: FederatedData | None = None) -> Client:
     """The `Client` of an id, outside a round."""
-    tables = [len(leaf) for leaf in jax.tree.leaves(state.clients)]
-    known = min([*tables, *([data.num_clients] if data else [])], default=2**31)
+    table, on_host = state.clients, isinstance(state.clients, HostTable)
+    known = data.num_clients if data else min(map(len, [] if on_host else jax.tree.leaves(table)), default=NOBODY)
     if not checks.is_traced(client) and not 0 <= client < known:
         raise UsageError(f"client must be an id from 0 to {known - 1}; got {client}.")
-    client = jnp.asarray(client, jnp.int32)
-    return Client(client, as_key(key), state.round, trees.take(state.clients, client), data)
+    memory = trees.take(table.read([client]), 0) if on_host else trees.take(table, client)
+    return Client(jnp.asarray(client, jnp.int32), as_key(key), state.round, memory, data)

@@ -74,7 +74,7 @@ class Client(Record):
     @property
     def size(self) -> jax.Array:
         """The number of its training examples."""
-        return self.data.train.span(self.id)[1]
+        return self.data.train.size_of(self.id)
 
     def train(self, step: Callable[[T, Batch], T], carry: T, work: Work | None = None) -> T:
         """Fold `step` over the round's shuffled batches, or over those of some other `work`."""
@@ -87,7 +87,7 @@ class Client(Record):
 
     def _fold(self, step: Callable[[T, Batch], T], carry: T, split: Split, work: Work, steps: Any, shuffle: bool) -> T:
         data: FederatedData = self.data
-        start, size = split.span(self.id)
+        start, size = data.first_row(split, self.id), split.size_of(self.id)
         steps = work.total_steps(split, size) if steps is None else steps
         rows, per_epoch = work.rows(split), jnp.maximum(work.batches_per_epoch(split, size), 1)
         key = derive(self.key, Purpose.SHUFFLING)

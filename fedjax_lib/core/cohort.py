@@ -100,7 +100,7 @@ class Cohort(Record):
         train, work = self.data.train, self.work
         draws = _earlier_draws(self.clients, self.present) if self.repeats else jnp.zeros_like(self.clients)
         keys = jax.vmap(lambda *who: derive(self.key, Purpose.CLIENTS, round_index, *who))(self.clients, draws)
-        sizes = train.span(self.clients)[1]
+        sizes = train.size_of(self.clients)
         asked = self.present & (sizes > 0) & (self.clients >= 0)
         steps, responds, straggles = work.total_steps(train, sizes), asked, jnp.zeros_like(asked)
         if self.faults is not None:
@@ -138,7 +138,7 @@ def make_cohort(
         steps: Steps for every client, whatever its size. It is reshuffled after each pass.
         faults: Drop-outs and stragglers.
         quorum: The fewest usable replies with which a round counts.
-        devices: The devices that share the clients, or how many of them. None is all.
+        devices: The devices that share the clients, or how many of them. None is all. Sharded data brings its own.
         chunk_width: Clients that run side by side on a device. By default it suits the model and the device.
     """
     if not isinstance(data, FederatedData):
@@ -161,7 +161,7 @@ def make_cohort(
     if faults is not None:
         checks.number("dropouts", faults.dropouts, at_least=0, at_most=1)
         checks.number("stragglers", faults.stragglers, at_least=0, at_most=1)
-    work, execution = Work(batch_size, epochs, steps), resolve_execution(devices, chunk_width, len(ids))
+    work, execution = Work(batch_size, epochs, steps), resolve_execution(data, devices, chunk_width, len(ids))
     data = place_data(data, execution)
     return Cohort(data, ids, ids >= 0, as_key(key), faults, work, quorum, drawn_by, repeats, execution)
 

@@ -14,6 +14,9 @@ from fedjax_lib.errors import UsageError
 
 SplitName = Literal["train", "validation", "test"]
 SPLITS: tuple[SplitName, ...] = get_args(SplitName)
+Storage = Literal["replicated", "sharded", "host"]
+NOBODY = 2**31 - 1
+"""An id past every table's end. Writing to its row writes nothing."""
 
 
 class Split(Record):
@@ -25,12 +28,16 @@ class Split(Record):
             offset belong to no client, and count only in pooled scores.
         num_examples: The number of rows.
         largest: The size of the largest client.
+        starts: Where `examples` holds only some clients, or has gaps: the first row of each resident client.
+        bounds: Where `examples` is sharded: the row at which each device's share begins, and then the end.
     """
 
     examples: Batch
     offsets: Any
     num_examples: int = static()
     largest: int = static()
+    starts: Any = None
+    bounds: tuple[int, ...] = static(default=())
 
     @classmethod
     def of(cls, examples: Mapping[str, Any], sizes: Any) -> "Split":
@@ -51,15 +58,14 @@ class Split(Record):
         """The number of examples of every client."""
         return self.offsets[1:] - self.offsets[:-1]
 
-    def span(self, clients: Any) -> tuple[jax.Array, jax.Array]:
-        """The first row and the size of each of `clients`."""
-        start = trees.take(self.offsets, clients)
-        return start, trees.take(self.offsets, clients + 1) - start
+    def size_of(self, clients: Any) -> jax.Array:
+        """The sizes of some clients, at a cost that does not grow with the population."""
+        return trees.take(self.offsets, clients + 1) - trees.take(self.offsets, clients)
 
     def client(self, client: int) -> Batch:
         """One client's examples as stored, for use outside compiled code."""
-        start, stop = self.offsets[client], self.offsets[client + 1]
-        return {name: column[start:stop] for name, column in self.examples.items()}
+        start = (self.offsets if self.starts is None else self.starts)[client]
+        return {name: column[start : start + self.sizes[client]] for name, column in self.examples.items()}
 
 
 class FederatedData(Record):
@@ -69,16 +75,24 @@ class FederatedData(Record):
         train: What clients train on.
         validation: For choosing settings, if any.
         test: For reporting, if any.
+        example: The first training example, from which a model learns its shapes.
         population: The number of clients that have training examples.
         preprocess: A pure function applied to every batch on the device, so that examples can be stored
             compactly (pixels as bytes).
+        storage: Whether every device gets a copy, or `shard` or `on_host` has arranged otherwise.
+        mesh: The devices of sharded data.
+        resident: Where a device holds only some clients, as a shard or a streamed window: their sorted ids.
     """
 
     train: Split
     validation: Split | None
     test: Split | None
+    example: Batch
     population: int = static()
     preprocess: Callable[[Batch], Batch] | None = static(default=None)
+    storage: Storage = static(default="replicated")
+    mesh: Any = static(default=None)
+    resident: Any = None
 
     @classmethod
     def of(
@@ -88,7 +102,8 @@ class FederatedData(Record):
         test: Split | None = None,
         preprocess: Callable[[Batch], Batch] | None = None,
     ) -> "FederatedData":
-        return cls(train, validation, test, int(np.count_nonzero(train.sizes)), preprocess)
+        example = {name: column[:1] for name, column in train.examples.items()}
+        return cls(train, validation, test, example, int(np.count_nonzero(train.sizes)), preprocess)
 
     @property
     def num_clients(self) -> int:
@@ -102,21 +117,44 @@ class FederatedData(Record):
             raise UsageError(f"The data has no {name} split. Pass {name}= when you build it.")
         return split
 
+    def splits(self) -> dict[str, Split]:
+        """The splits that exist, by name."""
+        return {name: split for name in SPLITS if (split := getattr(self, name)) is not None}
+
+    def map_splits(self, change: Callable[[Split], Split]) -> "FederatedData":
+        return self.replace(**{name: change(split) for name, split in self.splits().items()})
+
+    def slot(self, clients: Any) -> jax.Array:
+        """The rows of `clients` in a table with one row for each client that this device holds."""
+        if self.resident is None:
+            return clients
+        return jnp.searchsorted(self.resident, clients, method="scan_unrolled").astype(jnp.int32)
+
+    def first_row(self, split: Split, clients: Any) -> jax.Array:
+        """Where the examples of `clients` begin, among the rows that this device holds."""
+        if self.resident is None:
+            return trees.take(split.offsets, clients)
+        return trees.take(split.starts, self.slot(clients)) - split.starts[0]
+
+    def homes(self, clients: jax.Array) -> jax.Array | None:
+        """The device that holds each of `clients`; None if every device does."""
+        return clients // (len(self.resident) // self.mesh.size) if self.storage == "sharded" else None
+
     def pooled(self) -> "FederatedData":
         """The training examples as one client."""
+        if self.resident is not None or self.storage != "replicated":
+            raise UsageError("Pooled training needs all the data on one device: not sharded, and not on the host.")
         offsets = jnp.stack([self.train.offsets[0], self.train.offsets[-1]])
-        return FederatedData(
-            self.train.replace(offsets=offsets, largest=self.train.num_examples), None, None, 1, self.preprocess
-        )
+        train = self.train.replace(offsets=offsets, largest=self.train.num_examples)
+        return self.replace(train=train, validation=None, test=None, population=1)
 
     def batch(self, split: Split, rows: jax.Array, mask: jax.Array) -> Batch:
         """Gather `rows` into a batch as the task sees it."""
         return self._finish(trees.take(split.examples, rows), mask)
 
     def sample(self) -> Batch:
-        """A batch of one example, from which a model learns its shapes."""
-        first = {name: jnp.asarray(column[:1]) for name, column in self.train.examples.items()}
-        return self._finish(first, jnp.ones(1, bool))
+        """`example` as a batch."""
+        return self._finish(jax.tree.map(jnp.asarray, self.example), jnp.ones(1, bool))
 
     def _finish(self, examples: Batch, mask: jax.Array) -> Batch:
         return {**(self.preprocess(examples) if self.preprocess else examples), "mask": mask}

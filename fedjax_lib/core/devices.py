@@ -8,12 +8,15 @@ from typing import Any
 import jax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from fedjax_lib.core import checks
+from fedjax_lib.core import checks, trees
+from fedjax_lib.core.capacity import STORE_ELSEWHERE, require_room
 from fedjax_lib.core.data import FederatedData
+from fedjax_lib.core.state import State
 from fedjax_lib.core.types import PyTree
 from fedjax_lib.errors import UsageError
 
 DEVICE_AXIS = "fedjax_lib.devices"
+EVERYWHERE, SHARDED = PartitionSpec(), PartitionSpec(DEVICE_AXIS)
 Devices = int | Sequence[Any] | None
 
 
@@ -55,25 +58,46 @@ def _usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def resolve_execution(devices: Devices, chunk_width: int | None, cohort_size: int) -> Execution:
+def resolve_execution(data: FederatedData, devices: Devices, chunk_width: int | None, cohort_size: int) -> Execution:
     """Read the `devices` and `chunk_width` arguments. By default every device that can get a client is used."""
     if chunk_width is not None:
         checks.count("chunk_width", chunk_width)
+    if data.storage == "sharded":
+        return Execution(data.mesh, chunk_width)
     if jax.sharding.get_abstract_mesh().manual_axes:  # The caller's shard_map or pmap owns the devices.
         return Execution(None, chunk_width)
     if isinstance(devices, Sequence):
-        chosen = list(devices)
-        checks.count("The number of devices", len(chosen))
-    else:
-        available = jax.local_devices()
-        count = min(len(available), cohort_size) if devices is None else devices
-        checks.count("devices", count)
-        if count > len(available):
-            raise UsageError(f"devices is {count}, but JAX has {len(available)}. Ask for no more than that.")
-        if count == 1:
-            return Execution(None, chunk_width)
-        chosen = available[:count]
-    return Execution(Mesh(chosen, (DEVICE_AXIS,), axis_types=(AxisType.Auto,)), chunk_width)
+        return Execution(mesh_of(devices), chunk_width)
+    available = jax.local_devices()
+    count = min(len(available), cohort_size) if devices is None else devices
+    checks.count("devices", count)
+    if count > len(available):
+        raise UsageError(f"devices is {count}, but JAX has {len(available)}. Ask for no more than that.")
+    return Execution(None if count == 1 else mesh_of(available[:count]), chunk_width)
+
+
+def mesh_of(devices: Sequence[Any]) -> Mesh:
+    checks.count("The number of devices", len(devices))
+    return Mesh(list(devices), (DEVICE_AXIS,), axis_types=(AxisType.Auto,))
+
+
+def state_specs(state: State, data: FederatedData) -> State:
+    """How each leaf of `state` lies on the devices."""
+    table_spec = SHARDED if data.storage == "sharded" else EVERYWHERE
+    return _specs(state, EVERYWHERE).replace(clients=_specs(state.clients, table_spec))
+
+
+def data_specs(data: FederatedData) -> FederatedData:
+    """How each leaf of `data` lies on the devices."""
+    specs = _specs(data, EVERYWHERE)
+    if data.storage != "sharded":
+        return specs
+    specs = specs.map_splits(lambda split: split.replace(examples=_specs(split.examples, SHARDED), starts=SHARDED))
+    return specs.replace(resident=SHARDED)
+
+
+def _specs(tree: PyTree, spec: PartitionSpec) -> PyTree:
+    return jax.tree.map(lambda _: spec, tree)
 
 
 def replicate(tree: PyTree, execution: Execution) -> PyTree:
@@ -86,7 +110,7 @@ def replicate(tree: PyTree, execution: Execution) -> PyTree:
         return spans_devices if mesh is None else not checks.is_traced(leaf)
 
     moving = {index: leaf for index, leaf in enumerate(leaves) if should_move(leaf)}
-    moved = jax.device_put(moving, jax.local_devices()[0] if mesh is None else NamedSharding(mesh, PartitionSpec()))
+    moved = jax.device_put(moving, jax.local_devices()[0] if mesh is None else NamedSharding(mesh, EVERYWHERE))
     return jax.tree.unflatten(structure, [moved.get(index, leaf) for index, leaf in enumerate(leaves)])
 
 
@@ -97,12 +121,25 @@ def devices_of(array: jax.Array) -> Devices:
 
 
 def place_data(data: FederatedData, execution: Execution) -> FederatedData:
-    """`data` on the devices. It is moved once, and the copy lives as long as `data` does."""
-    if checks.is_traced(data) or jax.sharding.get_abstract_mesh().manual_axes:
+    """`data` on the devices; of host data, all but the examples. It moves once, and stays while `data` lives."""
+    if data.storage == "sharded" or checks.is_traced(data) or jax.sharding.get_abstract_mesh().manual_axes:
         return data
     if execution.mesh not in data.placements:
+        moving = without_host_rows(data)
+        require_room({"the data": trees.size_in_bytes(moving)}, execution.mesh, STORE_ELSEWHERE)
         with jax.ensure_compile_time_eval():
             # Without a mesh the copy stays uncommitted, and so meets a state wherever that is.
-            placed = jax.device_put(data) if execution.mesh is None else replicate(data, execution)
+            placed = jax.device_put(moving) if execution.mesh is None else replicate(moving, execution)
         data.placements[execution.mesh] = placed
     return data.placements[execution.mesh]
+
+
+def place_state(state: State, data: FederatedData, execution: Execution) -> State:
+    """`state` on the devices. One that was made from sharded data is there already."""
+    if data.storage == "host":  # Its table stays on the host.
+        return replicate(state.replace(clients={}), execution).replace(clients=state.clients)
+    return state if data.storage == "sharded" else replicate(state, execution)
+
+
+def without_host_rows(data: FederatedData) -> FederatedData:
+    return data.map_splits(lambda split: split.replace(examples={})) if data.storage == "host" else data

@@ -1,34 +1,63 @@
 """Federated evaluation: the global model on pooled data, and each client's model on its own."""
 
 import dataclasses
-from functools import partial
+import itertools
+import operator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from fedjax_lib.core import trees
+from fedjax_lib.core import checks, trees
 from fedjax_lib.core.algorithm import Algorithm
 from fedjax_lib.core.client import Client
-from fedjax_lib.core.data import FederatedData, Split
-from fedjax_lib.core.devices import Devices, Execution, devices_of, place_data, replicate, resolve_execution
-from fedjax_lib.core.randomness import Purpose, as_key, derive
-from fedjax_lib.core.spread import spread
+from fedjax_lib.core.data import NOBODY, FederatedData, Split
+from fedjax_lib.core.devices import Devices, Execution, devices_of, place_data, place_state, resolve_execution
+from fedjax_lib.core.randomness import Purpose, as_key, derive, permute
+from fedjax_lib.core.spread import Results, spread
 from fedjax_lib.core.state import State
-from fedjax_lib.core.task import Task, Weighted
-from fedjax_lib.core.types import Batch, Key, PyTree
+from fedjax_lib.core.storage import on_host
+from fedjax_lib.core.task import Task
+from fedjax_lib.core.types import Batch, Key
 from fedjax_lib.core.width import choose_width
+from fedjax_lib.core.windows import Windows
 from fedjax_lib.errors import UsageError
 
 _BATCH_ROWS = 128
+_HOST_GROUP = 16
 _HIGHER_IS_WORSE = ("loss", "error")
 
 Totals = dict[str, tuple[jax.Array, jax.Array]]
 """For each metric, the weighted sum of its values and the sum of its weights."""
 
 
+@dataclasses.dataclass(frozen=True)
+class Scoring:
+    """What is scored: a split, of all clients or of a sample of some size."""
+
+    split: str = "test"
+    clients: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.clients is not None:
+            checks.count("The number of clients to score", self.clients)
+
+    def sample(self, data: FederatedData, key: Key) -> jax.Array | None:
+        if self.clients is None or self.clients >= data.num_clients or data.split(self.split).largest == 0:
+            return None
+        return jnp.sort(permute(derive(key, Purpose.EVALUATION), jnp.arange(self.clients), data.num_clients))
+
+
 def evaluate(
-    algorithm: Algorithm, state: State, data: FederatedData, *, key: Key, split: str = "test", devices: Devices = None
+    algorithm: Algorithm,
+    state: State,
+    data: FederatedData,
+    *,
+    key: Key,
+    split: str = "test",
+    clients: int | None = None,
+    devices: Devices = None,
 ) -> dict[str, jax.Array]:
     """Score a state, as one compiled program.
 
@@ -49,90 +78,151 @@ def evaluate(
         data: The federation.
         key: For methods that adapt before they predict.
         split: "test", "validation" or "train".
+        clients: Scores only a random sample of this many clients, at a cost that does not grow with the
+            population. One key gives the same sample in every round, and `client_ids` lists it.
         devices: The devices to use, or how many. By default, those that `state` is on.
     """
-    algorithm = algorithm.at(state)
-    execution = resolve_execution(devices_of(state.round) if devices is None else devices, None, 1)
-    signature = ("evaluate", split, execution)
-    if signature not in algorithm.programs:
-        algorithm.programs[signature] = jax.jit(partial(score, algorithm, split, execution))
-    state, key = replicate((state, as_key(key)), execution)
-    return algorithm.programs[signature](state, place_data(data, execution), key)
+    algorithm, scoring = algorithm.at(state), Scoring(split, clients)
+    execution = resolve_execution(data, devices_of(state.round) if devices is None else devices, None, 1)
+    if data.storage == "host":
+        return _score_from_host(algorithm, scoring, execution, state, data, as_key(key))
+    program = algorithm.program(score, scoring, execution)
+    return program(place_state(state, data, execution), place_data(data, execution), as_key(key))
 
 
 def score(
-    algorithm: Algorithm, split_name: str, execution: Execution, state: State, data: FederatedData, key: Key
+    algorithm: Algorithm, scoring: Scoring, execution: Execution, state: State, data: FederatedData, key: Key
 ) -> dict[str, jax.Array]:
     """`evaluate`, for use inside a compiled program."""
-    split, model = data.split(split_name), algorithm.global_model(state)
-    if split.num_examples == 0 or (model is None and split.largest == 0):
-        whose = "no" if model is not None else "no client has"
-        raise UsageError(f"{algorithm.name} cannot be scored: there are {whose} {split_name} examples.")
-    key = derive(key, Purpose.EVALUATION, state.round)
-    scores, totals = {}, {}
-    if model is not None:
-        by_owner = _score_rows(algorithm.task, model, data, split_name, execution, key)
-        scores = {f"global_{name}": sums.sum() / weights.sum() for name, (sums, weights) in by_owner.items()}
-        totals = jax.tree.map(lambda column: column[:-1], by_owner)
-    if split.largest > 0:
-        if algorithm.personal_model is not None:
-            totals = _score_clients(algorithm, state, data, split_name, execution, key)
-        for name, (sums, weights) in totals.items():
-            scores |= _over_clients(name, sums, weights)
-    return scores
+    has_global, has_personal = _what_can_be_scored(algorithm, scoring, state, data)
+    sample, common = scoring.sample(data, key), (algorithm, scoring.split, execution)
+    pooled = own = None
+    if has_global and sample is None:
+        pooled = _score_rows(*common, state, data, key)
+    elif has_global:
+        pooled = _score_clients(*common, False, state, data, key, sample)
+    if has_personal:
+        own = _score_clients(
+            *common, True, state, data, key, jnp.arange(data.num_clients) if sample is None else sample
+        )
+    return _summarise(pooled, own, sample, data, scoring)
+
+
+def _score_from_host(
+    algorithm: Algorithm, scoring: Scoring, execution: Execution, state: State, data: FederatedData, key: Key
+) -> dict[str, jax.Array]:
+    """`score`, window by window."""
+    has_global, has_personal = _what_can_be_scored(algorithm, scoring, state, data)
+    split, sample, stateless = data.split(scoring.split), scoring.sample(data, key), state.replace(clients={})
+
+    def totals(personal: bool, data: FederatedData, name: str, clients: Any) -> list[Totals]:
+        program, start = algorithm.program(_score_clients, name, execution, personal), state if personal else stateless
+        clients = np.arange(data.num_clients) if clients is None else np.asarray(clients)
+        windows = Windows(data, {name, *(["train"] * personal)}, start, _HOST_GROUP, execution)
+        parts = []
+        for window in windows.of(np.split(clients, range(_HOST_GROUP, len(clients), _HOST_GROUP))):
+            placed = place_state(start.replace(clients=window.memory), window.data, execution)
+            part = jax.device_get(program(placed, window.data, key, window.data.resident))
+            parts.append(jax.tree.map(operator.itemgetter(slice(len(window.clients))), part))
+        return parts
+
+    pooled = totals(False, data, scoring.split, sample) if has_global else []
+    if has_global and sample is None and split.offsets[-1] < split.num_examples:
+        pooled += totals(False, _unowned_rows_as_clients(data, split), "train", None)
+    own = totals(True, data, scoring.split, sample) if has_personal else []
+    joined = [
+        jax.tree.map(lambda *columns: np.concatenate(columns), *parts) if parts else None for parts in (pooled, own)
+    ]
+    return _summarise(joined[0], joined[1], sample, data, scoring)
+
+
+def _unowned_rows_as_clients(data: FederatedData, split: Split) -> FederatedData:
+    rows = {name: column[split.offsets[-1] :] for name, column in split.examples.items()}
+    count = split.num_examples - split.offsets[-1]
+    sizes = np.diff([*range(0, count, _BATCH_ROWS), count])
+    return on_host(FederatedData.of(Split.of(rows, sizes), preprocess=data.preprocess))
+
+
+def _what_can_be_scored(algorithm: Algorithm, scoring: Scoring, state: State, data: FederatedData) -> tuple[bool, bool]:
+    """Whether there is a global model to score, and whether there are personal ones."""
+    split, has_global = data.split(scoring.split), algorithm.global_model(state) is not None
+    if split.num_examples == 0 or not (has_global or split.largest):
+        lack = "no client has" if split.num_examples else "there are no"
+        raise UsageError(f"{algorithm.name} cannot be scored: {lack} {scoring.split} examples.")
+    return has_global, algorithm.personal_model is not None and split.largest > 0
 
 
 def _score_rows(
-    task: Task, model: PyTree, data: FederatedData, split_name: str, execution: Execution, key: Key
+    algorithm: Algorithm, split_name: str, execution: Execution, state: State, data: FederatedData, key: Key
 ) -> Totals:
-    """One model on every row, totalled by owner. The last entry is for rows that have none."""
-    split = data.split(split_name)
-    size = min(_BATCH_ROWS, split.num_examples)
-    starts = jnp.arange(0, split.num_examples, size, dtype=jnp.int32)
+    """The global model on every row, in full batches, totalled by owner. The last entry is for rows without one."""
+    split, key = data.split(split_name), derive(key, Purpose.EVALUATION, state.round)
+    size, bounds = min(_BATCH_ROWS, split.num_examples), np.array(split.bounds or (0, split.num_examples), np.int32)
+    starts = np.concatenate([np.arange(*share, size, dtype=np.int32) for share in itertools.pairwise(bounds)])
+    homes = np.searchsorted(bounds, starts, side="right") - 1
 
-    def visit(start: jax.Array, shared: tuple[PyTree, FederatedData], _: bool) -> tuple[None, dict[str, Weighted]]:
-        model, data = shared
+    def visit(block: tuple[jax.Array, ...], state: State, data: FederatedData, chunked: bool) -> Results:
+        start, first_on_device, end = block
         rows = start + jnp.arange(size, dtype=jnp.int32)
-        batch = data.batch(data.split(split_name), rows, rows < split.num_examples)
-        return None, task.scores(model, batch, derive(key, Purpose.STEPS, start))
+        batch = data.batch(data.split(split_name), rows - first_on_device, rows < end)
+        scores = algorithm.task.scores(algorithm.global_model(state), batch, derive(key, Purpose.STEPS, start))
+        return Results(stacked=scores)
 
-    _, rows = spread(visit, starts, jnp.ones_like(starts), (model, data), _widen(execution, task, data, size))
-    owners = _owners(split, len(starts) * size)
+    blocks, execution = (starts, bounds[homes], bounds[homes + 1]), _widen(execution, algorithm.task, data, size)
+    rows = spread(visit, blocks, jnp.ones_like(starts), homes if split.bounds else None, state, data, execution).stacked
+    owner_of_row = jnp.cumsum(jnp.zeros(split.num_examples, jnp.int32).at[split.offsets[1:]].add(1, mode="drop"))
+    owners = trees.take(owner_of_row, jnp.ravel(starts[:, None] + jnp.arange(size)))
 
     def by_owner(values: jax.Array) -> jax.Array:
-        return jax.ops.segment_sum(values.ravel(), owners, data.num_clients + 1, indices_are_sorted=True)
+        return jax.ops.segment_sum(values.ravel(), owners, data.num_clients + 1)
 
     return {name: (by_owner(values * weights), by_owner(weights)) for name, (values, weights) in rows.items()}
 
 
-def _owners(split: Split, rows: int) -> jax.Array:
-    return jnp.cumsum(jnp.zeros(rows, jnp.int32).at[split.offsets[1:]].add(1, mode="drop"))
-
-
 def _score_clients(
-    algorithm: Algorithm, state: State, data: FederatedData, split_name: str, execution: Execution, key: Key
+    algorithm: Algorithm,
+    split_name: str,
+    execution: Execution,
+    personal: bool,
+    state: State,
+    data: FederatedData,
+    key: Key,
+    clients: Any,
 ) -> Totals:
-    """Each client's own model on its own rows."""
-    task, split, personal_model = algorithm.task, data.split(split_name), algorithm.personal_model
-    assert personal_model is not None
+    """Each of `clients` on its own rows, with its personal model or the global one."""
+    task, split, key = algorithm.task, data.split(split_name), derive(key, Purpose.EVALUATION, state.round)
     size = min(_BATCH_ROWS, -(-split.num_examples // data.num_clients))
 
-    def visit(index: jax.Array, shared: tuple[State, FederatedData], chunked: bool) -> tuple[None, Totals]:
-        state, data = shared
-        memory = trees.take(state.clients, index)
+    def visit(index: jax.Array, state: State, data: FederatedData, chunked: bool) -> Results:
+        memory = trees.take(state.clients, data.slot(index))
         client = Client(index, derive(key, Purpose.CLIENTS, index), state.round, memory, data, chunked=chunked)
-        model = personal_model(state, client)
+        own = algorithm.personal_model if personal else None
+        model = own(state, client) if own else algorithm.global_model(state)
 
         @jax.jit
         def totals_of(batch: Batch) -> Totals:
             scores = task.scores(model, batch, client.key)
             return {name: (jnp.sum(values * weights), weights.sum()) for name, (values, weights) in scores.items()}
 
-        nothing = trees.zeros_like(jax.eval_shape(lambda: totals_of(data.sample())))
-        return None, client.visit(lambda so_far, batch: trees.add(so_far, totals_of(batch)), nothing, size, split_name)
+        def add_batch(so_far: Totals, batch: Batch) -> Totals:
+            return trees.add(so_far, totals_of(batch))
 
-    clients = jnp.arange(data.num_clients, dtype=jnp.int32)
-    return spread(visit, clients, split.sizes, (state, data), _widen(execution, task, data, size))[1]
+        nothing = trees.zeros_like(jax.eval_shape(lambda: totals_of(data.sample())))
+        return Results(stacked=client.visit(add_batch, nothing, size, split_name))
+
+    clients = jnp.asarray(clients, jnp.int32)
+    sizes = jnp.where(clients == NOBODY, 0, split.size_of(clients))
+    return spread(visit, clients, sizes, data.homes(clients), state, data, _widen(execution, task, data, size)).stacked
+
+
+def _summarise(
+    pooled: Totals | None, own: Totals | None, sample: jax.Array | None, data: FederatedData, scoring: Scoring
+) -> dict[str, jax.Array]:
+    scores = {f"global_{name}": sums.sum() / weights.sum() for name, (sums, weights) in (pooled or {}).items()}
+    if data.split(scoring.split).largest > 0:
+        for name, (sums, weights) in (own or pooled or {}).items():
+            scores |= _over_clients(name, sums[: data.num_clients], weights[: data.num_clients])
+    return scores if sample is None else {**scores, "client_ids": sample}
 
 
 def _widen(execution: Execution, task: Task, data: FederatedData, rows: int) -> Execution:

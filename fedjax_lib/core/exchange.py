@@ -9,17 +9,16 @@ import jax.numpy as jnp
 from fedjax_lib.core import trees
 from fedjax_lib.core.client import Client
 from fedjax_lib.core.cohort import Cohort, Roll
-from fedjax_lib.core.data import FederatedData
+from fedjax_lib.core.data import NOBODY, FederatedData
 from fedjax_lib.core.messages import AVERAGED, Channel, Reply, Role
 from fedjax_lib.core.randomness import Purpose, derive
-from fedjax_lib.core.spread import spread
+from fedjax_lib.core.spread import Results, spread, store
 from fedjax_lib.core.state import State
 from fedjax_lib.core.traffic import ByteCount
-from fedjax_lib.core.types import Key, PyTree, Record
+from fedjax_lib.core.types import PyTree, Record
 from fedjax_lib.errors import UsageError
 
 Memory = dict[str, PyTree]
-_NOBODY = 2**31 - 1
 _COUNTS = ("replies", "rejected", "dropouts", "stragglers", "steps")
 
 
@@ -29,29 +28,27 @@ class Inbox(Record):
     Attributes:
         combined: The replies as one, each role reduced by its own rule.
         share: The weight of the usable replies, as a fraction of the population's.
-        clients: The cohort's ids.
+        cohort: Who was asked.
         weights: Each member's weight; 0 without a usable reply.
         replies: The replies with one row a member, if the channel keeps them; zeros without a usable reply.
-        memory: Each member's next memory. `settle` stores it.
+        memory: The members' next memory, still on their devices. `settle` stores it.
         accepted: Whether there were enough replies for the round to count.
         tally: Counts of replies, faults, steps and bytes.
-        key: The server's key for this round.
     """
 
     combined: Reply
     share: jax.Array
-    clients: jax.Array
+    cohort: Cohort
     weights: jax.Array
     replies: Reply | None
-    memory: Memory
+    memory: PyTree
     accepted: jax.Array
     tally: dict[str, Any]
-    key: Key
 
     @property
     def repliers(self) -> jax.Array:
-        """`clients`, with an id past the end for members without a usable reply. `trees.put` skips those."""
-        return jnp.where(self.weights > 0, self.clients, _NOBODY)
+        """The cohort's ids, with one past the end for members without a usable reply. `trees.put` skips those."""
+        return jnp.where(self.weights > 0, self.cohort.clients, NOBODY)
 
 
 def exchange(
@@ -71,9 +68,8 @@ def exchange(
     streamed = AVERAGED if channel.aggregator is None else frozenset()
     sizes: dict[str, Any] = {}
 
-    def visit(member: Roll, shared: tuple[State, FederatedData], chunked: bool) -> tuple[PyTree, PyTree]:
-        state, data = shared
-        memory = trees.take(state.clients, member.clients)
+    def visit(member: Roll, state: State, data: FederatedData, chunked: bool) -> Results:
+        memory = trees.take(state.clients, data.slot(member.clients))
         client = Client(member.clients, member.keys, state.round, memory, data, cohort.work, member.steps, chunked)
         message = send(state, client)
         reply, memory = respond(message, client)
@@ -89,10 +85,11 @@ def exchange(
         if Role.STATISTICS in payload:
             sums[Role.STATISTICS] = trees.scale(payload[Role.STATISTICS], weight > 0)
         to_sum = sums, trees.scale(trees.widen(metrics), examples), examples.astype(weight.dtype)
-        return to_sum, (weight, finite, memory, payload if stack else {})
+        return Results(to_sum, (weight, finite, payload if stack else {}), memory)
 
-    (sums, metrics, examples), (weights, finite, memory, rows) = spread(
-        visit, roll, roll.steps, (state, cohort.data), cohort.execution
+    homes = cohort.data.homes(cohort.clients)
+    (sums, metrics, examples), (weights, finite, rows), memory = spread(
+        visit, roll, roll.steps, homes, state, cohort.data, cohort.execution
     )
     weight, replies = weights.sum(), jnp.sum(weights > 0)
     combined = {role: _divide(sums[role], weight) if role in AVERAGED else sums[role] for role in sums}
@@ -106,13 +103,12 @@ def exchange(
     return Inbox(
         combined=_as_reply(trees.cast_like(combined, sizes["dtypes"])).replace(metrics=_divide(metrics, examples)),
         share=trees.safe_divide(weight, channel.total_weight(cohort.data)),
-        clients=cohort.clients,
+        cohort=cohort,
         weights=weights,
         replies=_as_reply(rows) if channel.keep_replies else None,
         memory=memory,
         accepted=replies >= needed,
         tally=tally,
-        key=cohort.server_key(state.round),
     )
 
 
@@ -129,7 +125,8 @@ def settle(state: State, proposed: State, *inboxes: Inbox) -> State:
     applied = accepted & finite
     params, model_state, server = trees.select(applied, new, old)
 
-    clients = trees.put(state.clients, jnp.where(applied, last.repliers, _NOBODY), last.memory)
+    writers = jnp.where(applied, last.repliers, NOBODY)
+    clients = store(state.clients, last.memory, writers, last.cohort.data, last.cohort.execution)
 
     metrics = {**proposed.metrics, **last.combined.metrics, **last.tally, "applied": applied}
     for name in ("bytes_down", "bytes_up"):
@@ -154,11 +151,14 @@ def initial_metrics(*names: str) -> dict[str, Any]:
 
 def _replies_needed(state: State, cohort: Cohort, channel: Channel) -> int:
     """The fewest replies with which the round counts, after refusing a cohort that cannot work."""
+    data = cohort.data
+    if data.storage == "host":
+        raise UsageError("Data on the host is streamed by simulate. For rounds by hand, keep it on the devices.")
     if table := jax.tree.leaves(state.clients):
-        if len(table[0]) != cohort.data.num_clients:
+        if len(table[0]) != (data.num_clients if data.resident is None else len(data.resident)):
             raise UsageError(
-                f"The state was made for {len(table[0])} clients, and the data has {cohort.data.num_clients}. "
-                "Call algorithm.init with this data."
+                f"The state was made for {len(table[0])} clients, and the data has {data.num_clients}. "
+                "Call algorithm.init with this data, stored as it is now."
             )
         if cohort.repeats:
             raise UsageError("This method's clients keep state, so none may appear twice in a cohort.")

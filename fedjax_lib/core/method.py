@@ -6,12 +6,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import NamedSharding
 
 from fedjax_lib.core import trees
 from fedjax_lib.core.algorithm import Algorithm, client_of
 from fedjax_lib.core.client import Client, skipping_padding
 from fedjax_lib.core.cohort import Cohort
 from fedjax_lib.core.data import FederatedData
+from fedjax_lib.core.devices import EVERYWHERE, without_host_rows
 from fedjax_lib.core.exchange import Inbox, Memory, exchange, initial_metrics, settle
 from fedjax_lib.core.local import Local, Solver
 from fedjax_lib.core.loops import varying
@@ -19,6 +21,7 @@ from fedjax_lib.core.messages import Channel, Reply, Role
 from fedjax_lib.core.randomness import Purpose, as_key, derive
 from fedjax_lib.core.sampling import Sampler
 from fedjax_lib.core.state import State
+from fedjax_lib.core.storage import make_table
 from fedjax_lib.core.task import Task
 from fedjax_lib.core.types import Batch, Key, PyTree, Record
 from fedjax_lib.core.width import with_width
@@ -143,7 +146,8 @@ class Method:
                 raise UsageError(f"data must be built by fedjax_lib.datasets; got a {type(data).__name__}.")
             if self.task.check is not None:
                 self.task.check(self.task, data)
-            return first_state(as_key(key), data, data.sample(), jax.tree.map(jnp.array, params))
+            state = first_state(as_key(key), without_host_rows(data), jax.tree.map(jnp.array, params))
+            return state.replace(clients=make_table(state.clients, data))
 
         def round(state: State, cohort: Cohort) -> State:
             if self.sampler is not None and cohort.drawn_by != self.sampler.name:
@@ -168,18 +172,19 @@ class Method:
             name, self.task, init, round, self.global_model, local_init, step, self.personal_model, self.sampler, self
         )
 
-    def _first_state(self, key: Key, data: FederatedData, sample: Batch, given: PyTree) -> State:
-        params, model_state = _initial_model(self.task, derive(key, Purpose.MODEL), sample, given)
+    def _first_state(self, key: Key, data: FederatedData, given: PyTree) -> State:
+        """The first state, with one client's memory in place of the table."""
+        params, model_state = _initial_model(self.task, derive(key, Purpose.MODEL), data.sample(), given)
         setup = Setup(derive(key, Purpose.METHOD), data, params, model_state)
-        memory = {name: make(setup) for name, make in self.client_state.items()}
         state = State(
             *(self.server_model(setup) if self.server_model else (params, model_state)),
             server={name: make(setup) for name, make in self.server_state.items()},
-            clients=jax.tree.map(lambda row: jnp.broadcast_to(row, (data.num_clients, *jnp.shape(row))), memory),
+            clients={name: make(setup) for name, make in self.client_state.items()},
             round=setup.round,
             metrics=initial_metrics(*self.metrics),
         )
-        return _strongly_typed(state)
+        state = _strongly_typed(state)
+        return jax.lax.with_sharding_constraint(state, NamedSharding(data.mesh, EVERYWHERE)) if data.mesh else state
 
 
 def _initial_model(task: Task, key: Key, sample: Batch, given: PyTree) -> tuple[PyTree, PyTree]:

@@ -16,6 +16,7 @@ from fedjax_lib.core.sampling import Draw, Sampler, Sampling
 from fedjax_lib.core.simulate import simulate
 from fedjax_lib.core.stages import Stage, advance, staged
 from fedjax_lib.core.state import State
+from fedjax_lib.core.storage import on_host, shard
 from fedjax_lib.core.task import PARAMS_AND_STATE, Forward, Layout, Task, Weighted
 from fedjax_lib.core.tasks.supervised import classification, next_token, regression
 from fedjax_lib.core.traffic import ByteCount
@@ -64,9 +65,11 @@ __all__ = [
     "local_solver",
     "make_cohort",
     "next_token",
+    "on_host",
     "proximal",
     "regression",
     "settle",
+    "shard",
     "simulate",
     "staged",
     "trees",

@@ -40,12 +40,14 @@ class Sampler:
         draw: A pure function that returns `sampling.size` client ids, or a `Draw`.
         size: For a rule that decides the cohort's size itself: that size, from the number of clients.
         repeats: Whether a client can be drawn twice in a round.
+        reads_state: Whether it reads more of the state than `round`. If not, streamed data can be fetched ahead.
     """
 
     name: str
     draw: Callable[[Sampling], jax.Array | Draw]
     size: Callable[[int], int] | None = None
     repeats: bool = False
+    reads_state: bool = True
 
     def cohort_size(self, asked: int | None, num_clients: int) -> int:
         """The number of places in a cohort. Where nothing decides it, everyone takes part."""
@@ -63,12 +65,12 @@ class Sampler:
 
 def uniform() -> Sampler:
     """Every set of clients of the cohort's size is equally likely. It costs by the cohort, not the population."""
-    return Sampler("uniform", _draw_uniform)
+    return Sampler("uniform", _draw_uniform, reads_state=False)
 
 
 def everyone() -> Sampler:
     """All clients, every round."""
-    return Sampler("everyone", _draw_everyone, size=int)
+    return Sampler("everyone", _draw_everyone, size=int, reads_state=False)
 
 
 def _draw_uniform(sampling: Sampling) -> jax.Array:

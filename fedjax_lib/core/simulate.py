@@ -1,29 +1,20 @@
-"""Many rounds as one compiled program."""
+"""Many rounds of a method, stage by stage, wherever its data is."""
 
-import dataclasses
-from functools import partial
-from typing import Any
-
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from fedjax_lib.core import checks, trees
+from fedjax_lib.core import checks
 from fedjax_lib.core.algorithm import Algorithm
-from fedjax_lib.core.cohort import Cohort, Faults, make_cohort
+from fedjax_lib.core.cohort import Faults, make_cohort
 from fedjax_lib.core.data import FederatedData
-from fedjax_lib.core.devices import Devices, replicate
-from fedjax_lib.core.evaluate import score
-from fedjax_lib.core.loops import repeat, varying
+from fedjax_lib.core.devices import Devices
+from fedjax_lib.core.evaluate import Scoring
+from fedjax_lib.core.program import History, Plan, join, run
 from fedjax_lib.core.sampling import Sampler, uniform
 from fedjax_lib.core.stages import advance, rounds_left_in_stage
 from fedjax_lib.core.state import State
-from fedjax_lib.core.traffic import ByteCount
+from fedjax_lib.core.streaming import stream
 from fedjax_lib.core.types import Key
 from fedjax_lib.errors import UsageError
-
-History = dict[str, Any]
 
 
 def simulate(
@@ -42,6 +33,7 @@ def simulate(
     quorum: int = 1,
     eval_every: int | None = None,
     eval_split: str = "test",
+    eval_clients: int | None = None,
     devices: Devices = None,
     chunk_width: int | None = None,
     max_rounds: int | None = None,
@@ -64,7 +56,9 @@ def simulate(
         quorum: The fewest usable replies with which a round counts.
         eval_every: Adds the summary scores of `evaluate` to the history after every so many rounds.
         eval_split: The split that is scored.
-        devices: The devices that share the clients, or how many of them. By default, all.
+        eval_clients: Scores only a fixed random sample of this many clients.
+        devices: The devices that share the clients, or how many of them. By default, all. Sharded data
+            brings its own.
         chunk_width: Clients that run side by side on a device. By default it suits the model and the device.
         max_rounds: Compiles for up to this many rounds, so that calls of different lengths share one program.
         donate: Reuses the memory of `state`, which must then not be used again.
@@ -78,22 +72,25 @@ def simulate(
         checks.count("max_rounds", max_rounds, at_least=rounds)
     if eval_every is not None:
         checks.count("eval_every", eval_every)
-    histories: list[History] = []
+    scoring, histories = Scoring(eval_split, eval_clients), list[History]()
     while rounds > 0 or not histories:
         if rounds > 0:
             state = advance(algorithm, state, data, key)
         current = algorithm.at(state)
         now = min(rounds, rounds_left_in_stage(algorithm, state) or rounds)
-        plan = _Plan(choose_sampler(current, sampler), max(max_rounds or now, 1), eval_every, eval_split, donate)
+        plan = Plan(choose_sampler(current, sampler), max(max_rounds or now, 1), eval_every, scoring)
         places = np.arange(plan.sampler.cohort_size(cohort_size, data.num_clients)) % data.num_clients
         cohort = make_cohort(
             data, places, key=key, batch_size=batch_size, epochs=epochs, steps=steps,
             faults=faults, quorum=quorum, devices=devices, chunk_width=chunk_width,
         )  # fmt: skip
-        state, history = _run(current, plan, state, cohort, now)
+        if data.storage == "host":
+            state, history = stream(current, plan, state, cohort, now, donate, data)
+        else:
+            state, history = run(current, plan, state, cohort, now, donate)
         histories.append(history)
         rounds -= now
-    return state, histories[0] if len(histories) == 1 else _join(histories)
+    return state, join(histories)
 
 
 def choose_sampler(algorithm: Algorithm, given: Sampler | None) -> Sampler:
@@ -104,56 +101,3 @@ def choose_sampler(algorithm: Algorithm, given: Sampler | None) -> Sampler:
             f"{algorithm.name} holds only with its own sampler, {own.name!r}; got {given.name!r}. Leave it out."
         )
     return own or given or uniform()
-
-
-@dataclasses.dataclass(frozen=True)
-class _Plan:
-    sampler: Sampler
-    capacity: int
-    eval_every: int | None
-    eval_split: str
-    donate: bool
-
-
-def _run(algorithm: Algorithm, plan: _Plan, state: State, cohort: Cohort, rounds: int) -> tuple[State, History]:
-    if plan not in algorithm.programs:
-        algorithm.programs[plan] = jax.jit(partial(_play, algorithm, plan), donate_argnums=(0,) * plan.donate)
-    state, placed = replicate((state, cohort.replace(data=None)), cohort.execution)
-    # The length is an argument, so the compiler cannot treat a short run differently from a long one.
-    state, history = algorithm.programs[plan](state, placed.replace(data=cohort.data), np.int32(rounds))
-    if not checks.is_traced(history):
-        history = jax.device_get(history)
-    columns = {name: x.value() if isinstance(x, ByteCount) else x for name, x in history.items()}
-    return state, {name: column[:rounds] for name, column in columns.items()}
-
-
-def _play(algorithm: Algorithm, plan: _Plan, state: State, cohort: Cohort, rounds: jax.Array) -> tuple[State, History]:
-    @jax.jit
-    def summary_scores(state: State) -> dict[str, jax.Array]:
-        scores = score(algorithm, plan.eval_split, cohort.execution, state, cohort.data, cohort.key)
-        return varying({name: value for name, value in scores.items() if value.ndim == 0})
-
-    shapes = jax.eval_shape(summary_scores, state) if plan.eval_every else {}
-    unscored = varying({name: jnp.full((), jnp.nan, shape.dtype) for name, shape in shapes.items()})
-
-    def play_round(index: jax.Array, carry: tuple[State, History]) -> tuple[State, History]:
-        state, history = carry
-        state = algorithm.round(state, cohort.redraw(plan.sampler, state))
-        row = {"round": state.round, **state.metrics}
-        if plan.eval_every:
-            row |= lax.cond(state.round % plan.eval_every == 0, summary_scores, lambda _: unscored, state)
-        return state, trees.put(history, index, row)
-
-    blank = {"round": state.round, **state.metrics, **unscored}
-    history = jax.tree.map(lambda leaf: jnp.zeros((plan.capacity, *leaf.shape), leaf.dtype), blank)
-    return repeat(rounds, plan.capacity, play_round, (state, history))
-
-
-def _join(histories: list[History]) -> History:
-    """The histories of several stages as one. A metric is NaN in stages that lack it."""
-    concatenate = jnp.concatenate if checks.is_traced(histories) else np.concatenate
-    names = dict.fromkeys(name for history in histories for name in history)
-    return {
-        name: concatenate([history.get(name, np.full(len(history["round"]), np.nan)) for history in histories])
-        for name in names
-    }

@@ -14,7 +14,8 @@ class State(Record):
         params: What the server trains. For a plain task, the tree that its `init` returned.
         model_state: The part of the model that is not trained, such as BatchNorm statistics, or None.
         server: Whatever else the server keeps, by name.
-        clients: What clients keep between rounds, by name, with one row a client.
+        clients: What clients keep between rounds, by name, with one row a client. For data that is
+            `on_host`, a `HostTable` in their place.
         round: The number of rounds played.
         metrics: Figures of the last round.
         stage: Which stage of a method of several this state belongs to.
@@ -23,7 +24,7 @@ class State(Record):
     params: PyTree
     model_state: PyTree
     server: dict[str, PyTree]
-    clients: dict[str, PyTree]
+    clients: Any
     round: jax.Array
     metrics: dict[str, Any]
     stage: int = static(default=0)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from fedjax_lib.core import checks, kernels, trees
 from fedjax_lib.core.data import FederatedData
@@ -43,6 +44,7 @@ class Layout(NamedTuple):
     join: Callable[..., PyTree]
 
 
+_FLOATS = ("bfloat16", "float16", "float32")
 PARAMS_ONLY = Layout(lambda model: (model, None), lambda params, model_state: params)
 PARAMS_AND_STATE = Layout(lambda model: (model[0], model[1]), lambda params, model_state: (params, model_state))
 
@@ -64,6 +66,8 @@ class Task:
             `(params, model_state)`, and `loss` returns the next state in a `Forward`.
         check: `(task, data)`, called by `Algorithm.init` to refuse data that does not suit the model.
         convolution: How convolutions are computed; see `fedjax_lib.core.kernels`.
+        compute_dtype: A narrower type, such as "bfloat16", in which the functions see the parameters and
+            `batch["x"]`. The weights, their updates, the untrained state and all sums keep their own types.
     """
 
     init: Callable[[Key, Batch], PyTree]
@@ -75,13 +79,16 @@ class Task:
     layout: Layout = PARAMS_ONLY
     check: Callable[["Task", FederatedData], None] | None = None
     convolution: kernels.Strategy = "auto"
+    compute_dtype: DTypeLike | None = None
 
     def __post_init__(self) -> None:
         checks.choice("convolution", self.convolution, kernels.STRATEGIES)
+        if self.compute_dtype is not None:
+            checks.choice("compute_dtype", getattr(self.compute_dtype, "__name__", str(self.compute_dtype)), _FLOATS)
 
     def forward(self, model: PyTree, batch: Batch, key: Key) -> Forward:
         """A training pass, on the fast kernels."""
-        result = kernels.accelerate(self.loss, self.convolution)(model, batch, key)
+        result = kernels.accelerate(self.loss, self.convolution)(*self._narrowed(model, batch), key)
         if not isinstance(result, Forward):
             result = Forward(result)
         _require_one_value_an_example("loss", result.losses, batch)
@@ -91,7 +98,9 @@ class Task:
 
     def scores(self, model: PyTree, batch: Batch, key: Key) -> dict[str, Weighted]:
         """Every metric and the loss, example by example, with weight 0 on padding."""
-        scores = dict(kernels.accelerate(self.metrics, self.convolution)(model, batch)) if self.metrics else {}
+        scores = {}
+        if self.metrics is not None:
+            scores.update(kernels.accelerate(self.metrics, self.convolution)(*self._narrowed(model, batch)))
         if "loss" not in scores:
             scores["loss"] = self.forward(model, batch, key).losses
         for name, score in scores.items():
@@ -100,6 +109,16 @@ class Task:
             weights = jnp.where(batch["mask"], weights, 0).astype(float)
             scores[name] = Weighted(jnp.where(weights > 0, values, 0).astype(float), weights)
         return scores
+
+    def _narrowed(self, model: PyTree, batch: Batch) -> tuple[PyTree, Batch]:
+        if self.compute_dtype is None:
+            return model, batch
+        params, model_state = self.layout.split(model)
+        params, inputs = jax.tree.map(
+            lambda leaf: leaf.astype(self.compute_dtype) if trees.is_float(leaf) else leaf,
+            (params, {"x": batch["x"]} if "x" in batch else {}),
+        )
+        return self.layout.join(params, model_state), {**batch, **inputs}
 
 
 def masked_mean(values: jax.Array, batch: Batch) -> jax.Array:

@@ -5,13 +5,13 @@ import dataclasses
 import jax
 
 from fedjax_lib.core import trees
+from fedjax_lib.core.capacity import device_memory
 from fedjax_lib.core.cohort import Cohort
 from fedjax_lib.core.data import FederatedData
 from fedjax_lib.core.devices import Execution
 from fedjax_lib.core.task import Task
 
-_CPU_CACHE_BYTES = 256 * 2**10
-_ASSUMED_DEVICE_BYTES = 16 * 2**30
+_CPU_CACHE_BYTES = 2 * 2**20
 _MODEL_COPIES = 6  # The model, its gradient, optimiser state, the reply, and a method's own vectors.
 
 
@@ -30,16 +30,13 @@ def choose_width(task: Task, data: FederatedData, batch_rows: int, execution: Ex
     if execution.chunk_width is not None:
         return execution.chunk_width
     device = jax.local_devices()[0] if execution.mesh is None else execution.mesh.local_devices[0]
-    if device.platform == "cpu":
-        budget = _CPU_CACHE_BYTES
-    else:
-        budget = (device.memory_stats() or {}).get("bytes_limit", _ASSUMED_DEVICE_BYTES) // 2
+    budget = _CPU_CACHE_BYTES if device.platform == "cpu" else device_memory(execution.mesh) // 2
     return max(1, budget // client_footprint(task, data, batch_rows))
 
 
 def client_footprint(task: Task, data: FederatedData, batch_rows: int) -> int:
     """An estimate of the bytes that one client needs while it trains."""
-    example = jax.eval_shape(FederatedData.sample, data)
+    example = jax.eval_shape(data.sample)
     key = jax.eval_shape(jax.random.key, 0)
     model = jax.eval_shape(task.init, key, example)
     forward = jax.make_jaxpr(task.loss)(model, example, key)

@@ -12,18 +12,23 @@ import jax
 import numpy as np
 
 from fedjax_lib import augment, datasets
+from fedjax_lib.core import trees
 from fedjax_lib.core.algorithm import Algorithm
+from fedjax_lib.core.capacity import device_memory
 from fedjax_lib.core.cohort import Cohort, Faults, make_cohort
 from fedjax_lib.core.data import FederatedData
+from fedjax_lib.core.devices import mesh_of, place_state, resolve_execution
 from fedjax_lib.core.evaluate import evaluate
-from fedjax_lib.core.simulate import History, choose_sampler, simulate
+from fedjax_lib.core.program import History
+from fedjax_lib.core.simulate import choose_sampler, simulate
 from fedjax_lib.core.state import State
+from fedjax_lib.core.storage import on_host, shard
 from fedjax_lib.core.task import Task
 from fedjax_lib.core.tasks.supervised import classification, regression
 from fedjax_lib.core.types import PyTree
 from fedjax_lib.core.width import with_width
 from fedjax_lib.errors import UsageError
-from fedjax_lib.experiment import catalogue
+from fedjax_lib.experiment import catalogue, team
 from fedjax_lib.experiment.schema import Config
 from fedjax_lib.experiment.settings import arguments_of
 
@@ -38,18 +43,18 @@ class Experiment:
     config: Config
     algorithm: Algorithm
     data: FederatedData
+    data_sha256: str = ""
 
     @cached_property
     def key(self) -> jax.Array:
         return jax.random.key(self.config.seed)
 
-    @cached_property
-    def data_sha256(self) -> str:
-        return sha256(self.data)
-
     def init(self) -> State:
         with _blaming(self.config, "model"):
-            return self.algorithm.init(self.key, self.data)
+            state = self.algorithm.init(self.key, self.data)
+        # Placed as its rounds will leave it, a restored state is scored on the same devices and to the same bits.
+        execution = resolve_execution(self.data, self.config.execution.devices, None, 1)
+        return place_state(state, self.data, execution)
 
     def play(self, state: State, rounds: int) -> tuple[State, History]:
         """Play some rounds. `state` is used up."""
@@ -65,10 +70,9 @@ class Experiment:
             **_cohort_options(self.config),
         )
 
-    def evaluate(self, state: State, split: str) -> dict[str, float]:
+    def evaluate(self, state: State, split: str, clients: int | None = None) -> dict[str, float]:
         """The summary scores on one split."""
-        devices = self.config.execution.devices
-        scores = evaluate(self.algorithm, state, self.data, key=self.key, split=split, devices=devices)
+        scores = evaluate(self.algorithm, state, self.data, key=self.key, split=split, clients=clients)
         return {name: float(value) for name, value in scores.items() if value.ndim == 0}
 
 
@@ -85,19 +89,20 @@ def assemble(config: Config) -> Experiment:
         extras["aggregator"] = aggregator
     algorithm = _build(config, "algorithm", task, **extras)
 
+    fingerprint, data = sha256(data.splits()), _stored(config, data)
     cohort = with_width(_resolve_cohort(config, algorithm, data), task)
     config.execution.devices = cohort.execution.num_devices
     config.execution.chunk_width = min(
         cohort.execution.chunk_width or 1, -(-cohort.size // cohort.execution.num_devices)
     )
     _resolve_evaluation(config, data)
-    return Experiment(config, algorithm, data)
+    return Experiment(config, algorithm, data, fingerprint)
 
 
 def sha256(tree: PyTree) -> str:
     digest = hashlib.sha256()
     for leaf in jax.tree.leaves(tree):
-        digest.update(np.ascontiguousarray(leaf).reshape(-1).view(np.uint8).data)
+        digest.update(np.ascontiguousarray(team.whole(leaf)).reshape(-1).view(np.uint8).data)
     return digest.hexdigest()
 
 
@@ -109,10 +114,26 @@ def _task(config: Config, source: datasets.Source) -> Task:
         *([augment.cutout(keys.cutout)] if keys.cutout else []),
     ]
     module = _build(config, "model", source.classes or source.train["y"][0].size)
-    kind = classification if source.classes else regression
+    kind, dtype = classification if source.classes else regression, config.execution.compute_dtype
     return kind(
-        module, augment=augment.chain(*augments) if augments else None, convolution=config.execution.convolution
+        module,
+        augment=augment.chain(*augments) if augments else None,
+        convolution=config.execution.convolution,
+        compute_dtype=None if dtype == "float32" else dtype,
     )
+
+
+def _stored(config: Config, data: FederatedData) -> FederatedData:
+    keys, alone = config.execution, jax.process_count() == 1
+    devices = jax.devices()[: keys.devices] if alone else jax.devices()
+    if keys.storage is None:
+        large = len(devices) > 1 and trees.size_in_bytes(data) > device_memory(mesh_of(devices)) / 4
+        keys.storage = "sharded" if large or not alone else "replicated"
+    if keys.storage == "sharded":
+        return shard(data, devices)
+    if not alone:
+        raise UsageError(f"execution.storage is {keys.storage!r}, but several processes need 'sharded'. Set that.")
+    return on_host(data) if keys.storage == "host" else data
 
 
 def _resolve_cohort(config: Config, algorithm: Algorithm, data: FederatedData) -> Cohort:

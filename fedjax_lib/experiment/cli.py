@@ -3,7 +3,8 @@
 import contextlib
 import json
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,7 +14,7 @@ from rich.table import Table
 
 import fedjax_lib
 from fedjax_lib.errors import UsageError, unknown
-from fedjax_lib.experiment.folder import RunFolder
+from fedjax_lib.experiment.folder import Onlooker, RunFolder
 from fedjax_lib.experiment.request import Request, Tables, parse_overrides
 
 FAILED, MISUSED, INTERRUPTED = 1, 2, 130
@@ -26,6 +27,11 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+
+Distributed = Annotated[bool, typer.Option("--distributed", help="Be one of the processes of a TPU pod, Slurm or MPI.")]
+Coordinator = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Elsewhere: where process 0 listens.")]
+Processes = Annotated[int | None, typer.Option(min=1, help="With --coordinator: how many processes there are.")]
+ProcessId = Annotated[int | None, typer.Option(min=0, help="With --coordinator: which one this is.")]
 
 
 def main() -> None:
@@ -53,22 +59,36 @@ def run(
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="A new run folder; by default one under runs/.")
     ] = None,
+    distributed: Distributed = False,
+    coordinator: Coordinator = None,
+    processes: Processes = None,
+    process_id: ProcessId = None,
 ) -> None:
     """Train, and write a run folder. With no arguments: FedAvg on non-IID digits.
 
     Example: fedjax-lib run fedprox algorithm.mu=0.1 rounds=50
     """
-    with _reporting_errors(), RunFolder.create(out, Request.parse(arguments or [])) as folder:
-        _play(folder, {})
+    with _reporting_errors():
+        request, cluster = Request.parse(arguments or []), (coordinator, processes, process_id)
+        with _claim(partial(RunFolder.create, out, request), out, request, distributed, cluster) as folder:
+            _play(folder, {})
 
 
 @app.command()
 def resume(
     directory: Annotated[Path, typer.Argument(metavar="DIR")],
     changes: Annotated[list[str] | None, typer.Argument(metavar="[rounds=TOTAL]")] = None,
+    distributed: Distributed = False,
+    coordinator: Coordinator = None,
+    processes: Processes = None,
+    process_id: ProcessId = None,
 ) -> None:
     """Continue a run from its latest checkpoint, to the same result as if it had never stopped."""
-    with _reporting_errors(), RunFolder.open(directory) as folder:
+    cluster = coordinator, processes, process_id
+    with (
+        _reporting_errors(),
+        _claim(partial(RunFolder.open, directory), directory, None, distributed, cluster) as folder,
+    ):
         _play(folder, parse_overrides(changes or []))
 
 
@@ -111,17 +131,46 @@ def _print_table(entries: list[dict[str, Any]]) -> None:
     Console(markup=False, highlight=False).print(table)
 
 
+@contextlib.contextmanager
+def _claim(
+    opening: Callable[[], Any], path: Path | None, request: Request | None, distributed: bool, cluster: tuple[Any, ...]
+) -> Iterator[RunFolder]:
+    """Open the run folder. Of several processes the first does, and the others learn whether it could."""
+    if not distributed and set(cluster) == {None}:
+        with opening() as folder:
+            yield folder
+        return
+    if path is None:
+        raise UsageError("Several processes need --out, naming a folder that all of them can reach.")
+    from fedjax_lib.experiment import team
+
+    team.join(*cluster)
+    with contextlib.ExitStack() as stack:
+        folder = None
+        try:
+            folder = stack.enter_context(opening()) if team.leads() else Onlooker(path, request)
+        finally:
+            (failed,) = team.largest(folder is None)
+        if failed:
+            raise UsageError(f"Process 0 could not open {path}. Its output says why.")
+        yield folder
+
+
 def _play(folder: RunFolder, changes: Tables) -> None:
+    silent = isinstance(folder, Onlooker)
     how_to_resume = f"Continue with: fedjax-lib resume {shlex.quote(str(folder.path))}"
     try:
         from fedjax_lib.experiment.runner import Ending, play
         from fedjax_lib.experiment.summary import headline
 
-        ending, summary = play(folder, changes, Console(stderr=True, markup=False, highlight=False, soft_wrap=True))
+        console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True, quiet=silent)
+        ending, summary = play(folder, changes, console)
     except KeyboardInterrupt:
         raise _exit(INTERRUPTED, f"Stopped. {how_to_resume}") from None
     except OSError as error:
         raise _exit(FAILED, f"Could not write the run: {error}\nIs the disk full? Make room. {how_to_resume}") from None
+    if silent:
+        raise typer.Exit({Ending.INTERRUPTED: INTERRUPTED, Ending.DIVERGED: FAILED}.get(ending, 0))
     if ending is Ending.INTERRUPTED:
         raise _exit(INTERRUPTED, f"Stopped and saved at round {summary['rounds']}. {how_to_resume}")
     if ending is Ending.DIVERGED:

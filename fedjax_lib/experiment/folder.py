@@ -46,7 +46,7 @@ class RunFolder:
             raise UsageError(f"Cannot create {folder.path}: {error.strerror}. Choose another --out.") from None
         with folder._locked():
             folder._refuse_if_used()
-            write_atomically(folder._request, request.dumps())
+            folder.write(folder._request, request.dumps())
             try:
                 yield folder
             except UsageError:
@@ -68,8 +68,17 @@ class RunFolder:
             return Request(read_toml(self.config), {})
         return Request(**json.loads(self._request.read_text("utf-8")))
 
+    def write(self, path: Path, text: str) -> None:
+        """Leave either the old file or the whole new one."""
+        partial = path.with_name(path.name + _PARTIAL)
+        with partial.open("w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+
     def write_config(self, text: str) -> None:
-        write_atomically(self.config, text)
+        self.write(self.config, text)
         self._request.unlink(missing_ok=True)
 
     def read_metrics(self) -> list[Row]:
@@ -82,7 +91,7 @@ class RunFolder:
 
     def rewind_metrics(self, rounds: int) -> None:
         """Forget the rounds after a checkpoint, which are about to be played again."""
-        write_atomically(self.metrics, _lines(row for row in self.read_metrics() if row["round"] <= rounds))
+        self.write(self.metrics, _lines(row for row in self.read_metrics() if row["round"] <= rounds))
 
     def append_metrics(self, rows: Iterable[Row], *, durable: bool) -> None:
         """Rows must be durable before their checkpoint is saved, or a power cut could leave a gap."""
@@ -93,7 +102,7 @@ class RunFolder:
                 os.fsync(file.fileno())
 
     def write_summary(self, summary: Row) -> None:
-        write_atomically(self.summary, json.dumps(_finite(summary), indent=2) + "\n")
+        self.write(self.summary, json.dumps(_finite(summary), indent=2) + "\n")
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
@@ -122,14 +131,24 @@ class RunFolder:
                 self.path.rmdir()
 
 
-def write_atomically(path: Path, text: str) -> None:
-    """Leave either the old file or the whole new one."""
-    partial = path.with_name(path.name + _PARTIAL)
-    with partial.open("w", encoding="utf-8") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+class Onlooker(RunFolder):
+    """The run folder of a process that is not the first of its run: it reads, and leaves the writing to that one."""
+
+    def __init__(self, path: Path, request: Request | None) -> None:
+        super().__init__(path)
+        self._given = request
+
+    def read_request(self) -> Request:
+        return self._given or super().read_request()
+
+    def write(self, path: Path, text: str) -> None:
+        pass
+
+    def write_config(self, text: str) -> None:
+        pass
+
+    def append_metrics(self, rows: Iterable[Row], *, durable: bool) -> None:
+        pass
 
 
 def _fresh_path(name: str) -> Path:

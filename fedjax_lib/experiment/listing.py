@@ -39,7 +39,7 @@ def entries(kind: str) -> list[Entry]:
 
 def _keys(prefix: str, model: type[Section]) -> list[Entry]:
     return [
-        {"name": prefix + key, "default": field.default, "summary": field.description or ""}
+        {"name": prefix + key, "default": field.default, "summary": " ".join((field.description or "").split())}
         for key, field in model.model_fields.items()
         if key not in ("name", "format")
     ]

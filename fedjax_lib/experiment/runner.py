@@ -18,10 +18,11 @@ from fedjax_lib.core.devices import use_all_cores
 from fedjax_lib.core.state import State
 from fedjax_lib.datasets.files import cache_folder
 from fedjax_lib.errors import UsageError
+from fedjax_lib.experiment import team
 from fedjax_lib.experiment.assemble import LONGEST_CALL, Experiment, assemble
 from fedjax_lib.experiment.checkpoints import Checkpoints
 from fedjax_lib.experiment.config import to_toml, validate
-from fedjax_lib.experiment.folder import Row, RunFolder, write_atomically
+from fedjax_lib.experiment.folder import Row, RunFolder
 from fedjax_lib.experiment.request import Request, Tables
 from fedjax_lib.experiment.schema import Config
 from fedjax_lib.experiment.summary import headline, summarise
@@ -48,6 +49,7 @@ def play(folder: RunFolder, changes: Tables, console: Console) -> tuple[Ending, 
     state = checkpoints.restore(experiment.init(), console.print)
     if (played := int(state.round)) > config.rounds:
         raise UsageError(f"rounds is {config.rounds}, but {played} are already played. It is the total: give more.")
+    team.wait()  # Everyone has read the folder before it changes.
     folder.write_config(to_toml(config))
     folder.rewind_metrics(played)
 
@@ -62,7 +64,7 @@ def play(folder: RunFolder, changes: Tables, console: Console) -> tuple[Ending, 
         summary = {"status": ending.value, "rounds": int(state.round)}
     else:
         summary = summarise(experiment, state, rows, ending.value)
-    write_atomically(folder.report, reports.result().render_report(config, rows, summary))
+    folder.write(folder.report, reports.result().render_report(config, rows, summary))
     if ending is not Ending.INTERRUPTED:
         folder.write_summary(summary)
     return ending, summary
@@ -101,13 +103,14 @@ def _train(
             until_due = (every - played % every for every in (scored_every, saved_every))
             rounds, started = min(pace, config.rounds - played, *until_due), time.perf_counter()
             state, history = experiment.play(state, rounds)
-            pace = int(min(LONGEST_CALL, 1 + _SECONDS_A_CALL * rounds / (time.perf_counter() - started)))
+            seconds, stopping = team.largest(time.perf_counter() - started, stop.is_set())
+            pace = int(min(LONGEST_CALL, 1 + _SECONDS_A_CALL * rounds / seconds))
             played += rounds
 
             rows = [_row({name: column[index].item() for name, column in history.items()}) for index in range(rounds)]
             if played % scored_every == 0 or played == config.rounds:
-                rows[-1] |= experiment.evaluate(state, split or "test")
-            diverged, interrupted = history["diverged"].any(), stop.is_set() and played < config.rounds
+                rows[-1] |= experiment.evaluate(state, split or "test", config.evaluation.clients)
+            diverged, interrupted = history["diverged"].any(), bool(stopping) and played < config.rounds
             saving = not diverged and (interrupted or played % saved_every == 0 or played == config.rounds)
             folder.append_metrics(rows, durable=saving)
             if saving:

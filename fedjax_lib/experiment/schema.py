@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from fedjax_lib.core.data import Storage
 from fedjax_lib.core.kernels import Strategy
 
 FORMAT = 1
@@ -67,6 +68,8 @@ class EvaluationKeys(Section):
     """Rounds between evaluations. By default 1, or 10 with over 2,000 examples to score."""
     split: Literal["test", "validation", "train"] | None = None
     """What the curves are scored on; by default the test data. The summary scores every held-out split."""
+    clients: Count | None = None
+    """Scores the curves on a fixed random sample of this many clients. The summary scores everyone."""
 
 
 class CheckpointKeys(Section):
@@ -83,6 +86,11 @@ class ExecutionKeys(Section):
     """Clients that run side by side on a device. By default it suits the model and the device."""
     convolution: Strategy = "auto"
     """How convolutions are computed."""
+    storage: Storage | None = None
+    """Where data and client state are: "replicated" on every device, "sharded" among them, or on the "host".
+    By default replicated, unless there are several processes or the data would fill a quarter of a device."""
+    compute_dtype: Literal["float32", "bfloat16"] = "float32"
+    """The type that the model computes in. Weights and sums stay float32."""
 
 
 class TopKeys(Section):

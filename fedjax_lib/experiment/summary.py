@@ -8,6 +8,7 @@ import jax
 import fedjax_lib
 from fedjax_lib.core.state import State
 from fedjax_lib.experiment.assemble import Experiment, sha256
+from fedjax_lib.experiment.checkpoints import with_plain_table
 from fedjax_lib.experiment.folder import Row
 from fedjax_lib.experiment.schema import FORMAT
 
@@ -33,7 +34,9 @@ def summarise(experiment: Experiment, state: State, rows: list[Row], status: str
         **({} if accuracy is None else {"accuracy": accuracy, "accuracy_of": "global" if has_global else "personal"}),
         **scores,
         **{name: sum(row[name] for row in rows) for name in ("bytes_down", "bytes_up", "rejected")},
-        "params_sha256": sha256((state.params, state.model_state, None if has_global else state.clients)),
+        "params_sha256": sha256(
+            (state.params, state.model_state, None if has_global else with_plain_table(state).clients)
+        ),
         "data_sha256": experiment.data_sha256,
         "device": jax.devices()[0].device_kind,
         "versions": {

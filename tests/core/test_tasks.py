@@ -1,3 +1,5 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -178,3 +180,13 @@ def test_other_mistakes_are_named():
         algorithms.fedavg(fj.classification(nn.Dense(3))).init(KEY, constant_clients((1, 1)))
     with pytest.raises(fj.UsageError, match="params must have the model's shapes"):
         algorithms.fedavg(quadratic()).init(KEY, constant_clients((1, 1)), params=jnp.zeros(2))
+
+
+def test_bfloat16_compute_keeps_float32_weights_and_state():
+    data = datasets.from_clients(labelled_clients((5, 9)))
+    narrow, wide = (algorithms.fedavg(fj.classification(ByArgument(), compute_dtype=t)) for t in ("bfloat16", None))
+    state, expected = (play(algorithm, data, [[0, 1]], batch_size=5) for algorithm in (narrow, wide))
+    assert {leaf.dtype for leaf in jax.tree.leaves((state.params, state.model_state))} == {jnp.dtype(jnp.float32)}
+    assert 1e-6 < distance(state.params, expected.params) < 1e-2
+    step = str(jax.make_jaxpr(narrow.step)(narrow.local_init(state, 0, KEY), data.train.client(0)))
+    assert set(re.findall(r":(\w+)\[[\d,]*\] = dot_general", step)) == {"bf16"}

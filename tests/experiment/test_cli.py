@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -173,6 +174,40 @@ def test_a_run_resumes_on_another_device_count(unbroken, tmp_path):
     cli("run", unbroken / "config.toml", "rounds=4", "--out", tmp_path)
     cli("resume", tmp_path, "rounds=8", "execution.devices=1")
     assert summary_of(tmp_path)["test"] == pytest.approx(summary_of(unbroken)["test"], abs=1e-4)
+
+
+def test_a_run_streamed_from_the_host_resumes_exactly_and_agrees_with_the_devices(unbroken, tmp_path):
+    for name, rounds in (("whole", 8), ("halves", 4)):
+        cli("run", *STATEFUL, "execution.storage=host", f"rounds={rounds}", "--out", tmp_path / name)
+    cli("resume", tmp_path / "halves", "rounds=8")
+    assert_same_run(tmp_path / "halves", tmp_path / "whole")
+    assert summary_of(tmp_path / "whole")["test"] == pytest.approx(summary_of(unbroken)["test"], abs=1e-4)
+
+
+def two_processes(*arguments, devices):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        cluster = ["--coordinator", f"127.0.0.1:{probe.getsockname()[1]}", "--processes", "2", "--process-id"]
+    options = {"env": {**os.environ, "JAX_NUM_CPU_DEVICES": str(devices)}, "stdout": subprocess.PIPE, "text": True}
+    processes = [subprocess.Popen([*COMMAND, *arguments, *cluster, rank], **options) for rank in "01"]
+    try:
+        return [(process.communicate(timeout=240)[0].count("Finished"), process.returncode) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+
+
+@pytest.mark.slow
+def test_two_processes_agree_with_one_and_their_run_resumes_on_other_devices(unbroken, tmp_path):
+    """The 20 clients' table is padded to 24 rows on 6 devices, and to none on 2 or 1."""
+    assert two_processes("run", *STATEFUL, "rounds=3", "--out", tmp_path, devices=3) == [(1, 0), (0, 0)]
+    assert tomllib.loads((tmp_path / "config.toml").read_text())["execution"]["devices"] == 6
+    assert {"ocdbt.process_0", "ocdbt.process_1"} <= {entry.name for entry in (tmp_path / "checkpoints/3").iterdir()}
+    assert two_processes("run", "--out", tmp_path, devices=1) == [(0, 2), (0, 2)]
+    assert two_processes("resume", tmp_path, "rounds=6", devices=1) == [(1, 0), (0, 0)]
+    cli("resume", tmp_path, "rounds=8", "execution.devices=1", "execution.storage=replicated")
+    for row, expected in zip(rows_of(tmp_path), rows_of(unbroken), strict=True):
+        assert row == pytest.approx(expected, abs=1e-4)
 
 
 def test_divergence_stops_the_run_and_says_so(tmp_path):

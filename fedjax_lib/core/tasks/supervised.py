@@ -15,7 +15,7 @@ import optax
 from flax import linen as nn
 
 from fedjax_lib.core import checks, kernels, trees
-from fedjax_lib.core.data import SPLITS, FederatedData
+from fedjax_lib.core.data import FederatedData
 from fedjax_lib.core.task import Forward, Task, Weighted
 from fedjax_lib.core.tasks.linen import linen_network
 from fedjax_lib.core.tasks.network import Network
@@ -31,6 +31,7 @@ class TaskOptions(TypedDict, total=False):
 
     augment: Callable[[Batch, Key], Batch] | None
     convolution: kernels.Strategy
+    compute_dtype: Any
 
 
 def classification(module: Any, **options: Unpack[TaskOptions]) -> Task:
@@ -146,7 +147,7 @@ def _mean_per_example(values: jax.Array) -> jax.Array:
 
 
 def _check_fields(task: Task, data: FederatedData, needed: tuple[str, ...] = ("x", "y")) -> None:
-    fields = set(jax.eval_shape(FederatedData.sample, data)) - {"mask"}
+    fields = set(jax.eval_shape(data.sample)) - {"mask"}
     if not fields.issuperset(needed):
         raise UsageError(f"This task reads the fields {list(needed)}, and the data has {sorted(fields)}.")
 
@@ -161,11 +162,10 @@ def _labels_check(ignored: int | None, fallback: str = "y") -> Callable[[Task, F
             lambda key, batch: task.loss(task.init(key, batch), batch, key), jax.random.key(0), data.sample()
         ).outputs
         classes = max(2, logits.shape[-1])
-        for name in SPLITS:
-            split = getattr(data, name)
-            if split is None or field not in split.examples or checks.is_traced(split.examples[field]):
+        for name, split in data.splits().items():
+            if field not in split.examples or checks.is_traced(split.examples[field]):
                 continue
-            labels = np.asarray(split.examples[field])
+            labels = _local_values(split.examples[field])
             wrong = labels[((labels < 0) | (labels >= classes) | (labels % 1 != 0)) & (labels != ignored)]
             if wrong.size:
                 raise UsageError(
@@ -174,3 +174,10 @@ def _labels_check(ignored: int | None, fallback: str = "y") -> Callable[[Task, F
                 )
 
     return check
+
+
+def _local_values(column: Any) -> np.ndarray:
+    """What this process holds of an array that may be sharded over several."""
+    if isinstance(column, jax.Array):
+        return np.concatenate([shard.data for shard in column.addressable_shards], axis=None)
+    return np.asarray(column)

@@ -1,0 +1,85 @@
+"""The compiled program: sampling, rounds and evaluation in one loop."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from fedjax_lib.core import checks, trees
+from fedjax_lib.core.algorithm import Algorithm
+from fedjax_lib.core.capacity import require_room_to_run
+from fedjax_lib.core.cohort import Cohort
+from fedjax_lib.core.devices import place_state
+from fedjax_lib.core.evaluate import Scoring, score
+from fedjax_lib.core.loops import repeat, varying
+from fedjax_lib.core.sampling import Sampler
+from fedjax_lib.core.state import State
+from fedjax_lib.core.storage import HostTable
+from fedjax_lib.core.traffic import ByteCount
+from fedjax_lib.errors import UsageError
+
+History = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """What is compiled in: the sampler, the most rounds that a call can play, and when and what to score."""
+
+    sampler: Sampler
+    capacity: int
+    eval_every: int | None
+    scoring: Scoring
+
+
+def run(
+    algorithm: Algorithm, plan: Plan, state: State, cohort: Cohort, rounds: int, donate: bool
+) -> tuple[State, History]:
+    """Play `rounds` rounds with cohorts like `cohort`, in one call."""
+    if isinstance(state.clients, HostTable):
+        raise UsageError("This state keeps its clients on the host, so it needs the data from fj.on_host too.")
+    program = algorithm.program(_play, plan, donate=donate)
+    # The length is an argument, so the compiler cannot treat a short run differently from a long one.
+    arguments = place_state(state, cohort.data, cohort.execution), cohort, np.int32(rounds)
+    require_room_to_run(program, arguments, cohort.execution.mesh)
+    state, history = program(*arguments)
+    if not checks.is_traced(history):
+        history = jax.device_get(history)
+    columns = {name: x.value() if isinstance(x, ByteCount) else x for name, x in history.items()}
+    return state, {name: column[:rounds] for name, column in columns.items()}
+
+
+def _play(algorithm: Algorithm, plan: Plan, state: State, cohort: Cohort, rounds: jax.Array) -> tuple[State, History]:
+    @jax.jit
+    def summary_scores(state: State) -> dict[str, jax.Array]:
+        scores = score(algorithm, plan.scoring, cohort.execution, state, cohort.data, cohort.key)
+        return varying({name: value for name, value in scores.items() if value.ndim == 0})
+
+    shapes = jax.eval_shape(summary_scores, state) if plan.eval_every else {}
+    unscored = varying({name: jnp.full((), jnp.nan, shape.dtype) for name, shape in shapes.items()})
+
+    def play_round(index: jax.Array, carry: tuple[State, History]) -> tuple[State, History]:
+        state, history = carry
+        state = algorithm.round(state, cohort.redraw(plan.sampler, state))
+        row = {"round": state.round, **state.metrics}
+        if plan.eval_every:
+            row |= lax.cond(state.round % plan.eval_every == 0, summary_scores, lambda _: unscored, state)
+        return state, trees.put(history, index, row)
+
+    blank = {"round": state.round, **state.metrics, **unscored}
+    history = jax.tree.map(lambda leaf: jnp.zeros((plan.capacity, *leaf.shape), leaf.dtype), blank)
+    return repeat(rounds, plan.capacity, play_round, (state, history))
+
+
+def join(histories: list[History]) -> History:
+    """Several histories as one. A metric is NaN in those that lack it."""
+    if len(histories) == 1:
+        return histories[0]
+    concatenate = jnp.concatenate if checks.is_traced(histories) else np.concatenate
+    names = dict.fromkeys(name for history in histories for name in history)
+    return {
+        name: concatenate([history.get(name, np.full(len(history["round"]), np.nan)) for history in histories])
+        for name in names
+    }
