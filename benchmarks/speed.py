@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from matplotlib.figure import Figure
-from workloads import TOLERANCE, WORKLOADS
+from workloads import STANDARD, TOLERANCE, WORKLOADS
 
 HERE = Path(__file__).resolve().parent
 OUT = HERE / "out"
@@ -108,9 +108,9 @@ def distance_from_torch(workload):
 
 
 def draw(workloads):
-    figure = Figure(figsize=(2.6 * len(workloads) + 1, 2.6), layout="constrained")
+    figure = Figure(figsize=(2.4 * len(workloads) + 1, 2.6), layout="constrained")
     for axes, (name, results) in zip(
-        figure.subplots(1, len(workloads), squeeze=False, sharey=True)[0], workloads.items(), strict=True
+        figure.subplots(1, len(workloads), squeeze=False)[0], workloads.items(), strict=True
     ):
         speeds = {
             contender: result["speed_over_torch"] for contender, result in results.items() if "," not in contender
@@ -146,8 +146,10 @@ def main():
     print("| Workload | Simulator | Round (s) | Speed over torch | First round (s) | Memory (MB) | Share of peak |")
     print("|---|---|---|---|---|---|---|")
     for workload in arguments.workloads:
-        contenders = ["fedjax_lib", *["fedjax_lib, models.CNN"] * (workload == "cnn"), "torch", *arguments.peers]
-        report["distance_from_torch"][workload] = distance_from_torch(workload)
+        contenders = ["fedjax_lib", *["fedjax_lib, models.CNN"] * (workload == "cnn"), "torch"]
+        if workload in STANDARD:
+            contenders += arguments.peers
+            report["distance_from_torch"][workload] = distance_from_torch(workload)
         report["workloads"][workload] = measure(workload, contenders, arguments.repeats, peak_flops)
         for contender, r in report["workloads"][workload].items():
             print(

@@ -37,7 +37,20 @@ class Dropout(NamedTuple):
     rate: float
 
 
-Layer = Conv | Pool | Dense | Dropout
+class Residual(NamedTuple):
+    """A ResNet block: two 3x3 convolutions with BatchNorm, and a 1x1 shortcut if it has a stride."""
+
+    channels: int
+    stride: int
+
+
+class Recurrent(NamedTuple):
+    """An LSTM over the first axis, of which the last output is kept."""
+
+    width: int
+
+
+Layer = Conv | Pool | Dense | Dropout | Residual | Recurrent
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,6 +91,15 @@ class Workload:
                 shape = (side, side, layer.channels)
             elif isinstance(layer, Pool):
                 shape = (shape[0] // layer.size, shape[1] // layer.size, shape[2])
+            elif isinstance(layer, Residual):
+                side, inputs = shape[0] // layer.stride, shape[2]
+                products.append(
+                    side**2 * layer.channels * (9 * (inputs + layer.channels) + inputs * (layer.stride > 1))
+                )
+                shape = (side, side, layer.channels)
+            elif isinstance(layer, Recurrent):
+                products += [shape[0] * 4 * layer.width * inputs for inputs in (shape[1], layer.width)]
+                shape = (layer.width,)
             elif isinstance(layer, Dense):
                 products.append(int(np.prod(shape)) * layer.width)
                 shape = (layer.width,)
@@ -87,6 +109,7 @@ class Workload:
 _MLP = (Dense(200), Dense(200), Dense(CLASSES))
 _CNN = (Conv(32, 5, True), Pool(), Conv(64, 5, True), Pool(), Dense(512), Dense(CLASSES))
 _CIFAR = (Conv(32, 3, False), Conv(64, 3, False), Pool(), Dropout(0.25), Dense(128), Dropout(0.5), Dense(CLASSES))
+_RESNET = (Conv(16, 3, True), Residual(16, 1), Residual(32, 2), Residual(64, 2), Pool(), Dense(CLASSES))
 _RAGGED = np.clip(np.round(np.random.default_rng(0).lognormal(3.5, 1, 1000)), 1, 1000).astype(int)
 
 WORKLOADS = {
@@ -95,4 +118,11 @@ WORKLOADS = {
     "ragged": Workload((784,), _MLP, tuple(_RAGGED.tolist()), cohort=50, batch=20, rounds=30),
     "cnn": Workload((28, 28, 1), _CNN, (600,) * 100, cohort=10, batch=50, rounds=1),
     "cifar": Workload((32, 32, 3), _CIFAR, (50,) * 1000, cohort=50, batch=10, rounds=1, learning_rate=0.1),
+}
+STANDARD = tuple(WORKLOADS)
+"""The workloads that every peer can run. The others look for slow paths, beside the PyTorch loop alone."""
+
+WORKLOADS |= {
+    "resnet": Workload((32, 32, 3), _RESNET, (100,) * 100, cohort=10, batch=20, rounds=1),
+    "lstm": Workload((80, 8), (Recurrent(256), Dense(CLASSES)), (50,) * 100, cohort=10, batch=10, rounds=1),
 }

@@ -2,7 +2,7 @@
 
 import jax
 from flax import linen as nn
-from workloads import CLASSES, Conv, Dense, Dropout, Pool
+from workloads import CLASSES, Conv, Dense, Dropout, Pool, Recurrent, Residual
 
 import fedjax_lib as fj
 from fedjax_lib import algorithms, datasets, models
@@ -22,6 +22,13 @@ class Stock(nn.Module):
                     x = nn.max_pool(x, (size, size), (size, size))
                 case Dropout(rate):
                     x = nn.Dropout(rate, deterministic=not train)(x)
+                case Residual(channels, stride):
+                    inner = nn.Conv(channels, (3, 3), stride, padding=1, use_bias=False)(x)
+                    inner = nn.relu(nn.BatchNorm(not train)(inner))
+                    inner = nn.BatchNorm(not train)(nn.Conv(channels, (3, 3), use_bias=False)(inner))
+                    x = nn.relu(inner + (nn.Conv(channels, (1, 1), stride)(x) if stride > 1 else x))
+                case Recurrent(width):
+                    x = nn.RNN(nn.OptimizedLSTMCell(width))(x)[:, -1]
                 case Dense(width):
                     x = nn.Dense(width, name=name)(x.reshape(len(x), -1))
                     x = x if index == len(self.layers) - 1 else nn.relu(x)
@@ -34,8 +41,8 @@ def start(workload, clients, module=None, task_options=None):
     return algorithm, algorithm.init(jax.random.key(0), data), data
 
 
-def prepare(workload, clients, own_cnn=False, module=None, task_options=None, **options):
-    algorithm, state, data = start(workload, clients, models.CNN(CLASSES) if own_cnn else module, task_options)
+def prepare(workload, clients, own_cnn=False, task_options=None, **options):
+    algorithm, state, data = start(workload, clients, models.CNN(CLASSES) if own_cnn else None, task_options)
     options |= {"cohort_size": workload.cohort, "batch_size": workload.batch, "key": jax.random.key(0)}
 
     def play(rounds):

@@ -2,7 +2,23 @@
 
 import torch
 from torch import nn
-from workloads import Conv, Dense, Dropout, Pool
+from workloads import Conv, Dense, Dropout, Pool, Recurrent, Residual
+
+
+class Block(nn.Module):
+    def __init__(self, channels, stride):
+        super().__init__()
+        first, second = (nn.LazyConv2d(channels, 3, step, 1, bias=False) for step in (stride, 1))
+        self.inner = nn.Sequential(first, nn.BatchNorm2d(channels), nn.ReLU(), second, nn.BatchNorm2d(channels))
+        self.shortcut = nn.LazyConv2d(channels, 1, stride) if stride > 1 else nn.Identity()
+
+    def forward(self, x):
+        return torch.relu(self.inner(x) + self.shortcut(x))
+
+
+class LastOutput(nn.LSTM):
+    def forward(self, x):
+        return super().forward(x)[0][:, -1]
 
 
 class Model(nn.Module):
@@ -21,6 +37,10 @@ class Model(nn.Module):
                     part.append(nn.MaxPool2d(size))
                 case Dropout(rate):
                     part.append(nn.Dropout(rate))
+                case Residual(channels, stride):
+                    part.append(Block(channels, stride))
+                case Recurrent(width):
+                    self.dense.append(LastOutput(workload.input_shape[-1], width, batch_first=True))
                 case Dense(width):
                     part, self.layers[index] = self.dense, nn.LazyLinear(width)
                     part.extend([self.layers[index], nn.ReLU()])
