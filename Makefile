@@ -5,7 +5,7 @@ READY := $(VENV)/.installed
 # The quick tier. `make test-all` adds the slow tests.
 MARKS ?= not slow
 
-.PHONY: demo test test-all lint wheel-check benchmark
+.PHONY: demo test test-all lint wheel-check benchmark docs
 
 demo: $(READY)
 	$(BIN)/fedjax-lib run
@@ -29,6 +29,9 @@ wheel-check: $(READY)
 
 benchmark: $(READY)
 	$(BIN)/python benchmarks/speed.py
+
+docs: $(READY)
+	$(BIN)/python -P docs/catalogue.py > docs/methods.md
 
 $(READY): pyproject.toml
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.12 ...")'

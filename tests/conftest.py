@@ -24,8 +24,12 @@ def _private_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="module", autouse=True)
-def _free_compiled_programs():
-    """Each program takes hundreds of memory mappings, of which Linux allows a process 65,530."""
+def _compiler(request):
+    """Most tests are tiny and spend their time compiling, so they compile without optimising machine code.
+
+    Afterwards the programs are freed: each takes hundreds of memory mappings, and Linux allows 65,530.
+    """
+    jax.config.update("jax_disable_most_optimizations", not getattr(request.module, "OPTIMISED", False))
     yield
     jax.clear_caches()
 

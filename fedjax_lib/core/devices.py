@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -48,9 +49,8 @@ def use_all_cores(count: int | None = None) -> int:
         try:
             jax.config.update("jax_num_cpu_devices", count or _usable_cores())
         except RuntimeError:
-            raise UsageError(
-                "use_all_cores() came too late: JAX has already started. Call it right after your imports."
-            ) from None
+            message = "use_all_cores() has no effect once JAX has started. Call it right after your imports."
+            warnings.warn(message, stacklevel=2)
     return jax.local_device_count("cpu")
 
 

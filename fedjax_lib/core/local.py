@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from fedjax_lib.core import checks, trees
+from fedjax_lib.core import checks, kernels, trees
 from fedjax_lib.core.client import Client
 from fedjax_lib.core.loops import varying
 from fedjax_lib.core.optimizers import DEFAULT_RATE, Optimizer, per_round
@@ -137,7 +137,8 @@ class Solver:
                 total += masked_mean(value, batch) if jnp.ndim(value) else value
             return total, (loss, forward.model_state)
 
-        gradient, (loss, model_state) = jax.grad(objective, has_aux=True)(varying(local.params))
+        differentiate = kernels.accelerate_backward(jax.grad(objective, has_aux=True), task.convolution)
+        gradient, (loss, model_state) = differentiate(varying(local.params))
         examples = jnp.sum(batch["mask"], dtype=jnp.int32)
         return local.replace(
             model_state=model_state,

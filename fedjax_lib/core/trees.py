@@ -68,9 +68,8 @@ def put(tree: PyTree, index: Any, rows: PyTree) -> PyTree:
 
 
 def all_finite(tree: PyTree) -> jax.Array:
-    # Zero times a number is NaN only if the number is not finite, and a sum is faster than `all`.
-    probes = [jnp.sum(leaf * 0) for leaf in jax.tree.leaves(tree) if is_float(leaf)]
-    return jnp.asarray(sum(probes)) == 0
+    """Whether no entry is NaN or infinite. One sum is the fastest test; entries that overflow it fail too."""
+    return jnp.isfinite(sum(jnp.sum(widen(leaf)) for leaf in jax.tree.leaves(tree) if is_float(leaf)))
 
 
 def is_float(leaf: Any) -> bool:

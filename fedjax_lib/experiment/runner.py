@@ -86,8 +86,7 @@ def _start_jax(config: Config, console: Console, saved: bool) -> None:
             (cache := cache_folder() / "programs").mkdir(parents=True, exist_ok=True)
             jax.config.update("jax_compilation_cache_dir", str(cache))
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
-    with contextlib.suppress(UsageError):  # A caller who has started JAX has chosen its devices.
-        use_all_cores(config.execution.devices)
+    use_all_cores(config.execution.devices)
     if saved and (config.execution.devices or 0) > jax.device_count():
         console.print(f"The run had {config.execution.devices} devices, and has fewer now. Rounding will differ.")
         config.execution.devices = None

@@ -8,7 +8,7 @@ from flax import linen as nn
 from jax import lax
 from problems import KEY, assert_close
 
-from fedjax_lib.core.kernels import accelerate
+from fedjax_lib.core.kernels import accelerate, accelerate_backward
 
 
 def normal(*shape):
@@ -86,3 +86,19 @@ def test_nested_calls_are_reached(nest):
         return nn.relu(lax.conv(x, w, (1, 1), "SAME"))
 
     assert_same(nest(layer), "fourier", normal(2, 3, 5, 5), normal(3, 3, 3, 3))
+
+
+@pytest.mark.parametrize("batch", [1, 10, 20])
+@pytest.mark.parametrize("layer", [nn.Dense(10), nn.RNN(nn.OptimizedLSTMCell(64))])
+def test_dense_and_recurrent_gradients_and_their_own_derivatives(layer, batch):
+    x = normal(batch, 500) if isinstance(layer, nn.Dense) else normal(batch, 3, 80)
+    params = jax.tree.map(lambda leaf: normal(*leaf.shape) / 10, jax.eval_shape(layer.init, KEY, x))
+    gradient = jax.grad(lambda params, x: jnp.sin(layer.apply(params, x)).sum(), (0, 1))
+    fast = accelerate_backward(gradient)
+    assert "optimization_barrier" in str(jax.make_jaxpr(fast)(params, x))
+
+    def with_second_order(f):
+        result, pull_back = jax.vjp(f, params, x)
+        return result, pull_back((params, x))
+
+    assert_close(jax.jit(lambda: with_second_order(fast))(), jax.jit(lambda: with_second_order(gradient))(), 1e-4)

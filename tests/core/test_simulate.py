@@ -32,6 +32,7 @@ from fedjax_lib.experiment.request import Request
 CLIENTS = regression_clients((12, 5, 0, 9, 20))
 DATA = datasets.from_clients(CLIENTS, test=CLIENTS)
 FEDAVG = algorithms.fedavg(least_squares())
+OPTIMISED = True  # The same bits are promised of the programs that users get.
 OPTIONS = {"cohort_size": 4, "batch_size": 4, "key": KEY}
 
 

@@ -37,10 +37,20 @@ class Nnx(nnx.Module):
         return self.head(self.drop(self.norm(x)))
 
 
+class NnxGivenKeys(Nnx):
+    def __init__(self, rngs):
+        super().__init__(rngs)
+        self.drop = nnx.Dropout(0.5)
+
+    def __call__(self, x, rngs):
+        return self.head(self.drop(self.norm(x), rngs=rngs))
+
+
 MODULES = {
     "by argument": ByArgument,
     "by field": ByField,
     "never told": lambda: nn.Sequential([nn.BatchNorm(momentum=0.0), nn.Dropout(0.5), nn.Dense(3)]),
+    "nnx given keys": lambda: NnxGivenKeys(nnx.Rngs(0)),
     "nnx": lambda: Nnx(nnx.Rngs(0)),
 }
 
@@ -157,6 +167,7 @@ def test_models_have_the_papers_sizes(module, count):
         (fj.classification(nn.Dense(3)), [0, -1], "has the label -1"),
         (fj.classification(nn.Dense(3)), [0, 0.5], "has the label 0.5"),
         (fj.classification(nn.Dense(2)), [[0, 1], [1, 0]], "one-hot"),
+        (fj.classification(nn.Sequential([lambda x: (x, x)])), [0, 1], "must return one array"),
         (fj.regression(nn.Dense(3)), [0.0, 1.0], r"gives shape \(\d, 3\)"),
         (
             fj.Task(lambda key, batch: 0.0, lambda w, batch, key: jnp.mean(w * batch["y"])),

@@ -26,6 +26,7 @@ STATEFUL = [
     "checkpoint.every=3", "execution.devices=2",
 ]  # fmt: skip
 COMMAND = [sys.executable, "-P", "-m", "fedjax_lib"]
+OPTIMISED = True
 pytestmark = pytest.mark.xdist_group("cli")
 
 
@@ -87,7 +88,7 @@ def test_every_methods_recipe_learns(name, tmp_path):
 @pytest.mark.slow
 @pytest.mark.real_data("mnist")
 def test_fedavg_reaches_97_percent_on_mnist(tmp_path):
-    cli("run", "fedavg_mnist_iid", "rounds=87", "evaluation.every=100", "--out", tmp_path)
+    cli("run", "fedavg_mnist_iid", "evaluation.every=100", "--out", tmp_path)
     assert summary_of(tmp_path)["accuracy"] >= 0.97
 
 

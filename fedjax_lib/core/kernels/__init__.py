@@ -16,7 +16,7 @@ from typing import Any, Literal, get_args
 
 import jax
 
-from fedjax_lib.core.kernels import convolution, pooling
+from fedjax_lib.core.kernels import convolution, dense, pooling
 from fedjax_lib.core.kernels.rewrite import Rule, rewrite
 
 Strategy = Literal["auto", "native", "patches", "fourier"]
@@ -25,12 +25,20 @@ STRATEGIES: tuple[Strategy, ...] = get_args(Strategy)
 
 def accelerate(function: Callable[..., Any], strategy: Strategy = "auto") -> Callable[..., Any]:
     """`function`, with the same results up to rounding. Its arguments and results are pytrees of arrays."""
-    on_accelerator = strategy == "auto" and jax.default_backend() != "cpu"
-    if strategy == "native" or on_accelerator or jax.config.values["jax_disable_jit"]:
-        return function
     rules: dict[str, Rule] = {
         "conv_general_dilated": partial(convolution.rule, strategy),
         "reduce_window_max": partial(pooling.rule, pooling.MAXIMUM),
         "reduce_window_sum": partial(pooling.rule, pooling.SUM),
     }
-    return rewrite(function, rules)
+    return rewrite(function, rules) if _rewrites(strategy) else function
+
+
+def accelerate_backward(gradient: Callable[..., Any], strategy: Strategy = "auto") -> Callable[..., Any]:
+    """Like `accelerate`, for the operations that appear only once a function is differentiated."""
+    on_cpu = _rewrites(strategy) and jax.default_backend() == "cpu"
+    return rewrite(gradient, {"dot_general": dense.rule}) if on_cpu else gradient
+
+
+def _rewrites(strategy: Strategy) -> bool:
+    on_accelerator = strategy == "auto" and jax.default_backend() != "cpu"
+    return not (strategy == "native" or on_accelerator or jax.config.values["jax_disable_jit"])

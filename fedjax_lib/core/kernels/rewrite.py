@@ -8,7 +8,8 @@ import jax
 from jax.extend import core
 
 Rule = Callable[..., Any]
-"""Takes an operation's operands and parameters. Returns its result, or None to leave it as it is."""
+"""Takes an operation's operands, its parameters, and `then_transposed`: whether a transpose reads its result.
+Returns that result, or None to leave the operation as it is."""
 
 # A custom derivative is left alone: its rule would bring the original operations back anyway.
 _CONTROL_FLOW = frozenset({"jit", "scan", "while", "cond"})
@@ -33,17 +34,21 @@ def _evaluate(rules: Mapping[str, Rule], jaxpr: Any, constants: Sequence[Any], *
     def read(atom: Any) -> Any:
         return atom.val if isinstance(atom, core.Literal) else values[atom]
 
+    transposed = {id(equation.invars[0]) for equation in jaxpr.eqns if equation.primitive.name == "transpose"}
     for equation in jaxpr.eqns:
+        then_transposed = any(id(result) in transposed for result in equation.outvars)
         with equation.ctx.manager:
-            results = _apply(rules, equation, [read(atom) for atom in equation.invars])
+            results = _apply(rules, equation, [read(atom) for atom in equation.invars], then_transposed)
         values.update(zip(equation.outvars, results, strict=True))
     return [read(atom) for atom in jaxpr.outvars]
 
 
-def _apply(rules: Mapping[str, Rule], equation: Any, operands: list[Any]) -> Sequence[Any]:
+def _apply(rules: Mapping[str, Rule], equation: Any, operands: list[Any], then_transposed: bool) -> Sequence[Any]:
     primitive, params = equation.primitive, equation.params
-    if primitive.name in rules and (result := rules[primitive.name](*operands, **params)) is not None:
-        return [result.astype(equation.outvars[0].aval.dtype)]
+    if primitive.name in rules:
+        result = rules[primitive.name](*operands, **params, then_transposed=then_transposed)
+        if result is not None:
+            return [result.astype(equation.outvars[0].aval.dtype)]
     if primitive.name == "remat2" and _mentions(params["jaxpr"], rules):
         body = partial(_evaluate, rules, params["jaxpr"], ())
         return jax.checkpoint(body, prevent_cse=params["prevent_cse"], policy=params["policy"])(*operands)

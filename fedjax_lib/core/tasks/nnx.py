@@ -1,6 +1,7 @@
 """The adapter for `flax.nnx` modules. The model is an `nnx.State`, ready for `nnx.update(module, model)`."""
 
 import contextvars
+import inspect
 from functools import cache
 from typing import Any
 
@@ -32,9 +33,12 @@ def nnx_network(module: nnx.Module) -> Network:
         # Without new keys, every client would draw the same dropout masks.
         copy = nnx.merge(graph, model, streams if key is None else _reseeded(streams, key), copy=True)
         copy.train() if training else copy.eval()
+        arguments = mode_flags(copy.__call__, training)
+        if "rngs" in inspect.signature(copy.__call__).parameters:
+            arguments["rngs"] = nnx.Rngs(0 if key is None else key)
         token = _batch_mask.set(mask)
         try:
-            outputs = copy(x, **mode_flags(copy.__call__, training))
+            outputs = copy(x, **arguments)
         finally:
             _batch_mask.reset(token)
         return outputs, nnx.state(copy, lambda path, _: path in state_paths) if state_paths else None

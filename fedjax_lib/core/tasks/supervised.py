@@ -98,6 +98,10 @@ def _task(
     def loss(model: PyTree, batch: Batch, key: Key) -> Forward:
         x, y = unpack(batch)
         outputs, model_state = network.apply(model, x, batch.get("mask"), key)
+        if not isinstance(outputs, jax.Array):
+            raise UsageError(
+                f"The module must return one array; got a {type(outputs).__name__}. Wrap it, or use fj.Task."
+            )
         losses = scores(trees.widen(outputs), y)["loss"]
         return Forward(losses.values if isinstance(losses, Weighted) else losses, model_state, outputs)
 
