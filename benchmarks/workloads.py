@@ -55,7 +55,7 @@ Layer = Conv | Pool | Dense | Dropout | Residual | Recurrent
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    """`rounds` is how many are timed at once: enough to take a second or more."""
+    """`rounds` is how many are timed at once: enough to outweigh the cost of a call."""
 
     input_shape: tuple[int, ...]
     layers: tuple[Layer, ...]
@@ -113,9 +113,9 @@ _RESNET = (Conv(16, 3, True), Residual(16, 1), Residual(32, 2), Residual(64, 2),
 _RAGGED = np.clip(np.round(np.random.default_rng(0).lognormal(3.5, 1, 1000)), 1, 1000).astype(int)
 
 WORKLOADS = {
-    "logreg": Workload((784,), (Dense(CLASSES),), (60,) * 1000, cohort=100, batch=10, rounds=30),
-    "mlp": Workload((784,), _MLP, (600,) * 100, cohort=10, batch=10, rounds=10),
-    "ragged": Workload((784,), _MLP, tuple(_RAGGED.tolist()), cohort=50, batch=20, rounds=30),
+    "logreg": Workload((784,), (Dense(CLASSES),), (60,) * 1000, cohort=100, batch=10, rounds=15),
+    "mlp": Workload((784,), _MLP, (600,) * 100, cohort=10, batch=10, rounds=5),
+    "ragged": Workload((784,), _MLP, tuple(_RAGGED.tolist()), cohort=50, batch=20, rounds=20),
     "cnn": Workload((28, 28, 1), _CNN, (600,) * 100, cohort=10, batch=50, rounds=1),
     "cifar": Workload((32, 32, 3), _CIFAR, (50,) * 1000, cohort=50, batch=10, rounds=1, learning_rate=0.1),
 }

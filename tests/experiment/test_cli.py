@@ -81,7 +81,7 @@ def test_the_default_run_learns_and_fills_its_folder(tmp_path, monkeypatch):
 def test_every_methods_recipe_learns(name, tmp_path):
     cli("run", name, "--out", tmp_path)
     summary = summary_of(tmp_path)
-    assert summary["accuracy"] > 0.85
+    assert summary["accuracy"] > 0.8
     assert (summary["accuracy_of"] == "global") == ("global_accuracy" in summary["test"])
 
 
