@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fedjax_lib.core.loops import varying
 from fedjax_lib.core.types import Key
 
 _SWAPS = 24
@@ -69,18 +70,16 @@ def permute(key: Key, positions: jax.Array, size: Any, variant: Any = 0) -> jax.
     seed, size = jax.random.key_data(key), jnp.maximum(size, 1).astype(jnp.uint32)
     counters = jnp.asarray(variant, jnp.uint32) * (2 * _SWAPS) + jnp.arange(2 * _SWAPS, dtype=jnp.uint32)
     words = _hash(_hash(counters + seed[0]) ^ seed[1])
-    pivots, salts = words[:_SWAPS] % size, words[_SWAPS:]
-    values = positions.astype(jnp.uint32)
-    for swap in range(_SWAPS):
-        values = _swap_or_not(values, pivots[swap], salts[swap], size)
-    return values.astype(jnp.int32)
 
+    def swap_or_not(values: jax.Array, draws: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+        pivot, salt = draws
+        partners = jnp.where(pivot < values, pivot + size - values, pivot - values)
+        coin = _hash(jnp.maximum(values, partners) ^ salt) >> 31
+        return jnp.where(coin == 1, partners, values), None
 
-@jax.jit
-def _swap_or_not(values: jax.Array, pivot: jax.Array, salt: jax.Array, size: jax.Array) -> jax.Array:
-    partners = jnp.where(pivot < values, pivot + size - values, pivot - values)
-    coin = _hash(jnp.maximum(values, partners) ^ salt) >> 31
-    return jnp.where(coin == 1, partners, values)
+    # Fully unrolled, the swaps take jax 0.11 a time to compile that is exponential in their number.
+    draws = words[:_SWAPS] % size, words[_SWAPS:]
+    return jax.lax.scan(swap_or_not, varying(positions.astype(jnp.uint32)), draws, unroll=3)[0].astype(jnp.int32)
 
 
 def _hash(words: jax.Array) -> jax.Array:
