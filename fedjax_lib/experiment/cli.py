@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import logging
 import shlex
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -35,7 +37,19 @@ ProcessId = Annotated[int | None, typer.Option(min=0, help="With --coordinator: 
 
 
 def main() -> None:
+    _quiet_orbax()
     app(prog_name="fedjax-lib")
+
+
+def _quiet_orbax() -> None:
+    """Orbax prints tracebacks for a failure that it then raises, and for each write that this cuts short."""
+    logging.getLogger("absl").addFilter(lambda record: record.exc_info is None)
+
+    def unless_cut_short(failure: Any) -> None:
+        if str(failure.exc_value) != "Event loop is closed":
+            sys.__unraisablehook__(failure)
+
+    sys.unraisablehook = unless_cut_short
 
 
 def _show_version(asked: bool) -> None:
