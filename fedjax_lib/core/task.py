@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -59,6 +59,8 @@ class Task:
             so only code that mixes rows need read `batch["mask"]`.
         predict: `(model, batch) -> outputs`, for inference.
         features: `(model, batch) ->` the representation before the head, for inference.
+        head: `(model, features, batch) -> outputs`, for inference on any number of features. `batch` is any
+            batch of the data, and serves only for its shapes.
         metrics: `(model, batch) ->` a dict of scores, each with one value an example or a `Weighted`.
             Evaluation adds "loss" unless it is there.
         augment: `(batch, key) -> batch`, applied on the device to every training batch.
@@ -74,6 +76,7 @@ class Task:
     loss: Callable[[PyTree, Batch, Key], jax.Array | Forward]
     predict: Callable[[PyTree, Batch], PyTree] | None = None
     features: Callable[[PyTree, Batch], PyTree] | None = None
+    head: Callable[[PyTree, PyTree, Batch], PyTree] | None = None
     metrics: Callable[[PyTree, Batch], dict[str, Any]] | None = None
     augment: Callable[[Batch, Key], Batch] | None = None
     layout: Layout = PARAMS_ONLY
@@ -109,6 +112,35 @@ class Task:
             weights = jnp.where(batch["mask"], weights, 0).astype(float)
             scores[name] = Weighted(jnp.where(weights > 0, values, 0).astype(float), weights)
         return scores
+
+    def infer(self, part: Literal["predict", "features"], model: PyTree, batch: Batch) -> PyTree:
+        """`predict` or `features` on the fast kernels, for use inside a round."""
+        self.require(part)
+        return trees.widen(kernels.accelerate(getattr(self, part), self.convolution)(*self._narrowed(model, batch)))
+
+    def in_head(self, model: PyTree, batch: Batch) -> PyTree:
+        """The tree of parameters, with True for those that `head` reads and False for the rest."""
+        self.require("features", "head")
+        params, model_state = self.layout.split(model)
+
+        def head(params: PyTree, features: PyTree) -> PyTree:
+            return self.head(self.layout.join(params, model_state), features, batch)  # type: ignore[misc]
+
+        jaxpr = jax.make_jaxpr(head)(params, jax.eval_shape(self.features, model, batch)).jaxpr  # type: ignore[arg-type]
+        read = set(map(id, jaxpr.outvars))
+        for equation in reversed(jaxpr.eqns):
+            if not read.isdisjoint(map(id, equation.outvars)):
+                read.update(map(id, equation.invars))
+        structure = jax.tree.structure(params)
+        return structure.unflatten([id(leaf) in read for leaf in jaxpr.invars[: structure.num_leaves]])
+
+    def require(self, *parts: str) -> None:
+        """Refuse a task that lacks some optional functions."""
+        if missing := [part for part in parts if getattr(self, part) is None]:
+            raise UsageError(
+                f"This needs the task's {' and '.join(missing)}. Pass {'=, '.join(missing)}= to fj.Task, "
+                "or make the task from a Flax module."
+            )
 
     def _narrowed(self, model: PyTree, batch: Batch) -> tuple[PyTree, Batch]:
         if self.compute_dtype is None:

@@ -1,17 +1,14 @@
 """From a config to the objects that it describes."""
 
-import contextlib
 import dataclasses
 import hashlib
-import re
-from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
 import jax
 import numpy as np
 
-from fedjax_lib import augment, datasets
+from fedjax_lib import datasets
 from fedjax_lib.core import trees
 from fedjax_lib.core.algorithm import Algorithm
 from fedjax_lib.core.capacity import device_memory
@@ -23,14 +20,13 @@ from fedjax_lib.core.program import History
 from fedjax_lib.core.simulate import choose_sampler, simulate
 from fedjax_lib.core.state import State
 from fedjax_lib.core.storage import on_host, shard
-from fedjax_lib.core.task import Task
-from fedjax_lib.core.tasks.supervised import classification, regression
 from fedjax_lib.core.types import PyTree
 from fedjax_lib.core.width import with_width
 from fedjax_lib.errors import UsageError
-from fedjax_lib.experiment import catalogue, team
+from fedjax_lib.experiment import team
+from fedjax_lib.experiment.factories import blaming, build
+from fedjax_lib.experiment.methods import build_algorithm
 from fedjax_lib.experiment.schema import Config
-from fedjax_lib.experiment.settings import arguments_of
 
 LONGEST_CALL = 100
 """The most rounds that one call of the compiled program plays."""
@@ -50,7 +46,7 @@ class Experiment:
         return jax.random.key(self.config.seed)
 
     def init(self) -> State:
-        with _blaming(self.config, "model"):
+        with blaming(self.config, "model"):
             state = self.algorithm.init(self.key, self.data)
         # Placed as its rounds will leave it, a restored state is scored on the same devices and to the same bits.
         execution = resolve_execution(self.data, self.config.execution.devices, None, 1)
@@ -79,18 +75,13 @@ class Experiment:
 def assemble(config: Config) -> Experiment:
     """Load the data, build the method, and resolve the defaults that depend on them."""
     config = config.model_copy(deep=True)
-    source, partition = _build(config, "data"), _build(config, "partition")
-    with _blaming(config, "partition"):
+    source, partition = build(config, "data"), build(config, "partition")
+    with blaming(config, "partition"):
         data = datasets.federate(source, partition, seed=config.seed, validation=config.partition.validation)
-    task, extras = _task(config, source), {}
-    if (aggregator := _build(config, "aggregator")) is not None:
-        if "aggregator" not in arguments_of(catalogue.find("algorithm", config.algorithm.name)):
-            raise UsageError(f"{config.algorithm.name} averages no replies, so aggregator.name must be 'mean'.")
-        extras["aggregator"] = aggregator
-    algorithm = _build(config, "algorithm", task, **extras)
+    algorithm = build_algorithm(config, source, data)
 
     fingerprint, data = sha256(data.splits()), _stored(config, data)
-    cohort = with_width(_resolve_cohort(config, algorithm, data), task)
+    cohort = with_width(_resolve_cohort(config, algorithm, data), algorithm.task)
     config.execution.devices = cohort.execution.num_devices
     config.execution.chunk_width = min(
         cohort.execution.chunk_width or 1, -(-cohort.size // cohort.execution.num_devices)
@@ -104,23 +95,6 @@ def sha256(tree: PyTree) -> str:
     for leaf in jax.tree.leaves(tree):
         digest.update(np.ascontiguousarray(team.whole(leaf)).reshape(-1).view(np.uint8).data)
     return digest.hexdigest()
-
-
-def _task(config: Config, source: datasets.Source) -> Task:
-    keys = config.augment
-    augments = [
-        *([augment.crop(keys.crop)] if keys.crop else []),
-        *([augment.flip()] if keys.flip else []),
-        *([augment.cutout(keys.cutout)] if keys.cutout else []),
-    ]
-    module = _build(config, "model", source.classes or source.train["y"][0].size)
-    kind, dtype = classification if source.classes else regression, config.execution.compute_dtype
-    return kind(
-        module,
-        augment=augment.chain(*augments) if augments else None,
-        convolution=config.execution.convolution,
-        compute_dtype=None if dtype == "float32" else dtype,
-    )
 
 
 def _stored(config: Config, data: FederatedData) -> FederatedData:
@@ -145,7 +119,7 @@ def _resolve_cohort(config: Config, algorithm: Algorithm, data: FederatedData) -
     except UsageError as error:
         raise UsageError(f"cohort.size is {keys.size}. {error}") from None
     keys.size = size
-    with _blaming(config, "cohort", "execution"):
+    with blaming(config, "cohort", "execution"):
         return make_cohort(data, np.arange(size) % data.num_clients, key=jax.random.key(0), **_cohort_options(config))
 
 
@@ -172,25 +146,3 @@ def _cohort_options(config: Config) -> dict[str, Any]:
         "devices": config.execution.devices,
         "chunk_width": config.execution.chunk_width,
     }
-
-
-def _build(config: Config, section: str, *arguments: Any, **extras: Any) -> Any:
-    keys = getattr(config, section)
-    with _blaming(config, section):
-        return catalogue.find(section, keys.name)(*arguments, **keys.arguments(), **extras)
-
-
-@contextlib.contextmanager
-def _blaming(config: Config, *sections: str) -> Iterator[None]:
-    """Turn the argument names in an error into the config keys that the user wrote."""
-    try:
-        yield
-    except UsageError as error:
-        message = str(error)
-        for section in sections:
-            keys = "|".join(type(getattr(config, section)).model_fields)
-            message = re.sub(rf"^(?:{keys})\b|(?<![\w.])(?:{keys})(?==)", rf"{section}.\g<0>", message)
-        if message == str(error):
-            name = getattr(getattr(config, sections[0]), "name", None)
-            message = f"{sections[0]}.name={name}: {message}" if name else f"{sections[0]}: {message}"
-        raise UsageError(message) from None

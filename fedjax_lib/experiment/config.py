@@ -37,7 +37,10 @@ def validate(request: Request) -> Config:
     models = {section: section_model(section, table.get("name")) for section, table in tables.items()}
     _refuse_unknown_keys(top, tables, models)
     sections: Tables = {section: _validate(f"{section}.", models[section], tables[section]) for section in SECTIONS}
-    return Config(**_validate("", TopKeys, top).model_dump(), **sections)
+    config = Config(**_validate("", TopKeys, top).model_dump(), **sections)
+    if getattr(config.algorithm, "horizon", 0) is None:  # Saved with the run, so a longer resume keeps its schedule.
+        config.algorithm = config.algorithm.model_copy(update={"horizon": config.rounds})
+    return config
 
 
 def to_toml(config: Config) -> str:

@@ -8,7 +8,7 @@ import jax
 from flax import linen as nn
 
 from fedjax_lib.core.task import Layout
-from fedjax_lib.core.tasks.network import Network, batch_norm_mask, mode_flags
+from fedjax_lib.core.tasks.network import Network, Visit, Watch, batch_norm_mask, mode_flags
 from fedjax_lib.core.types import Key, PyTree
 
 _PER_CALL_COLLECTIONS = ("intermediates", "perturbations")
@@ -26,12 +26,12 @@ def linen_network(module: nn.Module) -> Network:
             variables = variant.init(key, x, **flags)
         return {name: tree for name, tree in variables.items() if name not in _PER_CALL_COLLECTIONS}
 
-    def apply(model: PyTree, x: PyTree, mask: jax.Array | None, key: Key | None) -> tuple[Any, PyTree]:
+    def apply(model: PyTree, x: PyTree, mask: jax.Array | None, key: Key | None, watch: Watch) -> tuple[Any, PyTree]:
         training = key is not None
         variant, flags = in_mode(training)
         # Flax derives every stream that it is not given, such as "dropout", from "params".
         rngs = {"params": jax.random.key(0) if key is None else key}
-        with nn.intercept_methods(partial(_intercept, mask, training)):
+        with nn.intercept_methods(partial(_intercept, mask, training)), nn.intercept_methods(partial(_show, watch)):
             outputs, state = variant.apply(model, x, rngs=rngs, mutable=list(_split(model)[1] or ()), **flags)
         return outputs, state or None
 
@@ -44,6 +44,13 @@ def _split(variables: PyTree) -> tuple[PyTree, PyTree]:
 
 def _join(params: PyTree, model_state: PyTree) -> PyTree:
     return {"params": params, **(model_state or {})}
+
+
+def _show(watch: Watch, call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+    layer = context.module
+    if context.method_name == "__call__" and args and layer.scope is not None and layer.path:
+        args = (watch(Visit("/".join(layer.path), isinstance(layer, nn.Dense | nn.DenseGeneral), args[0])), *args[1:])
+    return call(*args, **kwargs)
 
 
 def _intercept(

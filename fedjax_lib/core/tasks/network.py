@@ -21,14 +21,26 @@ _MODE_FLAGS = {
 }
 
 
+class Visit(NamedTuple):
+    """A layer about to be called: its path, such as "block/Dense_0", and its first argument."""
+
+    layer: str
+    is_dense: bool
+    inputs: Any
+
+
+Watch = Callable[[Visit], Any]
+"""Sees each layer's inputs, and returns those that the layer is to get."""
+
+
 class Network(NamedTuple):
-    """`init(key, x) -> model`, and `apply(model, x, mask, key) -> (outputs, model_state)`.
+    """`init(key, x) -> model`, and `apply(model, x, mask, key, watch) -> (outputs, model_state)`.
 
     `apply` trains when it has a key, and infers when the key is None.
     """
 
     init: Callable[[Key, PyTree], PyTree]
-    apply: Callable[[PyTree, PyTree, jax.Array | None, Key | None], tuple[Any, PyTree]]
+    apply: Callable[[PyTree, PyTree, jax.Array | None, Key | None, Watch], tuple[Any, PyTree]]
     layout: Layout
 
 

@@ -10,25 +10,28 @@ import jax.numpy as jnp
 from flax import nnx
 
 from fedjax_lib.core.task import Layout
-from fedjax_lib.core.tasks.network import Network, batch_norm_mask, mode_flags
+from fedjax_lib.core.tasks.network import Network, Visit, Watch, batch_norm_mask, mode_flags
 from fedjax_lib.core.types import Key, PyTree
 
-_batch_mask: contextvars.ContextVar[jax.Array | None] = contextvars.ContextVar("batch_mask", default=None)
+# The mask and the watcher of the call that is running.
+_running: contextvars.ContextVar[tuple[jax.Array | None, Watch]] = contextvars.ContextVar("running")
+_DENSE = (nnx.Linear, nnx.LinearGeneral)
 
 
-def nnx_network(module: nnx.Module) -> Network:
+def nnx_network(module: nnx.Module, head: str | None) -> Network:
     """An nnx module already has weights, so they are the initial model whatever the key."""
     module = nnx.clone(module)
-    for _, layer in nnx.iter_graph(module):
-        if isinstance(layer, nnx.BatchNorm):
-            layer.__class__ = _masked(type(layer))
+    for path, layer in list(nnx.iter_graph(module)):
+        name = "/".join(map(str, path))
+        if isinstance(layer, (nnx.BatchNorm, *_DENSE)) or (isinstance(layer, nnx.Module) and name == (head or "head")):
+            layer.__class__ = _intercepted(type(layer), name)
     graph, streams, initial = nnx.split(module, nnx.RngState, ...)  # type: ignore[misc]
     state_paths = {path for path, _ in nnx.to_flat_state(_split(initial)[1] or nnx.State({}))}
 
     def init(key: Key, x: PyTree) -> PyTree:
         return jax.tree.map(jnp.asarray, initial)
 
-    def apply(model: PyTree, x: PyTree, mask: jax.Array | None, key: Key | None) -> tuple[Any, PyTree]:
+    def apply(model: PyTree, x: PyTree, mask: jax.Array | None, key: Key | None, watch: Watch) -> tuple[Any, PyTree]:
         training = key is not None
         # Without new keys, every client would draw the same dropout masks.
         copy = nnx.merge(graph, model, streams if key is None else _reseeded(streams, key), copy=True)
@@ -36,11 +39,11 @@ def nnx_network(module: nnx.Module) -> Network:
         arguments = mode_flags(copy.__call__, training)
         if "rngs" in inspect.signature(copy.__call__).parameters:
             arguments["rngs"] = nnx.Rngs(0 if key is None else key)
-        token = _batch_mask.set(mask)
+        token = _running.set((mask, watch))
         try:
             outputs = copy(x, **arguments)
         finally:
-            _batch_mask.reset(token)
+            _running.reset(token)
         return outputs, nnx.state(copy, lambda path, _: path in state_paths) if state_paths else None
 
     return Network(init, apply, Layout(_split, _join))
@@ -64,12 +67,15 @@ def _reseeded(streams: PyTree, key: Key) -> PyTree:
 
 
 @cache
-def _masked(layer_type: Any) -> Any:
-    """nnx has no interceptors, so our copy of each BatchNorm layer gets a subclass that knows the mask."""
+def _intercepted(layer_type: Any, name: str) -> Any:
+    """nnx has no interceptors, so our copy of a layer gets a subclass that shows its inputs and knows the mask."""
 
-    def call(self: Any, x: jax.Array, *args: Any, mask: jax.Array | None = None, **kwargs: Any) -> jax.Array:
-        if (rows := _batch_mask.get()) is not None:
-            mask = batch_norm_mask(rows, x, mask)
-        return layer_type.__call__(self, x, *args, mask=mask, **kwargs)
+    def call(self: Any, *args: Any, **kwargs: Any) -> jax.Array:
+        rows, watch = _running.get()
+        if args:
+            args = (watch(Visit(name, isinstance(self, _DENSE), args[0])), *args[1:])
+        if rows is not None and isinstance(self, nnx.BatchNorm):
+            kwargs["mask"] = batch_norm_mask(rows, args[0] if args else kwargs["x"], kwargs.get("mask"))
+        return layer_type.__call__(self, *args, **kwargs)
 
     return type(layer_type)(layer_type.__name__, (layer_type,), {"__call__": call})

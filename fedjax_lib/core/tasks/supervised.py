@@ -3,6 +3,9 @@
 The module is called on `batch["x"]`, and `batch["y"]` is the target. It learns its mode from an argument
 or a field named `train`, `training`, `is_training`, `deterministic` or `use_running_average`. Its Dropout
 layers get fresh keys, and its BatchNorm layers never see padding.
+
+`head` names the first layer of its head, by its path such as "classifier" or "block/Dense_0". That layer's input
+is the features. By default it is the layer called "head", or else the last dense layer.
 """
 
 from collections.abc import Callable
@@ -17,6 +20,7 @@ from flax import linen as nn
 from fedjax_lib.core import checks, kernels, trees
 from fedjax_lib.core.data import FederatedData
 from fedjax_lib.core.task import Forward, Task, Weighted
+from fedjax_lib.core.tasks.cut import Cut
 from fedjax_lib.core.tasks.linen import linen_network
 from fedjax_lib.core.tasks.network import Network
 from fedjax_lib.core.types import Batch, Key, PyTree
@@ -34,7 +38,7 @@ class TaskOptions(TypedDict, total=False):
     compute_dtype: Any
 
 
-def classification(module: Any, **options: Unpack[TaskOptions]) -> Task:
+def classification(module: Any, *, head: str | None = None, **options: Unpack[TaskOptions]) -> Task:
     """Cross-entropy between the module's logits and integer labels. Scores: "accuracy" and "loss".
 
     A module with a single output is a binary classifier. Labels with further axes, as in segmentation,
@@ -45,10 +49,10 @@ def classification(module: Any, **options: Unpack[TaskOptions]) -> Task:
         losses, hits = _label_scores(logits, labels)
         return {"loss": _mean_per_example(losses), "accuracy": _mean_per_example(hits)}
 
-    return _task(module, scores, _labels_check(ignored=None), options)
+    return _task(module, head, scores, _labels_check(ignored=None), options)
 
 
-def regression(module: Any, **options: Unpack[TaskOptions]) -> Task:
+def regression(module: Any, *, head: str | None = None, **options: Unpack[TaskOptions]) -> Task:
     """Squared error, averaged over the outputs. Scores: "loss" and "absolute_error"."""
 
     def scores(outputs: jax.Array, targets: jax.Array) -> dict[str, Any]:
@@ -57,10 +61,12 @@ def regression(module: Any, **options: Unpack[TaskOptions]) -> Task:
         errors = outputs - targets.reshape(outputs.shape)
         return {"loss": _mean_per_example(errors**2), "absolute_error": _mean_per_example(jnp.abs(errors))}
 
-    return _task(module, scores, _check_fields, options)
+    return _task(module, head, scores, _check_fields, options)
 
 
-def next_token(module: Any, *, pad_id: int | None = None, **options: Unpack[TaskOptions]) -> Task:
+def next_token(
+    module: Any, *, pad_id: int | None = None, head: str | None = None, **options: Unpack[TaskOptions]
+) -> Task:
     """Cross-entropy of each next token, for a causal module from (batch, time) ids to logits.
 
     `batch["y"]` holds the next tokens. Without it, `batch["x"]` is shifted by one to make them. Targets equal
@@ -80,42 +86,50 @@ def next_token(module: Any, *, pad_id: int | None = None, **options: Unpack[Task
     def shifted(batch: Batch) -> tuple[PyTree, jax.Array]:
         return (batch["x"], batch["y"]) if "y" in batch else (batch["x"][:, :-1], batch["x"][:, 1:])
 
-    return _task(module, scores, _labels_check(pad_id, fallback="x"), options, shifted)
+    return _task(module, head, scores, _labels_check(pad_id, fallback="x"), options, shifted)
 
 
 def _task(
     module: Any,
+    head: str | None,
     scores: Scores,
     check: Callable[[Task, FederatedData], None],
     options: TaskOptions,
     unpack: Callable[[Batch], tuple[PyTree, jax.Array]] = lambda batch: (batch["x"], batch["y"]),
 ) -> Task:
-    network = _network(module)
+    network = _network(module, head)
+    cut = Cut(network, head)
 
     def init(key: Key, batch: Batch) -> PyTree:
         return network.init(key, unpack(batch)[0])
 
     def loss(model: PyTree, batch: Batch, key: Key) -> Forward:
         x, y = unpack(batch)
-        outputs, model_state = network.apply(model, x, batch.get("mask"), key)
+        outputs, model_state, features = cut.forward(model, x, batch.get("mask"), key)
         if not isinstance(outputs, jax.Array):
             raise UsageError(
                 f"The module must return one array; got a {type(outputs).__name__}. Wrap it, or use fj.Task."
             )
         losses = scores(trees.widen(outputs), y)["loss"]
-        return Forward(losses.values if isinstance(losses, Weighted) else losses, model_state, outputs)
+        return Forward(losses.values if isinstance(losses, Weighted) else losses, model_state, outputs, features)
 
     def predict(model: PyTree, batch: Batch) -> jax.Array:
-        return network.apply(model, batch["x"], batch.get("mask"), None)[0]
+        return cut.forward(model, batch["x"], batch.get("mask"), None)[0]
+
+    def features(model: PyTree, batch: Batch) -> jax.Array:
+        return cut.features(model, batch["x"], batch.get("mask"))
+
+    def apply_head(model: PyTree, features: jax.Array, batch: Batch) -> jax.Array:
+        return cut.head(model, features, batch["x"])
 
     def metrics(model: PyTree, batch: Batch) -> dict[str, Any]:
         x, y = unpack(batch)
         return scores(trees.widen(predict(model, {**batch, "x": x})), y)
 
-    return Task(init, loss, predict, metrics=metrics, layout=network.layout, check=check, **options)
+    return Task(init, loss, predict, features, apply_head, metrics, layout=network.layout, check=check, **options)
 
 
-def _network(module: Any) -> Network:
+def _network(module: Any, head: str | None) -> Network:
     if isinstance(module, nn.Module):
         return linen_network(module)
     from flax import nnx  # Slow to import, and most users never need it.
@@ -127,7 +141,7 @@ def _network(module: Any) -> Network:
             f"module must be an instance of a flax.linen or flax.nnx Module; got {module!r:.60}. "
             "For plain functions use fj.Task(init=..., loss=...)."
         )
-    return nnx_network(module)
+    return nnx_network(module, head)
 
 
 def _label_scores(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
