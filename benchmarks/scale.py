@@ -128,20 +128,31 @@ def long_run():
 
 
 def compile_time():
-    """Seconds to trace and compile FedAvg on a small MLP."""
-    base, results = {"clients": 100, "steps": 2, "max_rounds": 10, "cohort_size": 10}, {}
-    changes = {"warm-up": {}, "base": {}, "10,000 rounds": {"max_rounds": 10_000}, "10,000 steps": {"steps": 10_000}}
-    changes |= {
+    """Seconds to lower and compile FedAvg on a small MLP: the least of three, taken in turns."""
+    base = {"clients": 100, "steps": 2, "max_rounds": 10, "cohort_size": 10}
+    changes = {
+        "base": {},
+        "10,000 rounds": {"max_rounds": 10_000},
+        "10,000 steps": {"steps": 10_000},
         "1,000,000 clients": {"clients": 1_000_000},
         "cohort of 10,000": {"clients": 10_000, "cohort_size": 10_000},
     }
-    for name, change in changes.items():
-        options = base | change
-        results[name] = round(
-            Run("fedavg", models.MLP(10), federation(options.pop("clients"), 12, 4), **options).seconds(0), 1
-        )
-    del results["warm-up"]
-    return results
+
+    def seconds(clients, **options):
+        durations = []
+
+        def listen(event, duration, **_):
+            if event.endswith(("jaxpr_to_mlir_module_duration", "backend_compile_duration")):
+                durations.append(duration)
+
+        run = Run("fedavg", models.MLP(10), federation(clients, 12, 4), **options)
+        jax.monitoring.register_event_duration_secs_listener(listen)
+        run.seconds(0)
+        jax.monitoring.unregister_event_duration_listener(listen)
+        return round(sum(durations), 1)
+
+    turns = [{name: seconds(**base | change) for name, change in changes.items()} for _ in range(3)]
+    return {name: min(turn[name] for turn in turns) for name in changes}
 
 
 def start_up():

@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 
 from fedjax_lib.core import checks, kernels, trees
 from fedjax_lib.core.data import FederatedData
+from fedjax_lib.core.kernels.rewrite import needed
 from fedjax_lib.core.types import Batch, Key, PyTree, Record
 from fedjax_lib.errors import UsageError
 
@@ -127,10 +128,7 @@ class Task:
             return self.head(self.layout.join(params, model_state), features, batch)  # type: ignore[misc]
 
         jaxpr = jax.make_jaxpr(head)(params, jax.eval_shape(self.features, model, batch)).jaxpr  # type: ignore[arg-type]
-        read = set(map(id, jaxpr.outvars))
-        for equation in reversed(jaxpr.eqns):
-            if not read.isdisjoint(map(id, equation.outvars)):
-                read.update(map(id, equation.invars))
+        read = {id(atom) for equation in needed(jaxpr.eqns, jaxpr.outvars) for atom in equation.invars}
         structure = jax.tree.structure(params)
         return structure.unflatten([id(leaf) in read for leaf in jaxpr.invars[: structure.num_leaves]])
 

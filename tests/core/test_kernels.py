@@ -102,3 +102,28 @@ def test_dense_and_recurrent_gradients_and_their_own_derivatives(layer, batch):
         return result, pull_back((params, x))
 
     assert_close(jax.jit(lambda: with_second_order(fast))(), jax.jit(lambda: with_second_order(gradient))(), 1e-4)
+
+
+@pytest.mark.parametrize("cell", [nn.OptimizedLSTMCell, nn.GRUCell])
+def test_no_weight_gradient_is_formed_inside_a_recurrence(cell):
+    layer, x = nn.Bidirectional(nn.RNN(cell(16)), nn.RNN(cell(16))), normal(2, 5, 12)
+    params = jax.tree.map(lambda leaf: normal(*leaf.shape) / 4, jax.eval_shape(layer.init, KEY, x))
+    gradient = jax.grad(lambda params: jnp.sin(layer.apply(params, x)).sum())
+
+    def rows_of_products_in_loops(function):
+        loops = [eqn.params["jaxpr"] for eqn in jax.make_jaxpr(function)(params).eqns if eqn.primitive.name == "scan"]
+        products = [eqn for loop in loops for eqn in loop.eqns if eqn.primitive.name == "dot_general"]
+        return {product.outvars[0].aval.shape[0] for product in products}
+
+    assert rows_of_products_in_loops(gradient) != {len(x)}
+    assert rows_of_products_in_loops(accelerate_backward(gradient)) == {len(x)}
+    assert_close(jax.jit(accelerate_backward(gradient))(params), jax.jit(gradient)(params), 1e-4)
+
+
+def test_the_gradients_of_many_small_products():
+    def loss(x, w):
+        return jnp.sin(accelerate(lambda x, w: lax.conv(x, w, (1, 1), "SAME"), "fourier")(x, w)).sum()
+
+    gradient, arguments = jax.grad(loss, (0, 1)), (normal(2, 8, 6, 6), normal(7, 8, 3, 3) / 8)
+    assert "optimization_barrier" in str(jax.make_jaxpr(accelerate_backward(gradient))(*arguments))
+    assert_close(jax.jit(accelerate_backward(gradient))(*arguments), jax.jit(gradient)(*arguments), 1e-4)

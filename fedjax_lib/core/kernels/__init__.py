@@ -16,7 +16,7 @@ from typing import Any, Literal, get_args
 
 import jax
 
-from fedjax_lib.core.kernels import convolution, dense, pooling
+from fedjax_lib.core.kernels import convolution, dense, pooling, recurrent
 from fedjax_lib.core.kernels.rewrite import Rule, rewrite
 
 Strategy = Literal["auto", "native", "patches", "fourier"]
@@ -36,7 +36,7 @@ def accelerate(function: Callable[..., Any], strategy: Strategy = "auto") -> Cal
 def accelerate_backward(gradient: Callable[..., Any], strategy: Strategy = "auto") -> Callable[..., Any]:
     """Like `accelerate`, for the operations that appear only once a function is differentiated."""
     on_cpu = _rewrites(strategy) and jax.default_backend() == "cpu"
-    return rewrite(gradient, {"dot_general": dense.rule}) if on_cpu else gradient
+    return rewrite(gradient, {"dot_general": dense.rule, "scan": recurrent.rule}) if on_cpu else gradient
 
 
 def _rewrites(strategy: Strategy) -> bool:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -51,9 +51,17 @@ def _use_fourier(strategy: str, inputs: Any, kernel: Any, geometry: Geometry, le
     plain = {*geometry.strides, *geometry.input_dilation, *geometry.kernel_dilation, geometry.groups} == {1}
     if strategy == "patches" or not plain or np.min(geometry.padding) < 0 or inputs.dtype.itemsize < 4:
         return False
-    patch_elements = len(inputs) * math.prod(lengths) * math.prod(kernel.shape[:-1])
-    patches_cost = patch_elements * (kernel.shape[-1] + _PATCH_ELEMENT_COST)
+    copied = math.prod(kernel.shape[:-1])
+    if _shifts_outputs(kernel.shape, geometry):
+        copied = copied // len(kernel) + len(kernel) * kernel.shape[-1]
+    patches_cost = len(inputs) * math.prod(lengths) * (kernel.size + copied * _PATCH_ELEMENT_COST)
     return strategy == "fourier" or fourier.cost(inputs.shape, kernel.shape, geometry.padding) < patches_cost
+
+
+def _shifts_outputs(kernel: tuple[int, ...], geometry: Geometry) -> bool:
+    """Whether the first axis is cheaper to shift after the product than before it: where patches are the wider."""
+    dense = geometry.groups == geometry.strides[0] == geometry.input_dilation[0] == 1
+    return dense and math.prod(kernel[1:-1]) > kernel[-1]
 
 
 def _output_lengths(inputs: tuple[int, ...], kernel: tuple[int, ...], geometry: Geometry) -> list[int]:
@@ -86,8 +94,14 @@ def _by_patches(inputs: jax.Array, kernel: jax.Array, geometry: Geometry, precis
         return total
 
     # One axis at a time: fewer and longer copies than a slice for every place in the window.
-    for axis in reversed(range(len(window))):
+    shift_outputs = _shifts_outputs(kernel.shape, geometry)
+    for axis in reversed(range(shift_outputs, len(window))):
         inputs = jnp.concatenate([shifted(inputs, axis, offset) for offset in range(window[axis])], axis=-1)
+    if shift_outputs:
+        weights = jnp.moveaxis(kernel, 0, -2).reshape(inputs.shape[-1], -1)
+        products = jnp.dot(inputs.reshape(-1, len(weights)), weights, precision=precision)
+        parts = jnp.split(products.reshape(*inputs.shape[:-1], -1), window[0], axis=-1)
+        return reduce(jnp.add, (shifted(part, 0, offset) for offset, part in enumerate(parts)))
     if geometry.groups == 1:
         result = jnp.dot(inputs.reshape(-1, inputs.shape[-1]), kernel.reshape(-1, features), precision=precision)
     else:

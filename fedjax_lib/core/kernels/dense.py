@@ -1,6 +1,7 @@
 """The backward products of a dense layer on a small batch, which XLA's CPU kernels are not made for."""
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -14,23 +15,28 @@ _LARGE_LAYER = 4096
 
 
 def rule(left: jax.Array, right: jax.Array, *, then_transposed: bool, **params: Any) -> jax.Array | None:
-    """Stand in for `lax.dot_general` of two matrices."""
-    contracted, (batched, _) = params["dimension_numbers"]
-    if batched or (left.ndim, right.ndim) != (2, 2) or not left.dtype == right.dtype == jnp.float32:
+    """Stand in for `lax.dot_general` of two matrices, or of two stacks of them."""
+    axes, batched = (tuple(map(tuple, pair)) for pair in params["dimension_numbers"])
+    stack = tuple(range(left.ndim - 2))
+    if batched != (stack, stack) or not 2 <= left.ndim == right.ndim or not left.dtype == right.dtype == jnp.float32:
         return None
-    axes = tuple(map(tuple, contracted))
-    narrow, wide = sorted((left.shape[1], right.shape[1]))
-    if axes == ((0,), (0,)) and 0 < len(left) <= _FUSED_BATCH and narrow <= _NARROW and narrow * wide >= _LARGE_LAYER:
-        # The gradient of a narrow layer's weights. As a sum of outer products it fuses into the update.
-        # It is built the way round that it will be used, because a fused transpose is several times slower.
-        return _outer_products(right, left).T if then_transposed else _outer_products(left, right)
-    if axes == ((1,), (1,)) and len(left) <= _SMALL_BATCH and right.size >= _LARGE_LAYER:
+    gradient_size = math.prod(params["results"][0].shape)
+    if axes == ((len(stack),),) * 2 and 0 < left.shape[-2] <= _SMALL_BATCH and gradient_size >= _LARGE_LAYER:
+        # The weights' gradient. It is built the way round that it will be used: a fused transpose is slow.
+        product = functools.partial(_transposed_product, precision=params["precision"])
+        return product(right, left).mT if then_transposed else product(left, right)
+    if not stack and axes == ((1,), (1,)) and len(left) <= _SMALL_BATCH and right.size >= _LARGE_LAYER:
         # The inputs' gradient. Transposing the batch is cheaper than transposing the weights.
         product = jnp.dot(right, lax.optimization_barrier(left.T), precision=params["precision"])
         return lax.optimization_barrier(product).T
     return None
 
 
-def _outer_products(left: jax.Array, right: jax.Array) -> jax.Array:
-    left, right = lax.optimization_barrier((left, right))
-    return functools.reduce(jnp.add, (left[row, :, None] * right[row] for row in range(len(left))))
+def _transposed_product(left: jax.Array, right: jax.Array, precision: Any) -> jax.Array:
+    """`left.mT @ right`."""
+    if left.ndim == 2 and len(left) <= _FUSED_BATCH and min(left.shape[1], right.shape[1]) <= _NARROW:
+        # As a sum of outer products, a narrow layer's gradient fuses into the update.
+        left, right = lax.optimization_barrier((left, right))
+        return functools.reduce(jnp.add, (left[row, :, None] * right[row] for row in range(len(left))))
+    # XLA's fast kernel takes a product only once the transpose is made.
+    return jnp.matmul(lax.optimization_barrier(left.mT), right, precision=precision)

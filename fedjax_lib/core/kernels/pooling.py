@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
+Shape = tuple[int, ...]
 _LARGEST_WINDOW = 27
 
 
@@ -31,11 +33,36 @@ def rule(reduction: Reduction, operand: jax.Array, **params: Any) -> jax.Array |
         return None
     edges = [(before, after, 0) for before, after in params["padding"]]
     padded = lax.pad(operand, jnp.full((), reduction.identity, operand.dtype), edges)
-    spans = [length - size + 1 for length, size in zip(padded.shape, window, strict=True)]
-    if min(spans) < 1:
+    if any(length < size for length, size in zip(padded.shape, window, strict=True)):
         return None
-    views = [
-        lax.slice(padded, starts, [start + span for start, span in zip(starts, spans, strict=True)], strides)
+    if reduction is MAXIMUM and window == strides:
+        whole_tiles = [length // size * size for length, size in zip(padded.shape, window, strict=True)]
+        return _tile_maximum(window, lax.slice(padded, [0] * padded.ndim, whole_tiles))
+    return functools.reduce(reduction.combine, _views(padded, window, strides))
+
+
+def _views(array: jax.Array, window: Shape, strides: Shape) -> list[jax.Array]:
+    """For each place in the window, the entries at that place."""
+    spans = [length - size + 1 for length, size in zip(array.shape, window, strict=True)]
+    return [
+        lax.slice(array, starts, [start + span for start, span in zip(starts, spans, strict=True)], strides)
         for starts in itertools.product(*map(range, window))
     ]
-    return functools.reduce(reduction.combine, views)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _tile_maximum(window: Shape, array: jax.Array) -> jax.Array:
+    return functools.reduce(MAXIMUM.combine, _views(array, window, window))
+
+
+@_tile_maximum.defjvp
+def _tile_maximum_jvp(window: Shape, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """Transposed, this is one broadcast and one select, where strided slices would each pad with zeros."""
+    maximum, views = _tile_maximum(window, *primals), _views(primals[0], window, window)
+    winner = jnp.zeros(maximum.shape, jnp.int8)
+    for place, view in reversed(list(enumerate(views))):
+        winner = jnp.where(view == maximum, place, winner)
+    within, across = range(1, 2 * len(window), 2), range(0, 2 * len(window), 2)
+    places = np.expand_dims(np.arange(len(views), dtype=np.int8).reshape(window), tuple(across))
+    tiles = tangents[0].reshape([n for pair in zip(maximum.shape, window, strict=True) for n in pair])
+    return maximum, jnp.where(jnp.expand_dims(winner, within) == places, tiles, 0).sum(tuple(within))

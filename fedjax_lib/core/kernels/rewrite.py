@@ -8,8 +8,8 @@ import jax
 from jax.extend import core
 
 Rule = Callable[..., Any]
-"""Takes an operation's operands, its parameters, and `then_transposed`: whether a transpose reads its result.
-Returns that result, or None to leave the operation as it is."""
+"""Takes an operation's operands, its parameters, the types of its `results`, and `then_transposed`: whether a
+transpose reads them. Returns what the operation would, or None to leave the operation as it is."""
 
 # A custom derivative is left alone: its rule would bring the original operations back anyway.
 _CONTROL_FLOW = frozenset({"jit", "scan", "while", "cond"})
@@ -26,29 +26,47 @@ def rewrite(function: Callable[..., Any], rules: Mapping[str, Rule]) -> Callable
     return rewritten
 
 
+class Values(dict[Any, Any]):
+    """The values of a traced program's variables."""
+
+    def read(self, atom: Any) -> Any:
+        return atom.val if isinstance(atom, core.Literal) else self[atom]
+
+    def run(self, equations: Sequence[Any], rules: Mapping[str, Rule] | None = None) -> None:
+        """Add the results of `equations`."""
+        transposed = {id(equation.invars[0]) for equation in equations if equation.primitive.name == "transpose"}
+        for equation in equations:
+            then_transposed = any(id(result) in transposed for result in equation.outvars)
+            with equation.ctx.manager:
+                results = _apply(rules or {}, equation, [self.read(atom) for atom in equation.invars], then_transposed)
+            self.update(zip(equation.outvars, results, strict=True))
+
+
+def needed(equations: Sequence[Any], results: Sequence[Any]) -> list[Any]:
+    """The equations that `results` depend on, in order."""
+    read, found = set(map(id, results)), []
+    for equation in reversed(equations):
+        if not read.isdisjoint(map(id, equation.outvars)):
+            read.update(map(id, equation.invars))
+            found.append(equation)
+    return found[::-1]
+
+
 def _evaluate(rules: Mapping[str, Rule], jaxpr: Any, constants: Sequence[Any], *arguments: Any) -> list[Any]:
     if not _mentions(jaxpr, rules):
         return jax.core.eval_jaxpr(jaxpr, constants, *arguments)
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
-
-    def read(atom: Any) -> Any:
-        return atom.val if isinstance(atom, core.Literal) else values[atom]
-
-    transposed = {id(equation.invars[0]) for equation in jaxpr.eqns if equation.primitive.name == "transpose"}
-    for equation in jaxpr.eqns:
-        then_transposed = any(id(result) in transposed for result in equation.outvars)
-        with equation.ctx.manager:
-            results = _apply(rules, equation, [read(atom) for atom in equation.invars], then_transposed)
-        values.update(zip(equation.outvars, results, strict=True))
-    return [read(atom) for atom in jaxpr.outvars]
+    values = Values(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
+    values.run(jaxpr.eqns, rules)
+    return [values.read(atom) for atom in jaxpr.outvars]
 
 
 def _apply(rules: Mapping[str, Rule], equation: Any, operands: list[Any], then_transposed: bool) -> Sequence[Any]:
     primitive, params = equation.primitive, equation.params
     if primitive.name in rules:
-        result = rules[primitive.name](*operands, **params, then_transposed=then_transposed)
+        types = [result.aval for result in equation.outvars]
+        result = rules[primitive.name](*operands, **params, results=types, then_transposed=then_transposed)
         if result is not None:
-            return [result.astype(equation.outvars[0].aval.dtype)]
+            return result if primitive.multiple_results else [result.astype(types[0].dtype)]
     if primitive.name == "remat2" and _mentions(params["jaxpr"], rules):
         body = partial(_evaluate, rules, params["jaxpr"], ())
         return jax.checkpoint(body, prevent_cse=params["prevent_cse"], policy=params["policy"])(*operands)
