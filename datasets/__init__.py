@@ -1,27 +1,85 @@
-"""Federated data: from your own arrays, or from a named set and a partition."""
+"""Federated data: a named set or your own, a partition, and shifts and drift on top."""
 
 from fedjax_lib.datasets.arrays import from_clients, from_flat
+from fedjax_lib.datasets.description import Description, describe
+from fedjax_lib.datasets.drift import arriving_classes, gradual_drift, sudden_drift
+from fedjax_lib.datasets.encoding import Encoding
 from fedjax_lib.datasets.federate import federate
-from fedjax_lib.datasets.partitions import PARTITIONS, Partition, dirichlet, iid, natural, shards
-from fedjax_lib.datasets.source import Source
-from fedjax_lib.datasets.sources import SOURCES, digits, fashion_mnist, load, mnist
-from fedjax_lib.datasets.synthetic import synthetic
+from fedjax_lib.datasets.named.images import cifar10, cifar100, digits, fashion_mnist, medmnist, mnist, mnist_writers
+from fedjax_lib.datasets.named.sequences import har, sentiment, shakespeare
+from fedjax_lib.datasets.named.synthetic import synthetic
+from fedjax_lib.datasets.named.tables import adult, bike_sharing, nsl_kdd
+from fedjax_lib.datasets.own import from_arrays, from_frame, from_huggingface, from_path
+from fedjax_lib.datasets.partitions import (
+    PARTITIONS,
+    Assignment,
+    Partition,
+    classes,
+    dirichlet,
+    dirichlet_by_client,
+    domains,
+    given_sizes,
+    iid,
+    lognormal,
+    natural,
+    power_law,
+    shards,
+)
+from fedjax_lib.datasets.shifts import add_noise, flip_labels, label_noise, permute_labels, rotate, transform
+from fedjax_lib.datasets.source import Source, join_domains
+from fedjax_lib.datasets.sources import SOURCES, load
+from fedjax_lib.datasets.vertical import by_columns
 
 __all__ = [
     "PARTITIONS",
     "SOURCES",
+    "Assignment",
+    "Description",
+    "Encoding",
     "Partition",
     "Source",
+    "add_noise",
+    "adult",
+    "arriving_classes",
+    "bike_sharing",
+    "by_columns",
+    "cifar10",
+    "cifar100",
+    "classes",
+    "describe",
     "digits",
     "dirichlet",
+    "dirichlet_by_client",
+    "domains",
     "fashion_mnist",
     "federate",
+    "flip_labels",
+    "from_arrays",
     "from_clients",
     "from_flat",
+    "from_frame",
+    "from_huggingface",
+    "from_path",
+    "given_sizes",
+    "gradual_drift",
+    "har",
     "iid",
+    "join_domains",
+    "label_noise",
     "load",
+    "lognormal",
+    "medmnist",
     "mnist",
+    "mnist_writers",
     "natural",
+    "nsl_kdd",
+    "permute_labels",
+    "power_law",
+    "rotate",
+    "sentiment",
+    "shakespeare",
     "shards",
+    "sudden_drift",
     "synthetic",
+    "transform",
 ]

@@ -3,59 +3,107 @@
 import numpy as np
 
 from fedjax_lib.core import checks
-from fedjax_lib.core.data import FederatedData, Split, count_rows
-from fedjax_lib.datasets.partitions import Partition, ranks_within, rows_by_group
-from fedjax_lib.datasets.source import Source
+from fedjax_lib.core.data import About, FederatedData, Split
+from fedjax_lib.datasets.dealing import ranks_within, rows_by_group
+from fedjax_lib.datasets.partitions import Assignment, Partition
+from fedjax_lib.datasets.source import Examples, Source
+from fedjax_lib.errors import UsageError
 
 
-def federate(source: Source, partition: Partition, *, seed: int = 0, validation: float = 0.0) -> FederatedData:
+def federate(
+    source: Source,
+    partition: Partition,
+    *,
+    seed: int = 0,
+    validation: float = 0.0,
+    test: float = 0.0,
+    held_out: int | float = 0,
+) -> FederatedData:
     """Divide a data set among clients. No example is lost or repeated.
 
-    Each client's test examples have the label mix of its training examples, so that a personal model is
-    scored on its own distribution. Together they are the source's whole test set.
+    The source's test examples are dealt so that each client's have the label mix of its training examples, and a
+    personal model is scored on its own distribution. Any encoding is fitted on the rows that are trained on.
 
     Args:
         source: The data set.
         partition: The rule for the training examples.
         seed: Decides everything that is drawn.
-        validation: The share of each client's training examples that is held out for validation.
+        validation: The share of each client's training examples that is kept for validation.
+        test: The share of each client's examples that is kept for testing first, beside any that the source has.
+        held_out: How many clients, or what share of them, never train and are scored apart. They get the last ids.
     """
     checks.count("seed", seed, at_least=0)
     checks.number("validation", validation, at_least=0, below=1)
-    train_rng, test_rng, validation_rng = np.random.default_rng(seed).spawn(3)
-    clients, owners, test_owners = partition(source, train_rng)
+    checks.number("test", test, at_least=0, below=1)
+    if not isinstance(source, Source):
+        raise UsageError(f"source must be a Source, as from datasets.load or from_arrays; got {source!r:.60}.")
+    train_rng, test_rng, share_rng, client_rng = np.random.default_rng(seed).spawn(4)
+    assignment = partition(source, train_rng)
+    clients, held_out = assignment.num_clients, _count_held_out(held_out, assignment.num_clients)
+    order = np.argsort(client_rng.permutation(clients) >= clients - held_out, kind="stable")
+    new_ids = np.append(np.argsort(order), clients)  # So -1, which is nobody, sorts last.
+    owners = new_ids[assignment.train]
+    for_validation, for_test = _shares(owners, clients, validation, test, share_rng)
+    for_training = ~(for_validation | for_test)
+    if not (fitted_on := for_training & (owners < clients - held_out)).any():
+        raise UsageError("No client that takes part has a training example.")
+    if source.refit is not None and not fitted_on.all():
+        source = source.refit(np.flatnonzero(fitted_on))
 
-    def split(examples: dict[str, np.ndarray], owners: np.ndarray, keep: np.ndarray | bool = True) -> Split:
+    def split(examples: Examples, owners: np.ndarray, keep: np.ndarray | bool = True) -> Split:
         rows = np.flatnonzero(np.broadcast_to(keep, owners.shape))
         rows = rows[np.argsort(owners[rows], kind="stable")]
         sizes = np.bincount(owners[rows], minlength=clients + 1)[:clients]
-        return Split.of({field: column[rows] for field, column in examples.items()}, sizes)
+        return Split.of({field: np.asarray(column)[rows] for field, column in examples.items()}, sizes)
 
-    test = None
+    tests = [({field: np.asarray(x)[for_test] for field, x in source.train.items()}, owners[for_test])] if test else []
     if source.test is not None:
-        test = split(
-            source.test, _matching_owners(source, owners, clients, test_rng) if test_owners is None else test_owners
-        )
-    if validation == 0:
-        return FederatedData.of(split(source.train, owners), None, test, source.preprocess)
-    sizes = np.bincount(owners, minlength=clients)
-    held_out = ranks_within(owners, validation_rng) < np.minimum(np.rint(validation * sizes), sizes - 1)[owners]
-    train, held = split(source.train, owners, ~held_out), split(source.train, owners, held_out)
-    return FederatedData.of(train, held, test, source.preprocess)
+        dealt = _matching_owners(source, assignment, test_rng) if assignment.test is None else assignment.test
+        tests.append((source.test, new_ids[dealt]))
+    test_split = None
+    if tests:
+        examples = {field: np.concatenate([part[field] for part, _ in tests]) for field in tests[-1][0]}
+        test_split = split(examples, np.concatenate([own for _, own in tests]))
+    validation_split = split(source.train, owners, for_validation) if validation else None
+    data = FederatedData.of(
+        split(source.train, owners, for_training), validation_split, test_split, source.preprocess, held_out
+    )
+    classes = source.class_names or (tuple(map(str, range(source.classes))) if source.classes else None)
+    names = None if assignment.names is None else tuple(assignment.names[old] for old in order)
+    groups = None if assignment.groups is None else assignment.groups[order]
+    return data.replace(about=About(classes, names, groups, source.encoding, source.notes))
 
 
-def _matching_owners(source: Source, owners: np.ndarray, nobody: int, rng: np.random.Generator) -> np.ndarray:
-    """Deal each class's test examples in proportion to the clients' training examples of that class."""
-    assert source.test is not None
-    test_size = count_rows(source.test, "The test set")
-    if source.classes is not None and source.train["y"].ndim == 1:
-        train_labels, test_labels = source.train["y"], source.test["y"]
-    else:
-        train_labels, test_labels = np.zeros(source.size, int), np.zeros(test_size, int)
-    holders = {train_labels[rows[0]]: np.sort(owners[rows]) for rows in rows_by_group(train_labels, rng)}
-    test_owners = np.full(test_size, nobody)
-    for rows in rows_by_group(test_labels, rng):
-        if len(rows) and (known := holders.get(test_labels[rows[0]])) is not None:
+def _count_held_out(held_out: int | float, clients: int) -> int:
+    checks.number("held_out", held_out, at_least=0)
+    count = max(1, round(held_out * clients)) if 0 < held_out < 1 else held_out
+    if count >= clients or count % 1:
+        raise UsageError(f"held_out must be a share below 1, or a count below the {clients} clients; got {held_out}.")
+    return int(count)
+
+
+def _shares(
+    owners: np.ndarray, clients: int, validation: float, test: float, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """Which rows are for validation and which for testing. A client keeps at least one to train on."""
+    if not validation and not test:
+        return np.zeros(len(owners), bool), np.zeros(len(owners), bool)
+    sizes, ranks = np.bincount(owners, minlength=clients), ranks_within(owners, rng)
+    others = sizes - np.minimum(np.rint(test * sizes), sizes - 1)
+    return ranks < np.minimum(np.rint(validation * others), others - 1)[owners], ranks >= others[owners]
+
+
+def _matching_owners(source: Source, assignment: Assignment, rng: np.random.Generator) -> np.ndarray:
+    """Deal each kind of test example in proportion to the clients' training examples of that kind."""
+    kinds = np.zeros(source.size + len(next(iter((source.test or {}).values()))), np.int64)
+    for name in filter(None, (assignment.by, "y" if source.has_labels else None)):
+        levels = source.levels(name)
+        kinds = kinds * (levels.max() + 1) + levels
+    train_kinds, test_kinds = np.split(kinds, [source.size])
+    holders = {train_kinds[rows[0]]: np.sort(assignment.train[rows]) for rows in rows_by_group(train_kinds, rng)}
+    test_owners = np.full(len(test_kinds), -1)
+    for rows in rows_by_group(test_kinds, rng):
+        if len(rows) and (known := holders.get(test_kinds[rows[0]])) is not None:
             evenly = (np.arange(len(rows)) * len(known) + rng.integers(len(known))) // len(rows)
             test_owners[rows] = known[evenly]
     return test_owners

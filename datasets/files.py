@@ -1,50 +1,115 @@
 """Published files: from the user's folder if they are there, else downloaded once."""
 
+import contextlib
 import dataclasses
+import gzip
 import logging
 import os
 import sys
-from collections.abc import Mapping
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-
-import platformdirs
+from typing import NamedTuple
+from urllib.parse import quote
 
 from fedjax_lib.errors import UsageError
+
+DAMAGE = (OSError, EOFError, ValueError, LookupError, zlib.error, zipfile.BadZipFile, tarfile.TarError)
+"""What reading a file raises when it is not what it should be."""
 
 
 def cache_folder() -> Path:
     """Where downloads and compiled programs are kept: `FEDJAX_LIB_CACHE`, or the user's cache folder."""
+    import platformdirs
+
     return Path(os.environ.get("FEDJAX_LIB_CACHE") or platformdirs.user_cache_dir("fedjax_lib")).expanduser()
+
+
+class File(NamedTuple):
+    """A file's contents, no longer gzipped, and where it lies."""
+
+    path: Path
+    content: bytes
+
+    @classmethod
+    def of(cls, path: Path, content: bytes) -> "File":
+        with blaming_damage(path):
+            return cls(path, gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content)
+
+
+@contextlib.contextmanager
+def blaming_damage(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except UsageError:
+        raise
+    except DAMAGE as error:
+        cause = str(error).partition("\n")[0][:200]
+        raise UsageError(f"{path} is damaged, or not the published file ({cause}). Replace or delete it.") from None
 
 
 @dataclasses.dataclass(frozen=True)
 class Publication:
-    """A data set's files, with the address that they are under and their SHA-256 checksums."""
+    """A data set as its publisher offers it.
+
+    Attributes:
+        name: Its folder, under `FEDJAX_LIB_DATA` and in the cache.
+        url: The address that its downloads are under.
+        checksums: The SHA-256 of each download, or None where it is not known.
+        archive: The one download that holds all its files, if they do not come one by one.
+    """
 
     name: str
     url: str
-    checksums: Mapping[str, str]
+    checksums: Mapping[str, str | None]
+    archive: str | None = None
+
+    def read(self, *files: str) -> list[File]:
+        """The files from `FEDJAX_LIB_DATA`, gzipped or not and unpacked or not; or else from a verified download."""
+        if self.archive is not None and not all(map(self._own, files)):
+            return _members(self.fetch(self.archive), files)
+        return [File.of(path, path.read_bytes()) for path in map(self.fetch, files)]
 
     def fetch(self, file: str) -> Path:
-        """The file from `FEDJAX_LIB_DATA`, also if a browser unpacked it; or else a verified download."""
-        own = os.environ.get("FEDJAX_LIB_DATA")
-        wanted = Path(own or "$FEDJAX_LIB_DATA").expanduser() / self.name / file
-        for path in (wanted, wanted.with_name(file.removesuffix(".gz"))):
-            if own and path.is_file():
-                return path
+        return self._own(file) or self._download(file)
 
+    def _own(self, file: str) -> Path | None:
+        if not (folder := os.environ.get("FEDJAX_LIB_DATA")):
+            return None
+        forms = (Path(folder, self.name, name).expanduser() for name in (file, f"{file}.gz", file.removesuffix(".gz")))
+        return next((path for path in forms if path.is_file()), None)
+
+    def _download(self, file: str) -> Path:
         import pooch
 
         pooch.get_logger().setLevel(logging.WARNING)
-        folder = cache_folder() / "data" / self.name
+        url, checksum, own = self.url + quote(file, "+"), self.checksums[file], os.environ.get("FEDJAX_LIB_DATA")
         try:
-            found = pooch.retrieve(
-                self.url + file, f"sha256:{self.checksums[file]}", file, folder, progressbar=sys.stderr.isatty()
-            )
+            folder = cache_folder() / "data" / self.name
+            return Path(pooch.retrieve(url, checksum, file, folder, progressbar=sys.stderr.isatty()))
         except (OSError, ValueError) as error:
             cause = "its checksum was wrong" if "SHA256" in str(error) else type(error).__name__
             raise UsageError(
-                f"Could not download {self.url}{file} ({cause}).\nTry again, or get it another way and save it "
-                f"as {wanted}{'' if own else ', with FEDJAX_LIB_DATA set to a folder of your choice'}."
+                f"Could not download {url} ({cause}).\nTry again, or get it another way and save it as "
+                f"{Path(own or '$FEDJAX_LIB_DATA', self.name, file).expanduser()}"
+                f"{'' if own else ', with FEDJAX_LIB_DATA set to a folder of your choice'}."
             ) from None
-        return Path(found)
+
+
+def _members(archive: Path, files: Sequence[str]) -> list[File]:
+    """Files of an archive, under any folder of it. Nothing is extracted, so nothing can be left half-written."""
+
+    def wanted(member: str) -> str | None:
+        return next((file for file in files if f"/{member}".endswith(f"/{file}")), None)
+
+    with blaming_damage(archive):
+        if archive.suffix == ".zip":
+            with zipfile.ZipFile(archive) as zipped:
+                found = {file: zipped.read(member) for member in zipped.namelist() if (file := wanted(member))}
+        else:
+            with tarfile.open(archive) as tar:
+                members = ((file, tar.extractfile(member)) for member in tar if (file := wanted(member.name)))
+                found = {file: member.read() for file, member in members if member}
+        return [File(archive, found[file]) for file in files]

@@ -1,21 +1,37 @@
 """Rules that give every training example to exactly one client."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from fedjax_lib.core import checks
+from fedjax_lib.datasets.dealing import apportion, fill_quotas, fill_up, rows_by_group
 from fedjax_lib.datasets.source import Source
 from fedjax_lib.errors import UsageError
 
+_MOST_SHARES = 2 * 10**8
+
 
 class Assignment(NamedTuple):
-    """The client of each training example, and of each test example where the rule knows it."""
+    """What a rule decides.
+
+    Attributes:
+        num_clients: The number of clients.
+        train: The client of each training example.
+        test: The client of each test example, or -1 for none, where the rule knows it.
+        by: An attribute in which a client's test examples must resemble its training examples, besides the label.
+        names: The name of each client.
+        groups: The group of each client.
+    """
 
     num_clients: int
     train: np.ndarray
     test: np.ndarray | None = None
+    by: str | None = None
+    names: tuple[str, ...] | None = None
+    groups: np.ndarray | None = None
 
 
 Partition = Callable[[Source, np.random.Generator], Assignment]
@@ -36,7 +52,7 @@ def iid(clients: int = 20) -> Partition:
     return partition
 
 
-def dirichlet(clients: int = 20, alpha: float = 0.5, min_size: int = 1) -> Partition:
+def dirichlet(clients: int = 20, alpha: float = 0.5, min_size: int = 1, by: str | None = None) -> Partition:
     """Split each class among the clients by shares drawn from a Dirichlet distribution.
 
     Args:
@@ -44,6 +60,7 @@ def dirichlet(clients: int = 20, alpha: float = 0.5, min_size: int = 1) -> Parti
         alpha: The concentration. At 0.1 a client has few classes, and at 100 nearly the pooled mix.
         min_size: Smaller clients are filled up to this with examples of the largest. Nothing is redrawn, so
             it works for any alpha.
+        by: What is skewed in place of the label: a column or field, such as "sensitive".
     """
     checks.count("clients", clients)
     checks.number("alpha", alpha, above=0)
@@ -51,13 +68,25 @@ def dirichlet(clients: int = 20, alpha: float = 0.5, min_size: int = 1) -> Parti
 
     def partition(source: Source, rng: np.random.Generator) -> Assignment:
         _require_examples(source, clients, min_size, f"min_size={min_size} examples")
-        labels, owners = _labels(source, "dirichlet"), np.empty(source.size, np.int64)
+        labels, owners = _labels(source, "dirichlet", clients, by), np.empty(source.size, np.int64)
         for rows in rows_by_group(labels, rng):
             bounds = np.cumsum(rng.dirichlet(np.full(clients, float(alpha))))
             owners[rows] = np.searchsorted(bounds[:-1], (np.arange(len(rows)) + rng.random()) / len(rows))
-        return Assignment(clients, _fill_up(owners, labels, clients, min_size, rng))
+        return Assignment(clients, fill_up(owners, labels, clients, min_size, rng), by=by)
 
     return partition
+
+
+def dirichlet_by_client(clients: int = 20, alpha: float = 0.5, by: str | None = None) -> Partition:
+    """Equal clients, each of which draws a mix of classes from a Dirichlet distribution and fills up from what remains.
+
+    Args:
+        clients: The number of clients.
+        alpha: The concentration of each class. At 0.1 a client has few classes.
+        by: What is skewed in place of the label: a column or field, such as "sensitive".
+    """
+    checks.number("alpha", alpha, above=0)
+    return _by_size(lambda rng: np.zeros(clients), clients, 1, alpha, by)
 
 
 def shards(clients: int = 20, shards_per_client: int = 2) -> Partition:
@@ -73,9 +102,105 @@ def shards(clients: int = 20, shards_per_client: int = 2) -> Partition:
     def partition(source: Source, rng: np.random.Generator) -> Assignment:
         _require_examples(source, clients, shards_per_client, f"shards_per_client={shards_per_client} examples")
         count, owners = clients * shards_per_client, np.empty(source.size, np.int64)
-        by_label = np.concatenate(rows_by_group(_labels(source, "shards"), rng))
+        by_label = np.concatenate(rows_by_group(_labels(source, "shards", 1), rng))
         owners[by_label] = (rng.permutation(count) % clients)[np.arange(source.size) * count // source.size]
         return Assignment(clients, owners)
+
+    return partition
+
+
+def classes(clients: int = 20, classes_per_client: int = 2, sigma: float = 0.0) -> Partition:
+    """Give each client exactly so many classes, and divide each class among those that hold it.
+
+    Args:
+        clients: The number of clients.
+        classes_per_client: How many classes a client has.
+        sigma: Makes sizes unequal: a client's share of its classes is log-normal, with this deviation of its logarithm.
+    """
+    checks.count("clients", clients)
+    checks.count("classes_per_client", classes_per_client)
+    checks.number("sigma", sigma, at_least=0, at_most=20)
+
+    def partition(source: Source, rng: np.random.Generator) -> Assignment:
+        by_class, each = rows_by_group(_labels(source, "classes", clients), rng), classes_per_client
+        if not each <= (count := len(by_class)) <= clients * each:
+            raise UsageError(
+                f"classes_per_client must be from {-(-count // clients)} to {count}, for {clients} clients to hold "
+                f"all {count} classes; got {each}."
+            )
+        # Clients read on round a shuffled ring of the classes, which is shuffled anew whenever they come full circle.
+        places, circle = np.arange(clients * each), math.lcm(count, each)
+        rings = rng.permuted(np.tile(np.arange(count), (-(-len(places) // circle), 1)), axis=1)
+        held, weights = rings[places // circle, places % count], rng.lognormal(0, sigma, clients)
+        owners = np.empty(source.size, np.int64)
+        for rows, holders in zip(by_class, rows_by_group(held, rng), strict=True):
+            if len(holders) > len(rows):
+                raise UsageError(f"A class of {len(rows)} examples cannot go to {len(holders)} clients. Use fewer.")
+            owners[rows] = np.repeat(holders // each, apportion(len(rows), weights[holders // each], least=1))
+        return Assignment(clients, owners)
+
+    return partition
+
+
+def lognormal(clients: int = 20, sigma: float = 1.0, min_size: int = 1, alpha: float | None = None) -> Partition:
+    """Clients of log-normal sizes.
+
+    Args:
+        clients: The number of clients.
+        sigma: The deviation of the sizes' logarithm.
+        min_size: What every client gets before the rest is shared out.
+        alpha: Also skews the labels, as `dirichlet_by_client` does. By default each client has the pooled mix.
+    """
+    checks.number("sigma", sigma, at_least=0)
+    return _by_size(lambda rng: rng.normal(0, sigma, clients), clients, min_size, alpha)
+
+
+def power_law(clients: int = 20, exponent: float = 1.0, min_size: int = 1, alpha: float | None = None) -> Partition:
+    """Clients whose sizes fall as a power of their rank, in random order.
+
+    Args:
+        clients: The number of clients.
+        exponent: The share of the client of rank `r` is proportional to `r ** -exponent`.
+        min_size: What every client gets before the rest is shared out.
+        alpha: Also skews the labels, as `dirichlet_by_client` does. By default each client has the pooled mix.
+    """
+    checks.number("exponent", exponent, at_least=0)
+    return _by_size(lambda rng: -exponent * np.log(1 + rng.permutation(clients)), clients, min_size, alpha)
+
+
+def given_sizes(sizes: Sequence[int], alpha: float | None = None) -> Partition:
+    """Clients of the given sizes. If those do not add up to the number of examples, they are proportions.
+
+    Args:
+        sizes: The size of each client, before any validation or test share is taken from it.
+        alpha: Also skews the labels, as `dirichlet_by_client` does. By default each client has the pooled mix.
+    """
+    for size in sizes:
+        checks.count("sizes", size, at_least=0)
+    checks.count("The sum of sizes", sum(sizes))
+    with np.errstate(divide="ignore"):
+        logarithms = np.log(np.array(sizes, float))
+    return _by_size(lambda rng: logarithms, len(sizes), 0, alpha)
+
+
+def domains(clients: int = 20, by: str = "domain") -> Partition:
+    """Each client has examples of one domain alone. Domains get clients in proportion to their size.
+
+    Args:
+        clients: The number of clients.
+        by: The column or field that tells the domain.
+    """
+    checks.count("clients", clients)
+
+    def partition(source: Source, rng: np.random.Generator) -> Assignment:
+        _require_examples(source, clients, 1, "one example")
+        by_domain, owners = rows_by_group(_labels(source, "domains", 1, by), rng), np.empty(source.size, np.int64)
+        if len(by_domain) > clients:
+            raise UsageError(f"clients must be at least the {len(by_domain)} values of {by!r}; got {clients}.")
+        counts = apportion(clients, np.array([len(rows) - 1 + 1e-9 for rows in by_domain]), least=1)
+        for rows, first, count in zip(by_domain, np.cumsum(counts) - counts, counts, strict=True):
+            owners[rows] = first + np.arange(len(rows)) % count
+        return Assignment(clients, owners, by=by, groups=np.repeat(np.arange(len(counts)), counts))
 
     return partition
 
@@ -89,48 +214,63 @@ def natural(clients: int | None = None) -> Partition:
 
     def partition(source: Source, rng: np.random.Generator) -> Assignment:
         if source.train_clients is None:
-            raise UsageError("This data set has no clients of its own. Use the partition iid, dirichlet or shards.")
+            raise UsageError("This data has no clients of its own. Name its client column, or use iid or dirichlet.")
         count = 1 + max(int(ids.max()) for ids in (source.train_clients, source.test_clients) if ids is not None)
         if clients not in (None, count):
             raise UsageError(f"clients is {clients}, but the data comes with {count}. Leave it out.")
-        return Assignment(count, source.train_clients, source.test_clients)
+        return Assignment(count, source.train_clients, source.test_clients, names=source.client_names)
 
     return partition
 
 
-PARTITIONS: dict[str, Callable[..., Partition]] = {rule.__name__: rule for rule in (dirichlet, iid, natural, shards)}
+PARTITIONS: dict[str, Callable[..., Partition]] = {
+    rule.__name__: rule
+    for rule in (
+        classes,
+        dirichlet,
+        dirichlet_by_client,
+        domains,
+        given_sizes,
+        iid,
+        lognormal,
+        natural,
+        power_law,
+        shards,
+    )
+}
 
 
-def rows_by_group(groups: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]:
-    """The rows of each value that occurs, in order of value, and shuffled within each."""
-    order = np.lexsort((rng.random(len(groups)), groups))
-    return np.split(order, np.flatnonzero(np.diff(groups[order])) + 1)
+def _by_size(
+    log_weights: Callable[[np.random.Generator], np.ndarray],
+    clients: int,
+    min_size: int,
+    alpha: float | None,
+    by: str | None = None,
+) -> Partition:
+    checks.count("clients", clients)
+    checks.count("min_size", min_size, at_least=0)
+    if alpha is not None:
+        checks.number("alpha", alpha, above=0)
+
+    def partition(source: Source, rng: np.random.Generator) -> Assignment:
+        _require_examples(source, clients, min_size, f"min_size={min_size} examples" if min_size > 1 else "one example")
+        weights = log_weights(rng)
+        sizes = apportion(source.size, np.exp(weights - weights.max()), min_size)
+        if alpha is None:
+            return Assignment(clients, rng.permutation(np.repeat(np.arange(clients), sizes)))
+        return Assignment(clients, fill_quotas(_labels(source, "Dirichlet", clients, by), sizes, alpha, rng), by=by)
+
+    return partition
 
 
-def ranks_within(groups: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Each row's place in a random order of its group."""
-    order = np.lexsort((rng.random(len(groups)), groups))
-    ranks = np.empty(len(groups), np.int64)
-    ranks[order] = np.arange(len(groups)) - np.searchsorted(groups[order], groups[order])
-    return ranks
-
-
-def _fill_up(
-    owners: np.ndarray, labels: np.ndarray, clients: int, minimum: int, rng: np.random.Generator
-) -> np.ndarray:
-    missing = np.maximum(minimum - np.bincount(owners, minlength=clients), 0)
-    if missing.any():
-        # The highest ranks are the largest clients' surplus. Handed out by label, they keep the skew.
-        given = np.argsort(-ranks_within(owners, rng), kind="stable")[: missing.sum()]
-        takers = rng.permutation(clients)
-        owners[given[np.argsort(labels[given], kind="stable")]] = np.repeat(takers, missing[takers])
-    return owners
-
-
-def _labels(source: Source, rule: str) -> np.ndarray:
-    if source.classes is None or source.train["y"].ndim != 1:
+def _labels(source: Source, rule: str, clients: int, by: str | None = None) -> np.ndarray:
+    """What `rule` skews, after refusing more pairs of a client and a label than can be drawn for."""
+    if by is None and not source.has_labels:
         raise UsageError(f"The {rule} partition needs one class label an example, which this data lacks. Use iid.")
-    return source.train["y"]
+    labels = source.levels(by or "y")[: source.size]
+    if clients * (int(labels.max()) + 1) > _MOST_SHARES:
+        raise UsageError(f"clients times classes must be at most {_MOST_SHARES:,}; got {clients} x {labels.max() + 1}.")
+    return labels
 
 
 def _require_examples(source: Source, clients: int, each: int, what: str) -> None:

@@ -1,12 +1,17 @@
 """A data set before it is divided among clients."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
 from fedjax_lib.core.data import count_rows
 from fedjax_lib.core.types import Batch
+from fedjax_lib.errors import UsageError, unknown
+
+Examples = dict[str, np.ndarray]
+_MOST_LEVELS = 100
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -18,23 +23,115 @@ class Source:
         test: Likewise, if there is a test set.
         classes: The number of classes, or None if the targets are not labels.
         train_clients: For data that comes from real clients, the index of each training example's client.
-        test_clients: Likewise for the test examples.
+        test_clients: Likewise for the test examples. One with -1 belongs to no client.
         preprocess: A pure function that is applied to every batch on the device.
+        vocabulary: The number of tokens, if the inputs are token ids.
+        class_names: The name of each class.
+        client_names: The name of each client.
+        attributes: What a partition can go by besides the examples' fields: one value for each training
+            example and then each test example.
+        encoding: How the examples were made from a table or from text.
+        refit: From the rows that will be trained on to this source with its encoding fitted on those alone.
+        notes: What was left out, filled in or reinterpreted in reading.
     """
 
-    train: dict[str, np.ndarray] = dataclasses.field(repr=False)
-    test: dict[str, np.ndarray] | None = dataclasses.field(default=None, repr=False)
+    train: Examples = dataclasses.field(repr=False)
+    test: Examples | None = dataclasses.field(default=None, repr=False)
     classes: int | None = None
     train_clients: np.ndarray | None = dataclasses.field(default=None, repr=False)
     test_clients: np.ndarray | None = dataclasses.field(default=None, repr=False)
     preprocess: Callable[[Batch], Batch] | None = None
+    vocabulary: int | None = None
+    class_names: tuple[str, ...] | None = dataclasses.field(default=None, repr=False)
+    client_names: tuple[str, ...] | None = dataclasses.field(default=None, repr=False)
+    attributes: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict, repr=False)
+    encoding: Any = dataclasses.field(default=None, repr=False)
+    refit: Callable[[np.ndarray], "Source"] | None = dataclasses.field(default=None, repr=False)
+    notes: tuple[str, ...] = ()
 
     @property
     def size(self) -> int:
         """The number of training examples."""
         return count_rows(self.train, "The training set")
 
+    @property
+    def has_labels(self) -> bool:
+        """Whether each example has one class."""
+        return self.classes is not None and np.ndim(self.train.get("y")) == 1
 
-def scale_pixels(batch: Batch) -> Batch:
-    """From bytes to [0, 1]. Done on the device, it lets images be stored in a quarter of the memory."""
-    return {**batch, "x": batch["x"].astype(float) / 255}
+    def levels(self, name: str) -> np.ndarray:
+        """An attribute, a field or "client" as numbers from 0, for the training and then the test examples.
+
+        A real-valued one with over 100 values is cut into deciles.
+        """
+        parts = [self.train, *([] if self.test is None else [self.test])]
+        known = {field: [part[field] for part in parts] for field in self.train if np.ndim(self.train[field]) == 1}
+        if self.train_clients is not None and (self.test is None or self.test_clients is not None):
+            known["client"] = [ids for ids in (self.train_clients, self.test_clients) if ids is not None]
+        known = {field: [values] for field, values in self.attributes.items()} | known
+        if (found := name if name in known else find_name(name, known)) is None:
+            raise unknown("attribute", name, known)
+        values = np.concatenate(known[found])
+        distinct, levels = np.unique(values, return_inverse=True)
+        if len(distinct) > _MOST_LEVELS and values.dtype.kind == "f":
+            return np.searchsorted(np.nanquantile(values[: self.size], np.arange(1, 10) / 10), values)
+        return levels
+
+
+def find_name(name: str, names: Any) -> str | None:
+    """The one of `names` that is `name`, letter case and stray spaces aside."""
+    return next((known for known in names if plain_name(known) == plain_name(name)), None)
+
+
+def plain_name(name: str) -> str:
+    return " ".join(name.split()).casefold()
+
+
+def join_domains(**domains: Source) -> Source:
+    """Several sources with like examples and the same classes as one, such as `join_domains(mnist=a, usps=b)`.
+
+    Each is a natural client, and the field "domain" holds its index, for the partition `domains`.
+    """
+    if len({(_row_shapes(each), each.classes, each.preprocess, each.test is None) for each in domains.values()}) != 1:
+        shapes = {name: (_row_shapes(each), each.classes) for name, each in domains.items()}
+        raise UsageError(f"Domains need the same shapes, classes, preprocessing and splits; got {shapes}.")
+    if any(each.encoding is not None for each in domains.values()):
+        raise UsageError("These sources were each encoded by itself. Read them as one table with a client column.")
+
+    def join(parts: list[Any]) -> Examples:
+        domain = np.repeat(np.arange(len(parts), dtype=np.int32), [len(part["x"]) for part in parts])
+        return {**{field: np.concatenate([part[field] for part in parts]) for field in parts[0]}, "domain": domain}
+
+    first, train = next(iter(domains.values())), join([each.train for each in domains.values()])
+    test = None if first.test is None else join([each.test for each in domains.values()])
+    owners = train["domain"], None if test is None else test["domain"]
+    names = {"class_names": first.class_names, "client_names": tuple(domains)}
+    return Source(train, test, first.classes, *owners, first.preprocess, first.vocabulary, **names)  # type: ignore[arg-type]
+
+
+def _row_shapes(source: Source) -> tuple[Any, ...]:
+    return tuple((field, column.shape[1:], column.dtype.name) for field, column in sorted(source.train.items()))
+
+
+@dataclasses.dataclass(frozen=True)
+class Pixels:
+    """From bytes to [0, 1], less `mean` and over `deviation`. On the device, so images are stored as bytes."""
+
+    mean: tuple[float, ...] = (0.0,)
+    deviation: tuple[float, ...] = (1.0,)
+
+    @classmethod
+    def of(cls, images: np.ndarray, standardise: bool) -> "Pixels":
+        """With `standardise`, each channel of these images gets mean 0 and deviation 1."""
+        if not standardise:
+            return cls()
+        shades = np.arange(256) / 255
+        counts = np.array([np.bincount(plane.ravel(), minlength=256) for plane in np.moveaxis(images, -1, 0)])
+        mean, square = (counts @ shades**power / counts.sum(axis=1) for power in (1, 2))
+        return cls(tuple(mean.tolist()), tuple(np.sqrt(square - mean**2).tolist()))
+
+    def __call__(self, batch: Batch) -> Batch:
+        x = batch["x"].astype(float) / 255
+        if self != Pixels():
+            x = (x - np.array(self.mean, x.dtype)) / np.array(self.deviation, x.dtype)
+        return {**batch, "x": x}

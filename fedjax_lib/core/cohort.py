@@ -9,7 +9,7 @@ import numpy as np
 
 from fedjax_lib.core import checks
 from fedjax_lib.core.client import Work
-from fedjax_lib.core.data import FederatedData
+from fedjax_lib.core.data import FederatedData, require_federation
 from fedjax_lib.core.devices import Devices, Execution, place_data, resolve_execution
 from fedjax_lib.core.randomness import Purpose, as_key, derive
 from fedjax_lib.core.sampling import Draw, Sampler, Sampling, everyone
@@ -75,15 +75,19 @@ class Cohort(Record):
     def size(self) -> int:
         return self.clients.shape[-1]
 
-    def redraw(self, sampler: Sampler, state: State) -> "Cohort":
-        """A cohort like this one, of the clients that `sampler` draws for the round `state` is about to play."""
-        size = sampler.cohort_size(self.size, self.data.num_clients)
-        drawn = sampler.draw(Sampling(derive(self.key, Purpose.SAMPLING, state.round), state, self.data, size))
+    def redraw(self, sampler: Sampler, state: State, algorithm: Any = None) -> "Cohort":
+        """A cohort like this one, of the clients that `sampler` draws for the round `state` is about to play.
+
+        A sampler that scores clients needs the `algorithm`.
+        """
+        size, data = sampler.cohort_size(self.size, self.data.participants), self.data.at(state.round)
+        key = derive(self.key, Purpose.SAMPLING, state.round)
+        drawn = sampler.draw(Sampling(key, state, data, size, algorithm, self.execution))
         clients, present = drawn if isinstance(drawn, Draw) else (drawn, jnp.ones(size, bool))
         clients = _as_ids(clients)
         if clients.shape != (size,):
             raise UsageError(f"The sampler {sampler.name!r} must return {size} ids; got shape {clients.shape}.")
-        return self.replace(clients=clients, present=present, drawn_by=sampler.name, repeats=sampler.repeats)
+        return self.replace(data=data, clients=clients, present=present, drawn_by=sampler.name, repeats=sampler.repeats)
 
     def pooled(self, round_index: jax.Array) -> "Cohort":
         """A cohort of one client that holds everyone's examples. It is present if this one meets its quorum."""
@@ -101,7 +105,7 @@ class Cohort(Record):
         draws = _earlier_draws(self.clients, self.present) if self.repeats else jnp.zeros_like(self.clients)
         keys = jax.vmap(lambda *who: derive(self.key, Purpose.CLIENTS, round_index, *who))(self.clients, draws)
         sizes = train.size_of(self.clients)
-        asked = self.present & (sizes > 0) & (self.clients >= 0)
+        asked = self.present & (sizes > 0) & (self.clients >= 0) & (self.clients < self.data.participants)
         steps, responds, straggles = work.total_steps(train, sizes), asked, jnp.zeros_like(asked)
         if self.faults is not None:
             luck = jax.vmap(lambda key: jax.random.uniform(derive(key, Purpose.FAULTS), (3,), jnp.float32))(keys)
@@ -141,15 +145,14 @@ def make_cohort(
         devices: The devices that share the clients, or how many of them. None is all. Sharded data brings its own.
         chunk_width: Clients that run side by side on a device. By default it suits the model and the device.
     """
-    if not isinstance(data, FederatedData):
-        raise UsageError(f"data must be built by fedjax_lib.datasets; got a {type(data).__name__}.")
+    require_federation(data)
     drawn_by, repeats = "hand", False
     if not checks.is_traced(clients):
         given = np.asarray(clients)
-        if given.size and (given.dtype.kind not in "iu" or given.min() < 0 or given.max() >= data.num_clients):
-            raise UsageError(f"clients must be whole numbers from 0 to {data.num_clients - 1}; got {clients}.")
+        if given.size and (given.dtype.kind not in "iu" or given.min() < 0 or given.max() >= data.participants):
+            raise UsageError(f"clients must be whole numbers from 0 to {data.participants - 1}; got {clients}.")
         repeats = np.unique(given).size < given.size
-        if given.size == data.num_clients and not repeats:
+        if given.size == data.participants and not repeats:
             drawn_by = everyone().name
         clients = given if given.size else [-1]
     ids = _as_ids(clients)

@@ -1,5 +1,6 @@
 """Federated data: every client's examples in flat arrays, with offsets."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, Literal, get_args
@@ -19,6 +20,50 @@ NOBODY = 2**31 - 1
 """An id past every table's end. Writing to its row writes nothing."""
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class About:
+    """What people, and never compiled code, read of a federation. All are equal, so none causes a compilation.
+
+    Attributes:
+        classes: The name of each class, if the targets are labels.
+        clients: The name of each client, if they came with names.
+        groups: The group of each client, where the data was made to have groups.
+        encoding: How the inputs were made from a table or from text.
+        notes: What was left out, filled in or reinterpreted in reading.
+    """
+
+    classes: tuple[str, ...] | None = None
+    clients: tuple[str, ...] | None = dataclasses.field(default=None, repr=False)
+    groups: np.ndarray | None = dataclasses.field(default=None, repr=False)
+    encoding: Any = dataclasses.field(default=None, repr=False)
+    notes: tuple[str, ...] = ()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, About)
+
+    def __hash__(self) -> int:
+        return 0
+
+
+class Periods(Record):
+    """Divides each client's rows among periods of `length` rounds. The last period has no end.
+
+    In period `p`, client `k` has only its rows from `bounds[k, p]` up to `bounds[k, p + 1]`.
+    """
+
+    bounds: Any
+    length: int = static()
+    round: Any = 0
+
+    def span(self, clients: Any) -> tuple[jax.Array, jax.Array]:
+        """Where the rows of `clients` now begin among their own, and how many they are."""
+        period, rows = (
+            jnp.minimum(self.round // self.length, self.bounds.shape[-1] - 2),
+            trees.take(self.bounds, clients),
+        )
+        return rows[..., period], rows[..., period + 1] - rows[..., period]
+
+
 class Split(Record):
     """The training, validation or test examples of a federation. `Split.of` builds one.
 
@@ -30,6 +75,7 @@ class Split(Record):
         largest: The size of the largest client.
         starts: Where `examples` holds only some clients, or has gaps: the first row of each resident client.
         bounds: Where `examples` is sharded: the row at which each device's share begins, and then the end.
+        periods: Where clients' examples come and go: which of them a client has now.
     """
 
     examples: Batch
@@ -38,6 +84,7 @@ class Split(Record):
     largest: int = static()
     starts: Any = None
     bounds: tuple[int, ...] = static(default=())
+    periods: Periods | None = None
 
     @classmethod
     def of(cls, examples: Mapping[str, Any], sizes: Any) -> "Split":
@@ -58,8 +105,16 @@ class Split(Record):
         """The number of examples of every client."""
         return self.offsets[1:] - self.offsets[:-1]
 
+    @property
+    def owners(self) -> np.ndarray:
+        """The client of each row, or -1 if it has none. For use outside compiled code."""
+        owners = np.repeat(np.arange(len(self.sizes)), self.sizes)
+        return np.pad(owners, (0, self.num_examples - len(owners)), constant_values=-1)
+
     def size_of(self, clients: Any) -> jax.Array:
-        """The sizes of some clients, at a cost that does not grow with the population."""
+        """The sizes of some clients now, at a cost that does not grow with the population."""
+        if self.periods is not None:
+            return self.periods.span(clients)[1]
         return trees.take(self.offsets, clients + 1) - trees.take(self.offsets, clients)
 
     def client(self, client: int) -> Batch:
@@ -76,12 +131,16 @@ class FederatedData(Record):
         validation: For choosing settings, if any.
         test: For reporting, if any.
         example: The first training example, from which a model learns its shapes.
-        population: The number of clients that have training examples.
+        population: The number of participants that have training examples.
         preprocess: A pure function applied to every batch on the device, so that examples can be stored
             compactly (pixels as bytes).
         storage: Whether every device gets a copy, or `shard` or `on_host` has arranged otherwise.
         mesh: The devices of sharded data.
         resident: Where a device holds only some clients, as a shard or a streamed window: their sorted ids.
+        held_out: How many clients, the last ones, never take part in training and are scored apart.
+        drift: `(batch, round) -> batch`, where examples change over rounds. It comes before `preprocess`.
+        round: The round as of which batches are read. Rounds and evaluation set it, with `at`.
+        about: Names and notes.
     """
 
     train: Split
@@ -93,6 +152,10 @@ class FederatedData(Record):
     storage: Storage = static(default="replicated")
     mesh: Any = static(default=None)
     resident: Any = None
+    held_out: int = static(default=0)
+    drift: Callable[[Batch, Any], Batch] | None = static(default=None)
+    round: Any = None
+    about: About = static(default=About())
 
     @classmethod
     def of(
@@ -101,13 +164,27 @@ class FederatedData(Record):
         validation: Split | None = None,
         test: Split | None = None,
         preprocess: Callable[[Batch], Batch] | None = None,
+        held_out: int = 0,
     ) -> "FederatedData":
         example = {name: column[:1] for name, column in train.examples.items()}
-        return cls(train, validation, test, example, int(np.count_nonzero(train.sizes)), preprocess)
+        population = int(np.count_nonzero(train.sizes[: len(train.sizes) - held_out]))
+        return cls(train, validation, test, example, population, preprocess, held_out=held_out)
 
     @property
     def num_clients(self) -> int:
         return self.train.offsets.shape[-1] - 1
+
+    @property
+    def participants(self) -> int:
+        """The number of clients that can be sampled: all but those held out."""
+        return self.num_clients - self.held_out
+
+    def at(self, round_index: Any) -> "FederatedData":
+        """The data as it is in a round."""
+        if self.drift is None:
+            return self
+        periods = self.train.periods and self.train.periods.replace(round=round_index)
+        return self.replace(round=round_index, train=self.train.replace(periods=periods))
 
     def split(self, name: str) -> Split:
         """The split of that name, which must exist."""
@@ -132,25 +209,32 @@ class FederatedData(Record):
 
     def first_row(self, split: Split, clients: Any) -> jax.Array:
         """Where the examples of `clients` begin, among the rows that this device holds."""
+        past = 0 if split.periods is None else split.periods.span(clients)[0]
         if self.resident is None:
-            return trees.take(split.offsets, clients)
-        return trees.take(split.starts, self.slot(clients)) - split.starts[0]
+            return trees.take(split.offsets, clients) + past
+        return trees.take(split.starts, self.slot(clients)) - split.starts[0] + past
 
     def homes(self, clients: jax.Array) -> jax.Array | None:
         """The device that holds each of `clients`; None if every device does."""
         return clients // (len(self.resident) // self.mesh.size) if self.storage == "sharded" else None
 
     def pooled(self) -> "FederatedData":
-        """The training examples as one client."""
+        """The participants' training examples as one client."""
         if self.resident is not None or self.storage != "replicated":
             raise UsageError("Pooled training needs all the data on one device: not sharded, and not on the host.")
-        offsets = jnp.stack([self.train.offsets[0], self.train.offsets[-1]])
+        if self.train.periods is not None:
+            raise UsageError("Classes that arrive in tasks cannot be pooled. Divide the data among one client instead.")
+        offsets = jnp.stack([self.train.offsets[0], self.train.offsets[self.participants]])
         train = self.train.replace(offsets=offsets, largest=self.train.num_examples)
-        return self.replace(train=train, validation=None, test=None, population=1)
+        return self.replace(train=train, validation=None, test=None, population=1, held_out=0)
 
     def batch(self, split: Split, rows: jax.Array, mask: jax.Array) -> Batch:
         """Gather `rows` into a batch as the task sees it."""
-        return self._finish(trees.take(split.examples, rows), mask)
+        examples = trees.take(split.examples, rows)
+        if self.drift is not None:
+            examples = self.drift({**examples, "mask": mask}, 0 if self.round is None else self.round)
+            mask = examples.pop("mask")
+        return self._finish(examples, mask)
 
     def sample(self) -> Batch:
         """`example` as a batch."""
@@ -163,6 +247,11 @@ class FederatedData(Record):
     def placements(self) -> dict[Any, "FederatedData"]:
         """The copies that are already on devices, so that data is moved only once."""
         return {}
+
+
+def require_federation(data: Any) -> None:
+    if not isinstance(data, FederatedData):
+        raise UsageError(f"data must be a federation, as from datasets.federate; got a {type(data).__name__}.")
 
 
 def count_rows(examples: Mapping[str, Any], owner: str) -> int:

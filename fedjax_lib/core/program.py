@@ -62,7 +62,7 @@ def _play(algorithm: Algorithm, plan: Plan, state: State, cohort: Cohort, rounds
 
     def play_round(index: jax.Array, carry: tuple[State, History]) -> tuple[State, History]:
         state, history = carry
-        state = algorithm.round(state, cohort.redraw(plan.sampler, state))
+        state = algorithm.round(state, cohort.redraw(plan.sampler, state, algorithm))
         row = {"round": state.round, **state.metrics}
         if plan.eval_every:
             row |= lax.cond(state.round % plan.eval_every == 0, summary_scores, lambda _: unscored, state)

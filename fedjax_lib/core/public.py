@@ -7,6 +7,7 @@ from fedjax_lib.core.client import Client, Work
 from fedjax_lib.core.cohort import Cohort, Faults, make_cohort
 from fedjax_lib.core.data import FederatedData, Split
 from fedjax_lib.core.devices import use_all_cores
+from fedjax_lib.core.diagnostics import forgetting, measuring_drift
 from fedjax_lib.core.evaluate import evaluate
 from fedjax_lib.core.exchange import Inbox, exchange, settle
 from fedjax_lib.core.local import Local, LocalOptions, LossTerm, Objective, Solver, local_solver, proximal
@@ -62,8 +63,10 @@ __all__ = [
     "classification",
     "evaluate",
     "exchange",
+    "forgetting",
     "local_solver",
     "make_cohort",
+    "measuring_drift",
     "next_token",
     "on_host",
     "proximal",

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,12 +16,23 @@ from fedjax_lib.errors import UsageError
 
 
 class Sampling(Record):
-    """What a sampler may read: this round's key, the state (and so the round), the data, the cohort's size."""
+    """What a sampler may read.
+
+    Attributes:
+        key: This round's key.
+        state: The state, and so the round.
+        data: The federation. Ids from `data.participants` on are held out, and cannot take part.
+        size: The number of places in the cohort.
+        algorithm: The method, for a rule that scores clients.
+        execution: The devices.
+    """
 
     key: Key
     state: State
     data: FederatedData
     size: int = static()
+    algorithm: Any = static(default=None)
+    execution: Any = static(default=None)
 
 
 class Draw(NamedTuple):
@@ -74,7 +85,7 @@ def everyone() -> Sampler:
 
 
 def _draw_uniform(sampling: Sampling) -> jax.Array:
-    return permute(sampling.key, jnp.arange(sampling.size), sampling.data.num_clients)
+    return permute(sampling.key, jnp.arange(sampling.size), sampling.data.participants)
 
 
 def _draw_everyone(sampling: Sampling) -> jax.Array:

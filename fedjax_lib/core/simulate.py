@@ -1,15 +1,19 @@
 """Many rounds of a method, stage by stage, wherever its data is."""
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
 import numpy as np
 
 from fedjax_lib.core import checks
 from fedjax_lib.core.algorithm import Algorithm
 from fedjax_lib.core.cohort import Faults, make_cohort
-from fedjax_lib.core.data import FederatedData
+from fedjax_lib.core.data import FederatedData, require_federation
 from fedjax_lib.core.devices import Devices
+from fedjax_lib.core.diagnostics import Extra
 from fedjax_lib.core.evaluate import Scoring
 from fedjax_lib.core.program import History, Plan, join, run
-from fedjax_lib.core.sampling import Sampler, uniform
+from fedjax_lib.core.sampling import Sampler, Sampling, uniform
 from fedjax_lib.core.stages import advance, rounds_left_in_stage
 from fedjax_lib.core.state import State
 from fedjax_lib.core.streaming import stream
@@ -28,12 +32,13 @@ def simulate(
     batch_size: int | None = None,
     epochs: int | None = None,
     steps: int | None = None,
-    sampler: Sampler | None = None,
+    sampler: Sampler | Callable[[Sampling], Any] | None = None,
     faults: Faults | None = None,
     quorum: int = 1,
     eval_every: int | None = None,
     eval_split: str = "test",
     eval_clients: int | None = None,
+    eval_extras: Sequence[Extra] = (),
     devices: Devices = None,
     chunk_width: int | None = None,
     max_rounds: int | None = None,
@@ -51,12 +56,14 @@ def simulate(
         batch_size: Examples a step. None is all of a client's examples.
         epochs: Passes over a client's examples; one if neither this nor `steps` is given.
         steps: Steps for every client, whatever its size.
-        sampler: Chooses the clients. By default the method's own, or else a uniform one.
+        sampler: Chooses the clients: a `Sampler`, or a function from a `Sampling` to distinct ids. By default
+            the method's own, or else a uniform one.
         faults: Drop-outs and stragglers.
         quorum: The fewest usable replies with which a round counts.
         eval_every: Adds the summary scores of `evaluate` to the history after every so many rounds.
         eval_split: The split that is scored.
         eval_clients: Scores only a fixed random sample of this many clients.
+        eval_extras: The optional scores of `evaluate` to add.
         devices: The devices that share the clients, or how many of them. By default, all. Sharded data
             brings its own.
         chunk_width: Clients that run side by side on a device. By default it suits the model and the device.
@@ -67,19 +74,20 @@ def simulate(
         The new state, and the history: for each metric an array over rounds, with "round" counting from 1.
         A score is NaN in rounds without evaluation.
     """
+    require_federation(data)
     checks.count("rounds", rounds, at_least=0)
     if max_rounds is not None:
         checks.count("max_rounds", max_rounds, at_least=rounds)
     if eval_every is not None:
         checks.count("eval_every", eval_every)
-    scoring, histories = Scoring(eval_split, eval_clients), list[History]()
+    scoring, histories = Scoring.of(eval_split, eval_clients, eval_extras), list[History]()
     while rounds > 0 or not histories:
         if rounds > 0:
             state = advance(algorithm, state, data, key)
         current = algorithm.at(state)
         now = min(rounds, rounds_left_in_stage(algorithm, state) or rounds)
         plan = Plan(choose_sampler(current, sampler), max(max_rounds or now, 1), eval_every, scoring)
-        places = np.arange(plan.sampler.cohort_size(cohort_size, data.num_clients)) % data.num_clients
+        places = np.arange(plan.sampler.cohort_size(cohort_size, data.participants)) % data.participants
         cohort = make_cohort(
             data, places, key=key, batch_size=batch_size, epochs=epochs, steps=steps,
             faults=faults, quorum=quorum, devices=devices, chunk_width=chunk_width,
@@ -93,9 +101,11 @@ def simulate(
     return state, join(histories)
 
 
-def choose_sampler(algorithm: Algorithm, given: Sampler | None) -> Sampler:
+def choose_sampler(algorithm: Algorithm, given: Sampler | Callable[[Sampling], Any] | None) -> Sampler:
     """The method's own sampler, the given one, or the uniform one. The first two must not conflict."""
     own = algorithm.sampler
+    if not isinstance(given, Sampler | None):
+        given = Sampler(f"the function {getattr(given, '__name__', 'given')}", given)
     if own is not None and given is not None and given.name != own.name:
         raise UsageError(
             f"{algorithm.name} holds only with its own sampler, {own.name!r}; got {given.name!r}. Leave it out."

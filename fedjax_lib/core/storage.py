@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from fedjax_lib.core import checks, trees
 from fedjax_lib.core.capacity import STORE_ELSEWHERE, require_room
-from fedjax_lib.core.data import FederatedData, Split
+from fedjax_lib.core.data import FederatedData, Split, require_federation
 from fedjax_lib.core.devices import EVERYWHERE, SHARDED, mesh_of
 from fedjax_lib.core.types import PyTree
 from fedjax_lib.errors import UsageError
@@ -25,12 +25,15 @@ def shard(data: FederatedData, devices: Sequence[Any] | None = None) -> Federate
     A state made from it has its clients' memory divided likewise, and each client trains on the device that
     holds it. Every process makes this call, and reads only its own devices' rows.
     """
-    _require_plain(data, "shard")
+    require_plain(data, "shard")
     mesh = mesh_of(jax.devices() if devices is None else devices)
     per_device = -(-data.num_clients // mesh.size)
     everywhere = data.map_splits(lambda split: split.replace(examples={}))
     placed = jax.tree.map(lambda array: _assemble(np.asarray(array), mesh, EVERYWHERE), everywhere)
-    splits = {name: _shard_split(split, mesh, per_device) for name, split in data.splits().items()}
+    splits = {
+        name: _shard_split(split, mesh, per_device).replace(periods=placed.split(name).periods)
+        for name, split in data.splits().items()
+    }
     resident = _assemble(np.arange(per_device * mesh.size, dtype=np.int32), mesh, SHARDED)
     return placed.replace(storage="sharded", mesh=mesh, resident=resident, **splits)
 
@@ -41,7 +44,7 @@ def on_host(data: FederatedData) -> FederatedData:
     A state made from it keeps its clients' memory on the host too, and only for those that were visited.
     Results are those of data on the device. Streaming cannot run under `jax.jit`, `jax.vmap` or `jax.grad`.
     """
-    _require_plain(data, "on_host")
+    require_plain(data, "on_host")
     return jax.tree.map(np.asarray, data).replace(storage="host")
 
 
@@ -96,7 +99,8 @@ def _repeat_rows(row: PyTree, count: int, sharding: NamedSharding | None) -> PyT
     return table if sharding is None else jax.lax.with_sharding_constraint(table, sharding)
 
 
-def _require_plain(data: FederatedData, function: str) -> None:
+def require_plain(data: FederatedData, function: str) -> None:
+    require_federation(data)
     if data.storage != "replicated" or checks.is_traced(data):
         raise UsageError(f"{function} takes data as fedjax_lib.datasets built it: not traced, sharded or streamed.")
 

@@ -71,7 +71,7 @@ def _coming_cohorts(
 
 def _draw(algorithm: Algorithm, sampler: Sampler, state: State, cohort: Cohort, rounds: jax.Array) -> Any:
     def draw(index: jax.Array) -> tuple[jax.Array, jax.Array]:
-        drawn = cohort.redraw(sampler, state.replace(round=index))
+        drawn = cohort.redraw(sampler, state.replace(round=index), algorithm)
         return drawn.clients, drawn.present
 
     return jax.vmap(draw)(rounds)

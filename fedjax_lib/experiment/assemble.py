@@ -8,15 +8,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from fedjax_lib import datasets
 from fedjax_lib.core import trees
 from fedjax_lib.core.algorithm import Algorithm
 from fedjax_lib.core.capacity import device_memory
 from fedjax_lib.core.cohort import Cohort, Faults, make_cohort
 from fedjax_lib.core.data import FederatedData
 from fedjax_lib.core.devices import mesh_of, place_state, resolve_execution
+from fedjax_lib.core.diagnostics import measuring_drift
 from fedjax_lib.core.evaluate import evaluate
 from fedjax_lib.core.program import History
+from fedjax_lib.core.sampling import Sampler
 from fedjax_lib.core.simulate import choose_sampler, simulate
 from fedjax_lib.core.state import State
 from fedjax_lib.core.storage import on_host, shard
@@ -25,6 +26,7 @@ from fedjax_lib.core.width import with_width
 from fedjax_lib.errors import UsageError
 from fedjax_lib.experiment import team
 from fedjax_lib.experiment.factories import blaming, build
+from fedjax_lib.experiment.federation import build_federation
 from fedjax_lib.experiment.methods import build_algorithm
 from fedjax_lib.experiment.schema import Config
 
@@ -40,6 +42,7 @@ class Experiment:
     algorithm: Algorithm
     data: FederatedData
     data_sha256: str = ""
+    sampler: Sampler | None = None
 
     @cached_property
     def key(self) -> jax.Array:
@@ -61,6 +64,7 @@ class Experiment:
             rounds=rounds,
             key=self.key,
             cohort_size=self.config.cohort.size,
+            sampler=self.sampler,
             max_rounds=LONGEST_CALL,
             donate=True,
             **_cohort_options(self.config),
@@ -68,26 +72,27 @@ class Experiment:
 
     def evaluate(self, state: State, split: str, clients: int | None = None) -> dict[str, float]:
         """The summary scores on one split."""
-        scores = evaluate(self.algorithm, state, self.data, key=self.key, split=split, clients=clients)
+        extras = self.config.metrics.extras()
+        scores = evaluate(self.algorithm, state, self.data, key=self.key, split=split, clients=clients, extras=extras)
         return {name: float(value) for name, value in scores.items() if value.ndim == 0}
 
 
 def assemble(config: Config) -> Experiment:
     """Load the data, build the method, and resolve the defaults that depend on them."""
     config = config.model_copy(deep=True)
-    source, partition = build(config, "data"), build(config, "partition")
-    with blaming(config, "partition"):
-        data = datasets.federate(source, partition, seed=config.seed, validation=config.partition.validation)
-    algorithm = build_algorithm(config, source, data)
+    source, data = build_federation(config)
+    algorithm, sampler = build_algorithm(config, source, data), build(config, "sampler")
+    if config.metrics.client_drift:
+        algorithm = measuring_drift(algorithm)
 
     fingerprint, data = sha256(data.splits()), _stored(config, data)
-    cohort = with_width(_resolve_cohort(config, algorithm, data), algorithm.task)
+    cohort = with_width(_resolve_cohort(config, choose_sampler(algorithm, sampler), data), algorithm.task)
     config.execution.devices = cohort.execution.num_devices
     config.execution.chunk_width = min(
         cohort.execution.chunk_width or 1, -(-cohort.size // cohort.execution.num_devices)
     )
     _resolve_evaluation(config, data)
-    return Experiment(config, algorithm, data, fingerprint)
+    return Experiment(config, algorithm, data, fingerprint, sampler)
 
 
 def sha256(tree: PyTree) -> str:
@@ -110,17 +115,17 @@ def _stored(config: Config, data: FederatedData) -> FederatedData:
     return on_host(data) if keys.storage == "host" else data
 
 
-def _resolve_cohort(config: Config, algorithm: Algorithm, data: FederatedData) -> Cohort:
-    keys, sampler = config.cohort, choose_sampler(algorithm, None)
+def _resolve_cohort(config: Config, sampler: Sampler, data: FederatedData) -> Cohort:
+    keys, clients = config.cohort, data.participants
     if keys.steps is None and keys.epochs is None:
         keys.epochs = 1
     try:
-        size = sampler.cohort_size(keys.size or (None if sampler.size else min(10, data.num_clients)), data.num_clients)
+        size = sampler.cohort_size(keys.size or (None if sampler.size else min(10, clients)), clients)
     except UsageError as error:
         raise UsageError(f"cohort.size is {keys.size}. {error}") from None
     keys.size = size
     with blaming(config, "cohort", "execution"):
-        return make_cohort(data, np.arange(size) % data.num_clients, key=jax.random.key(0), **_cohort_options(config))
+        return make_cohort(data, np.arange(size) % clients, key=jax.random.key(0), **_cohort_options(config))
 
 
 def _resolve_evaluation(config: Config, data: FederatedData) -> None:

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from fedjax_lib import aggregators, algorithms, datasets, models
+from fedjax_lib import aggregators, algorithms, datasets, models, samplers
+from fedjax_lib.core.data import FederatedData
 from fedjax_lib.datasets.sources import find_source
 from fedjax_lib.errors import unknown
 
@@ -14,12 +15,28 @@ def _weighted_mean() -> None:
     """The mean of the replies, weighted as the method says."""
 
 
+def _own_sampler() -> None:
+    """The method's own sampler if it has one, and else the uniform one."""
+
+
+def _no_drift(data: FederatedData) -> FederatedData:
+    """The data stays the same in every round."""
+    return data
+
+
 FACTORIES: dict[str, Mapping[str, Factory]] = {
     "algorithm": {name: getattr(algorithms, name) for name in algorithms.__all__},
     "aggregator": {"mean": _weighted_mean, **{name: getattr(aggregators, name) for name in aggregators.__all__}},
     "model": models.MODELS,
     "data": datasets.SOURCES,
     "partition": datasets.PARTITIONS,
+    "drift": {
+        "none": _no_drift,
+        "sudden": datasets.sudden_drift,
+        "gradual": datasets.gradual_drift,
+        "arriving_classes": datasets.arriving_classes,
+    },
+    "sampler": {"default": _own_sampler, **{name: getattr(samplers, name) for name in samplers.__all__}},
 }
 """For each section of a config that takes a name, its factories."""
 

@@ -16,7 +16,7 @@ from rich.table import Table
 
 import fedjax_lib
 from fedjax_lib.errors import UsageError, unknown
-from fedjax_lib.experiment.folder import Onlooker, RunFolder
+from fedjax_lib.experiment.folder import Onlooker, RunFolder, fresh_path
 from fedjax_lib.experiment.request import Request, Tables, parse_overrides
 
 FAILED, MISUSED, INTERRUPTED = 1, 2, 130
@@ -106,10 +106,48 @@ def resume(
         _play(folder, parse_overrides(changes or []))
 
 
+@app.command()
+def inspect(
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="[FILE.toml | RECIPE] [KEY=VALUE ...]")] = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="PATH", help="A .png, .pdf or .svg file, or a folder; by default a new file under runs/."),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
+) -> None:
+    """Print and draw the federation that `run` would train on.
+
+    Example: fedjax-lib inspect data.name=mnist partition.alpha=0.1
+    """
+    with _reporting_errors():
+        request = Request.parse(arguments or [])
+        from fedjax_lib.datasets import describe
+        from fedjax_lib.experiment.config import validate
+        from fedjax_lib.experiment.federation import build_federation
+
+        picture = _picture_path(out)
+        description = describe(build_federation(validate(request))[1])
+        typer.echo(json.dumps(description.summary(), indent=2) if as_json else str(description))
+        picture.parent.mkdir(parents=True, exist_ok=True)
+        description.figure().savefig(picture, dpi=120)
+        typer.echo(f"Figure: {picture}", err=True)
+
+
+def _picture_path(out: Path | None) -> Path:
+    if out is None:
+        return fresh_path("federation", ".png")
+    if out.suffix.lower() in (".png", ".pdf", ".svg"):
+        return out
+    if out.is_file() or (out.suffix and not out.is_dir()):
+        raise UsageError(f"--out must be a folder, or end in .png, .pdf or .svg; got {out}.")
+    return out / "federation.png"
+
+
 @app.command("list")
 def list_(
     kind: Annotated[
-        str | None, typer.Argument(help="algorithms, aggregators, datasets, partitions, models, recipes or keys")
+        str | None,
+        typer.Argument(help="algorithms, aggregators, datasets, partitions, drifts, models, samplers, recipes or keys"),
     ] = None,
     name: Annotated[str | None, typer.Argument(help="One of that kind, to see its keys.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list of objects.")] = False,

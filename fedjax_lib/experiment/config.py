@@ -1,13 +1,18 @@
 """From a request to a validated config, and back to TOML."""
 
 import difflib
+import inspect
+import types
 import typing
+from collections.abc import Sequence
 from functools import cache
+from pathlib import Path
 from typing import Any, TypeVar
 
 import pydantic
 import tomli_w
 
+from fedjax_lib.datasets import Source
 from fedjax_lib.errors import UsageError
 from fedjax_lib.experiment import catalogue
 from fedjax_lib.experiment.request import Request, Tables
@@ -16,7 +21,8 @@ from fedjax_lib.experiment.settings import settings_of
 
 S = TypeVar("S", bound=Section)
 _USUAL_NAMES = {"lr": "algorithm.learning_rate", "lambda": "algorithm.lam"}
-_DEFAULT_NAMES = {"algorithm": "fedavg", "aggregator": "mean", "model": "mlp", "data": "digits"}
+_DEFAULT_NAMES = {"algorithm": "fedavg", "aggregator": "mean", "data": "digits", "drift": "none", "sampler": "default"}
+_CANDIDATES = {"model": ("mlp", "text", "char_lstm"), "partition": ("dirichlet",)}
 
 
 def validate(request: Request) -> Config:
@@ -25,14 +31,14 @@ def validate(request: Request) -> Config:
     if isinstance(top.get("format"), int) and top["format"] > FORMAT:
         raise UsageError(f"This config has format {top['format']}; this version reads up to {FORMAT}. Upgrade it.")
     tables = {section: _merge(section, request) for section in SECTIONS}
+    _complete_data(tables)
     for section, name in _DEFAULT_NAMES.items():
         tables[section].setdefault("name", name)
-    # A generated data set makes its own clients, so that is where their number belongs.
-    makes_clients = "clients" in settings_of(catalogue.find("data", tables["data"]["name"]))
-    partition = tables["partition"]
-    partition.setdefault("name", "natural" if makes_clients and "alpha" not in partition else "dirichlet")
-    if makes_clients and partition["name"] == "natural" and "clients" in partition:
-        tables["data"].setdefault("clients", partition["clients"])
+    if "seed" in section_model("drift", tables["drift"]["name"]).model_fields:
+        tables["drift"].setdefault("seed", top.get("seed", 0))
+    unnamed = {section: dict(tables[section]) for section in _CANDIDATES if "name" not in tables[section]}
+    for section, table in unnamed.items():
+        tables[section]["name"] = _first_to_accept(section, _CANDIDATES[section], table)
 
     models = {section: section_model(section, table.get("name")) for section, table in tables.items()}
     _refuse_unknown_keys(top, tables, models)
@@ -40,7 +46,47 @@ def validate(request: Request) -> Config:
     config = Config(**_validate("", TopKeys, top).model_dump(), **sections)
     if getattr(config.algorithm, "horizon", 0) is None:  # Saved with the run, so a longer resume keeps its schedule.
         config.algorithm = config.algorithm.model_copy(update={"horizon": config.rounds})
+    config._unnamed = unnamed
     return config
+
+
+def suit(config: Config, source: Source) -> None:
+    """Choose the model and the partition that were left unnamed, now that the data is known."""
+    own_clients = source.train_clients is not None and "clients" not in config._unnamed.get("partition", {})
+    preferred = {
+        "partition": ["natural"] * own_clients + ["dirichlet" if source.has_labels else "iid"],
+        "model": ["mlp" if source.vocabulary is None else "char_lstm" if is_next_token(source) else "text"],
+    }
+    for section, table in config._unnamed.items():
+        name = _first_to_accept(section, [*preferred[section], getattr(config, section).name], table)
+        setattr(config, section, _validate(f"{section}.", section_model(section, name), {**table, "name": name}))
+    config._unnamed = {}
+    if getattr(config.model, "vocabulary", 0) is None:
+        config.model = config.model.model_copy(update={"vocabulary": source.vocabulary})
+
+
+def is_next_token(source: Source) -> bool:
+    return source.vocabulary is not None and source.train["y"].ndim == 2
+
+
+def _complete_data(tables: Tables) -> None:
+    data, partition = tables["data"], tables["partition"]
+    if "path" in data:
+        if data["name"] != "file":
+            raise UsageError(f"Give data.name or data.path, not both; got {data['name']!r} and {data['path']!r}.")
+        # Whole paths, so that the run resumes from any folder.
+        data |= {key: str(Path(str(data[key])).expanduser().absolute()) for key in ("path", "test") if key in data}
+    # A generated data set makes its own clients, so that is where their number belongs.
+    makes_clients = "clients" in settings_of(catalogue.find("data", data.get("name", _DEFAULT_NAMES["data"])))
+    if (makes_clients or "client" in data) and "alpha" not in partition:
+        partition.setdefault("name", "natural")
+    if makes_clients and partition.get("name") == "natural" and "clients" in partition:
+        data.setdefault("clients", partition["clients"])
+
+
+def _first_to_accept(section: str, names: Sequence[str], table: Tables) -> str:
+    """The first factory that takes all the keys of `table`; if none does, the first."""
+    return next((name for name in names if table.keys() <= section_model(section, name).model_fields.keys()), names[0])
 
 
 def to_toml(config: Config) -> str:
@@ -67,8 +113,8 @@ def section_model(section: str, name: Any) -> type[Section]:
 @cache
 def _factory_model(section: str, factory: catalogue.Factory) -> type[Section]:
     fields: dict[str, Any] = {
-        key: (setting.annotation, pydantic.Field(setting.default, description=setting.help))
-        for key, setting in settings_of(factory).items()
+        key: (annotation, pydantic.Field(... if default is inspect.Parameter.empty else default, description=text))
+        for key, (annotation, default, text) in settings_of(factory).items()
     }
     return pydantic.create_model(section, __base__=SECTIONS[section], **fields)
 
@@ -81,6 +127,8 @@ def _merge(section: str, request: Request) -> Tables:
             raise UsageError(
                 f"{section} is a section, not a value; got {table!r}. Did you mean {section}.{key}={table}?"
             )
+    if section == "data":
+        base, overrides = ({"name": "file", **table} if "path" in table else table for table in (base, overrides))
     if "name" in overrides and "name" in base and section in catalogue.FACTORIES:
         # Another factory takes over the file's settings that it shares with the one it replaces.
         old, new = (section_model(section, table["name"]).model_fields for table in (base, overrides))
@@ -123,6 +171,8 @@ def _validate(prefix: str, model: type[S], table: Tables) -> S:
     except pydantic.ValidationError as failure:
         errors = failure.errors()
         key = errors[0]["loc"][0]
+        if key not in table:
+            raise UsageError(f"{prefix}{key} is needed. {model.model_fields[str(key)].description}") from None
         wanted = " or ".join(e["msg"].removeprefix("Input should be ") for e in errors if e["loc"][0] == key)
         raise UsageError(f"{prefix}{key} must be {wanted}; got {table[str(key)]!r}.") from None
 
@@ -130,4 +180,7 @@ def _validate(prefix: str, model: type[S], table: Tables) -> S:
 def _as_meant(value: Any, annotation: Any) -> Any:
     if value in ("none", "None") and type(None) in typing.get_args(annotation):
         return None
-    return [value] if annotation == list[int] and isinstance(value, int) else value
+    accepted = set(typing.get_args(annotation) if isinstance(annotation, types.UnionType) else [annotation])
+    if type(value) is int and int not in accepted and float not in accepted:
+        return [value] if list[int] in accepted else str(value) if str in accepted else value  # A column named 2024.
+    return value

@@ -26,7 +26,7 @@ def blaming(config: Config, *sections: str) -> Iterator[None]:
         for section in sections:
             keys = "|".join(type(getattr(config, section)).model_fields)
             message = re.sub(rf"^(?:{keys})\b|(?<![\w.])(?:{keys})(?==)", rf"{section}.\g<0>", message)
-        if message == str(error):
+        if message == str(error) and getattr(config, sections[0]).model_dump().get("name") != "file":
             name = getattr(getattr(config, sections[0]), "name", None)
             message = f"{sections[0]}.name={name}: {message}" if name else f"{sections[0]}: {message}"
         raise UsageError(message) from None

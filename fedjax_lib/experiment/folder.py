@@ -25,6 +25,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.config = path / "config.toml"
+        self.encoding = path / "encoding.json"
         self.metrics = path / "metrics.jsonl"
         self.checkpoints = path / "checkpoints"
         self.summary = path / "summary.json"
@@ -37,7 +38,7 @@ class RunFolder:
     @contextlib.contextmanager
     def create(cls, path: Path | None, request: Request) -> Iterator["RunFolder"]:
         """Claim a new or empty folder. If the request proves unusable before the first round, it is given back."""
-        folder = cls(path or _fresh_path(request.name))
+        folder = cls(path or fresh_path(request.name))
         existed = folder.path.exists()
         folder._refuse_if_used()
         try:
@@ -124,7 +125,7 @@ class RunFolder:
             )
 
     def _give_back(self, keep_folder: bool) -> None:
-        for file in (self._request, self.config, self.metrics, self._lock):
+        for file in (self._request, self.config, self.encoding, self.metrics, self._lock):
             file.unlink(missing_ok=True)
         if not keep_folder:
             with contextlib.suppress(OSError):
@@ -151,10 +152,10 @@ class Onlooker(RunFolder):
         pass
 
 
-def _fresh_path(name: str) -> Path:
+def fresh_path(name: str, suffix: str = "") -> Path:
     stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
     names = itertools.chain([stem], (f"{stem}-{attempt}" for attempt in itertools.count(2)))
-    return next(path for name in names if not (path := Path("runs") / name).exists())
+    return next(path for name in names if not (path := Path("runs", name + suffix)).exists())
 
 
 def _lines(rows: Iterable[Row]) -> str:

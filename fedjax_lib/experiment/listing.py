@@ -16,7 +16,9 @@ _SECTION_OF = {
     "aggregators": "aggregator",
     "datasets": "data",
     "partitions": "partition",
+    "drifts": "drift",
     "models": "model",
+    "samplers": "sampler",
 }
 KINDS = (*_SECTION_OF, "recipes", "keys")
 
@@ -39,7 +41,11 @@ def entries(kind: str) -> list[Entry]:
 
 def _keys(prefix: str, model: type[Section]) -> list[Entry]:
     return [
-        {"name": prefix + key, "default": field.default, "summary": " ".join((field.description or "").split())}
+        {
+            "name": prefix + key,
+            "default": None if field.is_required() else field.default,
+            "summary": " ".join((field.description or "").split()),
+        }
         for key, field in model.model_fields.items()
         if key not in ("name", "format")
     ]

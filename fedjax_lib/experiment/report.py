@@ -24,6 +24,7 @@ def render_report(config: Config, rows: list[Row], summary: Row) -> str:
             global_accuracy="global model",
             personal_accuracy_mean="clients' models, mean",
             personal_accuracy_worst_tenth="clients' models, worst tenth",
+            held_out_accuracy_mean="held-out clients, mean",
         ),
         "Loss": _curves(
             rows,
@@ -31,6 +32,13 @@ def render_report(config: Config, rows: list[Row], summary: Row) -> str:
             personal_loss_mean=f"clients' models, {split}",
             train_loss="local training",
         ),
+        "Scores by class": _curves(
+            rows, global_macro_f1="macro-F1", personal_macro_f1="macro-F1, clients' models", forgetting="forgetting"
+        ),
+        "Gradient dissimilarity": _curves(
+            rows, gradient_dissimilarity="mean squared distance from the pooled gradient"
+        ),
+        "Client drift": _curves(rows, client_drift="distance moved in local training"),
         "Megabytes sent so far": {
             label: (rounds, list(itertools.accumulate(count / 1e6 for count in counts)))
             for label, (rounds, counts) in _curves(rows, bytes_down="to clients", bytes_up="from clients").items()
@@ -59,7 +67,7 @@ def _draw(curves: Curves) -> str:
     figure = Figure(figsize=(5.2, 3.2))
     figure.subplots_adjust(left=0.12, right=0.97, top=0.96, bottom=0.15)
     axes = figure.add_subplot(xlabel="round")
-    for (label, (rounds, values)), style in zip(curves.items(), ("-", "--", ":"), strict=False):
+    for (label, (rounds, values)), style in zip(curves.items(), ("-", "--", ":", "-."), strict=False):
         axes.plot(rounds, values, style, label=label, marker="o" if len(rounds) < 12 else None)
     axes.xaxis.set_major_locator(MaxNLocator(nbins=6, integer=True))
     axes.spines[["top", "right"]].set_visible(False)

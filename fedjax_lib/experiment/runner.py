@@ -15,6 +15,7 @@ from rich import progress
 from rich.console import Console
 
 from fedjax_lib.core.devices import use_all_cores
+from fedjax_lib.core.diagnostics import forgetting
 from fedjax_lib.core.state import State
 from fedjax_lib.datasets.files import cache_folder
 from fedjax_lib.errors import UsageError
@@ -51,13 +52,17 @@ def play(folder: RunFolder, changes: Tables, console: Console) -> tuple[Ending, 
         raise UsageError(f"rounds is {config.rounds}, but {played} are already played. It is the total: give more.")
     team.wait()  # Everyone has read the folder before it changes.
     folder.write_config(to_toml(config))
+    if (encoding := experiment.data.about.encoding) is not None:
+        folder.write(folder.encoding, encoding.to_json())
     folder.rewind_metrics(played)
 
     console.print(
-        f"{config.algorithm.name} with {config.model.name} on {config.data.name}: "
+        f"{config.algorithm.name} with {config.model.name} on {config.data_title}: "
         f"{experiment.data.num_clients} clients ({config.partition.name}), {config.cohort.size} a round"
         + (f", from round {played}" if played else "")
     )
+    for note in experiment.data.about.notes:
+        console.print(f"Note: {note}")
     state, ending = _train(experiment, state, folder, checkpoints, console)
     rows = folder.read_metrics()
     if ending is Ending.INTERRUPTED:
@@ -97,6 +102,7 @@ def _train(
 ) -> tuple[State, Ending]:
     config, played, pace = experiment.config, int(state.round), 1
     scored_every, saved_every, split = (config.evaluation.every or 1, config.checkpoint.every, config.evaluation.split)
+    scored = [row for row in folder.read_metrics() if "forgetting" in row and row["round"] % scored_every == 0]
     with _stop_requests() as stop, _Progress(console, config.rounds, played) as bar:
         while played < config.rounds:
             until_due = (every - played % every for every in (scored_every, saved_every))
@@ -109,6 +115,10 @@ def _train(
             rows = [_row({name: column[index].item() for name, column in history.items()}) for index in range(rounds)]
             if played % scored_every == 0 or played == config.rounds:
                 rows[-1] |= experiment.evaluate(state, split or "test", config.evaluation.clients)
+                if config.metrics.forgetting:
+                    scored.append(rows[-1])
+                    recall = {name: [row[name] for row in scored] for name in rows[-1] if "_recall_" in name}
+                    rows[-1]["forgetting"] = float(forgetting(recall)[-1])
             diverged, interrupted = history["diverged"].any(), bool(stopping) and played < config.rounds
             saving = not diverged and (interrupted or played % saved_every == 0 or played == config.rounds)
             folder.append_metrics(rows, durable=saving)

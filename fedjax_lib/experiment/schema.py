@@ -1,10 +1,12 @@
 """The config keys that do not come from a factory."""
 
-from typing import Annotated, Any, Literal
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr
 
 from fedjax_lib.core.data import Storage
+from fedjax_lib.core.diagnostics import Extra
 from fedjax_lib.core.kernels import Strategy
 
 FORMAT = 1
@@ -33,6 +35,26 @@ class Named(Section):
 class PartitionKeys(Named):
     validation: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """The share of each client's training examples that is held out for validation."""
+    test: Annotated[float, Field(ge=0, lt=1)] | None = None
+    """The share of each client's examples that is held out for testing. By default 0.2 if clients would have no
+    test examples otherwise, and else 0."""
+    held_out: Annotated[int | float, Field(ge=0)] = 0
+    """How many clients, or what share of them, never train and are scored apart."""
+
+
+class ShiftKeys(Section):
+    groups: Count = 2
+    """Client k is in group k % groups. Group 0 is left as it is, unless it is the only one."""
+    rotate: bool | float = False
+    """Turns the images of group g by g times this many degrees. With true, the groups divide the full turn."""
+    noise: Annotated[float, Field(ge=0)] = 0.0
+    """Adds Gaussian noise to the inputs, from none at the first client to this deviation at the last."""
+    permute_labels: bool = False
+    """Gives each group its own renaming of the classes."""
+    flip_labels: bool = False
+    """Reverses the order of the classes in the last group."""
+    label_noise: Chance = 0.0
+    """The chance that a training or validation label, of any client, is replaced by another class."""
 
 
 class CohortKeys(Section):
@@ -70,6 +92,24 @@ class EvaluationKeys(Section):
     """What the curves are scored on; by default the test data. The summary scores every held-out split."""
     clients: Count | None = None
     """Scores the curves on a fixed random sample of this many clients. The summary scores everyone."""
+
+
+class MetricKeys(Section):
+    recall: bool = False
+    """Scores the recall of each class."""
+    macro_f1: bool = False
+    """Scores the mean of the classes' F1."""
+    forgetting: bool = False
+    """Scores how far the classes' recall lies below its best so far, and the recall too."""
+    gradient_dissimilarity: bool = False
+    """Scores how far the clients' gradients lie from their mean, at the cost of a pass over the training data."""
+    client_drift: bool = False
+    """Records in every round how far local training moves the parameters."""
+
+    def extras(self) -> list[Any]:
+        """The optional scores that evaluation must compute."""
+        wanted = dict(self) | {"recall": self.recall or self.forgetting}
+        return [name for name in get_args(Extra) if wanted[name]]
 
 
 class CheckpointKeys(Section):
@@ -110,11 +150,22 @@ class Config(TopKeys):
     model: Named
     data: Named
     partition: PartitionKeys
+    shift: ShiftKeys
+    drift: Named
     augment: AugmentKeys
+    sampler: Named
     cohort: CohortKeys
     evaluation: EvaluationKeys
+    metrics: MetricKeys
     checkpoint: CheckpointKeys
     execution: ExecutionKeys
+
+    _unnamed: dict[str, dict[str, Any]] = PrivateAttr(default_factory=dict)
+    """The keys given for each section whose factory was not, and is to suit the data."""
+
+    @property
+    def data_title(self) -> str:
+        return Path(getattr(self.data, "path", "")).name or self.data.name
 
 
 SECTIONS: dict[str, Any] = {

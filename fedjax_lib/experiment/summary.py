@@ -28,12 +28,14 @@ def summarise(experiment: Experiment, state: State, rows: list[Row], status: str
         "algorithm": config.algorithm.name,
         "rounds": int(state.round),
         "clients": data.num_clients,
+        "held_out_clients": data.held_out,
         "train_examples": data.train.num_examples,
         "validation_examples": data.validation.num_examples if data.validation else 0,
         "test_examples": data.test.num_examples if data.test else 0,
         **({} if accuracy is None else {"accuracy": accuracy, "accuracy_of": "global" if has_global else "personal"}),
         **scores,
         **{name: sum(row[name] for row in rows) for name in ("bytes_down", "bytes_up", "rejected")},
+        "notes": list(data.about.notes),
         "params_sha256": sha256(
             (state.params, state.model_state, None if has_global else with_plain_table(state).clients)
         ),
@@ -54,6 +56,7 @@ def headline(scores: Row) -> str:
             f"global_{metric}": f"global {metric}",
             f"personal_{metric}_mean": f"personal {metric}",
             f"personal_{metric}_worst_tenth": "worst tenth",
+            f"held_out_{metric}_mean": "held-out clients",
         }
         if parts := [f"{label} {scores[name]:{style}}" for name, label in labels.items() if name in scores]:
             return ", ".join(parts)

@@ -1,8 +1,13 @@
 """The task that a config's model and data make."""
 
+from collections.abc import Callable
+from functools import partial
+
 from fedjax_lib import augment, datasets
 from fedjax_lib.core.task import Task
-from fedjax_lib.core.tasks.supervised import classification, regression
+from fedjax_lib.core.tasks.supervised import classification, next_token, regression
+from fedjax_lib.errors import UsageError
+from fedjax_lib.experiment.config import is_next_token
 from fedjax_lib.experiment.factories import build
 from fedjax_lib.experiment.schema import Config
 
@@ -14,8 +19,18 @@ def build_task(config: Config, source: datasets.Source) -> Task:
         *([augment.flip()] if keys.flip else []),
         *([augment.cutout(keys.cutout)] if keys.cutout else []),
     ]
+    reads_text = config.model.name in ("text", "char_lstm")
+    if source.vocabulary is not None and config.model.name != (
+        wanted := "char_lstm" if is_next_token(source) else "text"
+    ):
+        raise UsageError(f"model.name={config.model.name} cannot read this text. Set model.name={wanted}.")
+    if reads_text and source.vocabulary is None:
+        raise UsageError(f"model.name={config.model.name} reads text, and this data is none. Choose another model.")
     module = build(config, "model", source.classes or source.train["y"][0].size)
-    kind, dtype = classification if source.classes else regression, config.execution.compute_dtype
+    kind: Callable[..., Task] = classification if source.classes else regression
+    if is_next_token(source):
+        kind = partial(next_token, pad_id=0)
+    dtype = config.execution.compute_dtype
     return kind(
         module,
         augment=augment.chain(*augments) if augments else None,

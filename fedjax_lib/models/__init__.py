@@ -1,8 +1,36 @@
-"""Ready models. They are ordinary Flax linen modules, and get no speed that yours would not."""
+"""Ready models. They are ordinary Flax linen modules, and get no speed that yours would not.
 
-from fedjax_lib.models.basic import CNN, MLP, Linear
+Each ends in a layer named "head", whose input is its features.
+"""
+
+from fedjax_lib.models.basic import MLP, Linear
 from fedjax_lib.models.hypernetwork import Hypernetwork, mlp_hypernetwork
+from fedjax_lib.models.sequence import CNN1D, CharLSTM, TextClassifier
+from fedjax_lib.models.vision import CNN, VGG9, LeNet, ResNet
 
-MODELS = {"linear": Linear, "mlp": MLP, "cnn": CNN}
+MODELS = {
+    "linear": Linear,
+    "mlp": MLP,
+    "cnn": CNN,
+    "lenet": LeNet,
+    "vgg9": VGG9,
+    "resnet": ResNet,
+    "cnn1d": CNN1D,
+    "char_lstm": CharLSTM,
+    "text": TextClassifier,
+}
 
-__all__ = ["CNN", "MLP", "MODELS", "Hypernetwork", "Linear", "mlp_hypernetwork"]
+__all__ = [
+    "CNN",
+    "CNN1D",
+    "MLP",
+    "MODELS",
+    "VGG9",
+    "CharLSTM",
+    "Hypernetwork",
+    "LeNet",
+    "Linear",
+    "ResNet",
+    "TextClassifier",
+    "mlp_hypernetwork",
+]

@@ -1,0 +1,205 @@
+"""From records to arrays. All that is fitted is fitted on the rows that will be trained on."""
+
+import collections
+import dataclasses
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fedjax_lib.datasets.records import Categories, Column, Records, require_size
+from fedjax_lib.datasets.source import Examples, Pixels, Source
+from fedjax_lib.errors import UsageError
+
+MOST_CATEGORIES = 100
+_MOST_WORDS = 10_000
+_WORD = re.compile(r"\w+(?:'\w+)*|[!?]")
+_FORMAT = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Encoding:
+    """What was fitted, as plain values.
+
+    Attributes:
+        inputs: How "x" is made. Its "kind" is "columns", "words", "characters", "pixels" or "array".
+        target: The "classes" in the order of their labels, or the "mean" and "deviation" of numbers.
+        fields: The names behind the values of each further field, such as "sensitive".
+    """
+
+    inputs: dict[str, Any]
+    target: dict[str, Any]
+    fields: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def to_json(self) -> str:
+        return json.dumps({"format": _FORMAT, **dataclasses.asdict(self)}, indent=1, ensure_ascii=False) + "\n"
+
+    def columns(self) -> dict[str, range]:
+        """For a table, the inputs that each of its columns became."""
+        spans, start = {}, 0
+        for column in self.inputs.get("columns", ()):
+            spans[column["name"]] = range(start, start := start + _width(column))
+        return spans
+
+
+class Inputs(NamedTuple):
+    """Every row's inputs, and what was fitted to make them."""
+
+    x: np.ndarray
+    fitted: dict[str, Any]
+    notes: Sequence[str] = ()
+    vocabulary: int | None = None
+    preprocess: Any = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Columns:
+    """A table's inputs. Numbers are standardised, with the median where one is missing, and categories are one-hot."""
+
+    columns: Mapping[str, Column]
+
+    def encode(self, rows: np.ndarray) -> Inputs:
+        notes: list[str] = []
+        fitted = [_fit_column(name, column, rows, notes) for name, column in self.columns.items()]
+        shape = len(next(iter(self.columns.values()))), sum(map(_width, fitted))
+        require_size(
+            f"A table of {shape[0]:,} rows and {shape[1]:,} inputs", 4 * np.prod(shape), "Name fewer features."
+        )
+        x, start = np.zeros(shape, np.float32), 0
+        for column, fit in zip(self.columns.values(), fitted, strict=True):
+            if isinstance(column, Categories):
+                places = {name: place for place, name in enumerate(fit["categories"])}
+                hot = np.array([places.get(name, -1) for name in column.names])[column.codes]
+                x[np.flatnonzero(hot >= 0), start + hot[hot >= 0]] = 1
+            else:
+                x[:, start] = (np.where(np.isnan(column), fit["fill"], column) - fit["mean"]) / fit["deviation"]
+            start += _width(fit)
+        return Inputs(x, {"kind": "columns", "columns": fitted}, notes)
+
+
+@dataclasses.dataclass(frozen=True)
+class Words:
+    """Texts as `length` ids of lower-case words: 0 is padding, and 1 a word that is not in the vocabulary."""
+
+    texts: Sequence[str]
+    length: int
+
+    @cached_property
+    def _words(self) -> list[list[str]]:
+        return [_WORD.findall(text.lower()) for text in self.texts]
+
+    def encode(self, rows: np.ndarray) -> Inputs:
+        require_size(f"{len(self.texts):,} texts of {self.length} words", 4 * len(self.texts) * self.length, "")
+        counts = collections.Counter(word for row in rows.tolist() for word in self._words[row])
+        # A word seen once counts as unknown, so that the model learns what to make of unknown words.
+        known = sorted((word for word in counts if counts[word] > 1), key=lambda w: (-counts[w], w))[:_MOST_WORDS]
+        ids = {word: index + 2 for index, word in enumerate(known)}
+        x = _padded(([ids.get(word, 1) for word in words] for words in self._words), len(self.texts), self.length)
+        cut = sum(len(words) > self.length for words in self._words)
+        notes = [f"{cut:,} of {len(x):,} texts are cut to their first {self.length} words."] * (cut > 0)
+        return Inputs(x, {"kind": "words", "length": self.length, "words": known}, notes, len(known) + 2)
+
+
+@dataclasses.dataclass(frozen=True)
+class Arrays:
+    """Inputs that are numbers already, and are used as they are. Images of bytes reach the model in [0, 1]."""
+
+    x: np.ndarray
+
+    def encode(self, rows: np.ndarray) -> Inputs:
+        if self.x.dtype == np.uint8 and self.x.ndim >= 3:
+            images = self.x[..., None] if self.x.ndim == 3 else self.x
+            return Inputs(images, {"kind": "pixels", "shape": list(images.shape[1:])}, preprocess=Pixels())
+        return Inputs(self.x.astype(np.float32, copy=False), {"kind": "array", "shape": list(self.x.shape[1:])})
+
+
+@dataclasses.dataclass(frozen=True)
+class Characters:
+    """The symbols of a text that is predicted character by character. Id 0 is padding."""
+
+    symbols: str
+
+    @classmethod
+    def fit(cls, texts: Iterable[str]) -> "Characters":
+        """Symbols are the classes too, so those of the test set count."""
+        return cls("".join(sorted(set().union(*texts))))
+
+    def encode(self, texts: Sequence[str], length: int) -> np.ndarray:
+        require_size(f"{len(texts):,} texts of {length} characters", 4 * len(texts) * length, "")
+        points = np.array(texts, f"U{length}").view(np.uint32).reshape(len(texts), length)
+        return np.searchsorted([0, *map(ord, self.symbols)], points).astype(np.int32)
+
+    def source(self, train: Examples, test: Examples | None, *clients: Any) -> Source:
+        """`clients` are the training examples' clients, the test examples', and their names."""
+        names, (train_clients, test_clients, client_names) = ("", *self.symbols), clients
+        encoding = Encoding({"kind": "characters", "symbols": names}, {"classes": names})
+        return Source(
+            train, test, len(names), train_clients, test_clients, None, len(names), names, client_names, {}, encoding
+        )
+
+
+def encode(records: Records, rows: np.ndarray | None = None) -> Source:
+    """The source of `records`, fitted on `rows`: by default all of its training rows."""
+    count, target, clients = records.training_rows, records.target, records.clients
+    if count == 0:
+        raise UsageError("The data has no training examples.")
+    rows = np.arange(count) if rows is None else rows
+    inputs = records.inputs.encode(rows)
+    if isinstance(target, Categories):
+        y, classes, about_target = target.codes, target.names, dict[str, Any](classes=target.names)
+    else:
+        classes, about_target = None, _moments(target[rows])
+        y = ((target - np.array(about_target["mean"])) / about_target["deviation"]).astype(np.float32)
+    examples = {"x": inputs.x, "y": y, **{name: field.codes for name, field in records.fields.items()}}
+    return Source(
+        train={name: column[:count] for name, column in examples.items()},
+        test={name: column[count:] for name, column in examples.items()} if len(y) > count else None,
+        classes=None if classes is None else len(classes),
+        train_clients=None if clients is None else clients.codes[:count],
+        test_clients=None if clients is None or len(clients) == count else clients.codes[count:],
+        preprocess=inputs.preprocess,
+        vocabulary=inputs.vocabulary,
+        class_names=classes,
+        client_names=None if clients is None else clients.names,
+        attributes={name: getattr(column, "codes", column) for name, column in records.attributes.items()},
+        encoding=Encoding(inputs.fitted, about_target, {name: field.names for name, field in records.fields.items()}),
+        refit=lambda rows: encode(records, rows),
+        notes=(*records.notes, *inputs.notes),
+    )
+
+
+def _fit_column(name: str, column: Column, rows: np.ndarray, notes: list[str]) -> dict[str, Any]:
+    if isinstance(column, Categories):
+        counts = np.bincount(column.codes[rows], minlength=len(column.names))
+        kept = np.sort(np.argsort(-counts, kind="stable")[: min(MOST_CATEGORIES, np.count_nonzero(counts))])
+        if others := int(np.sum(~np.isin(column.codes, kept))):
+            notes.append(
+                f"Column {name!r}: in {others:,} of {len(column):,} rows the value is not among the {len(kept)} "
+                "commonest of the training rows, and is encoded as zeros."
+            )
+        return {"name": name, "categories": [column.names[code] for code in kept]}
+    known = column[rows][~np.isnan(column[rows])]
+    fill = float(np.median(known)) if len(known) else 0.0
+    if missing := int(np.isnan(column).sum()):
+        notes.append(f"Column {name!r}: {missing:,} missing values are filled with the training median, {fill:g}.")
+    return {"name": name, "fill": fill, **_moments(np.where(np.isnan(column[rows]), fill, column[rows]))}
+
+
+def _moments(values: np.ndarray) -> dict[str, Any]:
+    constant = np.ptp(values, axis=0) == 0
+    deviation = np.where(constant, 1, values.std(axis=0, dtype=float))
+    return {"mean": values.mean(axis=0, dtype=float).tolist(), "deviation": deviation.tolist()}
+
+
+def _width(fitted: Mapping[str, Any]) -> int:
+    return len(fitted["categories"]) if "categories" in fitted else 1
+
+
+def _padded(sequences: Iterable[list[int]], count: int, length: int) -> np.ndarray:
+    array = np.zeros((count, length), np.int32)
+    for row, sequence in zip(array, sequences, strict=True):
+        row[: len(sequence)] = sequence[:length]
+    return array

@@ -1,0 +1,114 @@
+"""Named sets of text and signals."""
+
+import collections
+import dataclasses
+import io
+
+import numpy as np
+
+from fedjax_lib.core import checks
+from fedjax_lib.datasets.encoding import Characters, Words, encode
+from fedjax_lib.datasets.files import File, Publication, blaming_damage
+from fedjax_lib.datasets.records import Categories, Records
+from fedjax_lib.datasets.source import Source
+
+SHAKESPEARE = Publication(
+    "shakespeare",
+    "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/",
+    {"input.txt": "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"},
+)
+_SENTENCES = "sentiment+labelled+sentences.zip"
+SENTIMENT = Publication("sentiment", "https://archive.ics.uci.edu/static/public/331/", {_SENTENCES: None}, _SENTENCES)
+_RECORDINGS = "smartphone+based+recognition+of+human+activities+and+postural+transitions.zip"
+HAR = Publication(
+    "hapt",
+    "https://archive.ics.uci.edu/static/public/341/",
+    {_RECORDINGS: "4ac4ae064227c07045a99551876b54d204837e995e298b6488559e209b3deb09"},
+    _RECORDINGS,
+)
+_ACTIVITIES = ("walking", "upstairs", "downstairs", "sitting", "standing", "lying")
+_WINDOW, _STRIDE = 128, 64
+
+
+def shakespeare(length: int = 80) -> Source:
+    """Next-character prediction on a megabyte of Shakespeare, with a client for each speaker.
+
+    A speaker's lines are joined and cut into sequences, of which the last fifth is for testing. Symbol 0 is padding.
+
+    Args:
+        length: The characters of a sequence.
+    """
+    checks.count("length", length)
+    (file,), speeches = SHAKESPEARE.read("input.txt"), collections.defaultdict(list)
+    with blaming_damage(file.path):
+        for speech in file.content.decode().replace("\r\n", "\n").strip().split("\n\n"):
+            speaker, _, lines = speech.strip().partition("\n")
+            if not speaker.endswith(":"):
+                raise ValueError(f"a speech begins {speaker[:30]!r}, not with its speaker")
+            if lines:
+                speeches[speaker[:-1]].append(f"{lines}\n")
+    texts = {speaker: "".join(lines) for speaker, lines in sorted(speeches.items())}
+    pieces = [
+        [text[start : start + length + 1] for start in range(0, len(text) - 1, length)] for text in texts.values()
+    ]
+    alphabet = Characters.fit(texts.values())
+    tokens = alphabet.encode([piece for own in pieces for piece in own], length + 1)
+    owners = np.repeat(np.arange(len(pieces)), list(map(len, pieces)))
+    is_test = np.concatenate([np.arange(len(own)) >= len(own) - len(own) // 5 for own in pieces])
+    train, test = ({"x": tokens[rows, :-1], "y": tokens[rows, 1:]} for rows in (~is_test, is_test))
+    return alphabet.source(train, test, owners[~is_test], owners[is_test], tuple(texts))
+
+
+def sentiment(length: int = 32) -> Source:
+    """3,000 positive or negative sentences from Amazon, IMDb and Yelp (Kotzias et al.), a client for each site.
+
+    Every fifth sentence is for testing.
+
+    Args:
+        length: The words that are kept of a sentence.
+    """
+    checks.count("length", length)
+    sites, rows = ("amazon_cells", "imdb", "yelp"), []
+    for site, file in enumerate(SENTIMENT.read(*(f"{site}_labelled.txt" for site in sites))):
+        with blaming_damage(file.path):
+            lines = (line.rsplit("\t", 1) for line in file.content.decode().split("\n") if line.strip())
+            rows += [(index % 5 == 4, site, text, int(label)) for index, (text, label) in enumerate(lines)]
+    is_test, domains, texts, labels = zip(*sorted(rows, key=lambda row: row[0]), strict=True)
+    domain = Categories(np.array(domains, np.int32), ("amazon", "imdb", "yelp"))
+    target = Categories(np.array(labels, np.int32), ("negative", "positive"))
+    return encode(Records(Words(texts, length), target, is_test.count(False), domain, {"domain": domain}))
+
+
+def har() -> Source:
+    """Six activities from a phone's accelerometer and gyroscope (Reyes-Ortiz et al.), a client for each of 30 people.
+
+    An example is 128 readings at 50 Hz, standardised by channel. Windows overlap by half, so the test set is
+    each person's last recording, which shares none with the training set.
+    """
+    (file,) = HAR.read("RawData/labels.txt")
+    spans = _numbers(file, int, columns=5)
+    recordings = np.unique(spans[:, :2], axis=0)
+    names = [
+        f"RawData/{sensor}_exp{run:02}_user{user:02}.txt" for run, user in recordings for sensor in ("acc", "gyro")
+    ]
+    sensors = [_numbers(each, np.float32, columns=3) for each in HAR.read(*names)]
+    with blaming_damage(file.path):
+        signals = {run: np.hstack(sensors[2 * index : 2 * index + 2]) for index, (run, _) in enumerate(recordings)}
+        windows = [
+            (run, user, activity - 1, start)
+            for run, user, activity, first, last in spans[spans[:, 2] <= len(_ACTIVITIES)]
+            for start in range(first - 1, last - _WINDOW + 1, _STRIDE)
+        ]
+        x = np.stack([signals[run][start : start + _WINDOW] for run, _, _, start in windows])
+    runs, users, y, _ = np.array(windows, np.int32).T
+    people, owners = np.unique(users, return_inverse=True)
+    is_test = runs == np.array([runs[users == user].max() for user in people])[owners]
+    x = (x - x[~is_test].mean(axis=(0, 1), dtype=float)) / x[~is_test].std(axis=(0, 1), dtype=float)
+    train, test = ({"x": x[rows].astype(np.float32), "y": y[rows]} for rows in (~is_test, is_test))
+    source = Source(train, test, len(_ACTIVITIES), owners[~is_test], owners[is_test])
+    return dataclasses.replace(source, class_names=_ACTIVITIES, client_names=tuple(map(str, people)))
+
+
+def _numbers(file: File, dtype: type, columns: int) -> np.ndarray:
+    with blaming_damage(file.path):
+        return np.loadtxt(io.BytesIO(file.content), dtype, ndmin=2, usecols=range(columns))

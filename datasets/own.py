@@ -1,0 +1,114 @@
+"""A `Source` from a user's own data."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from fedjax_lib.datasets.encoding import encode
+from fedjax_lib.datasets.readers.arrays import Part, read_parts
+from fedjax_lib.datasets.readers.roles import Names, Roles, listed
+from fedjax_lib.datasets.records import Kind
+from fedjax_lib.datasets.source import Source
+from fedjax_lib.errors import UsageError, unknown
+
+
+def from_path(
+    path: str | os.PathLike[str],
+    label: str = "label",
+    client: str | None = None,
+    *,
+    test: str | os.PathLike[str] | None = None,
+    features: Names = None,
+    sensitive: str | None = None,
+    categorical: Names = None,
+    kind: Kind = "auto",
+    decimal: Literal[".", ","] | None = None,
+    shape: Sequence[int] | None = None,
+) -> Source:
+    """Your own CSV, TSV, Parquet, .npz or LEAF file; a folder with one file a client; or folders of images.
+
+    Args:
+        path: The file or folder. A folder may hold the folders train and test.
+        label: The column, or the array, to predict.
+        client: The column, or the array, that says whose each row is.
+        test: A file or folder of test data, in the same format.
+        features: The columns to predict from. By default all others, but for ids and free text.
+        sensitive: The column that fills the examples' field "sensitive".
+        categorical: Columns that hold categories, though they look like numbers or ids.
+        kind: Whether the label is a class or an amount. By default text and few whole numbers are classes.
+        decimal: The decimal mark, where the numbers leave it open.
+        shape: The shape of one input: height,width to resize images, or any shape to fold flat arrays.
+    """
+    from fedjax_lib.datasets.readers.paths import read_path
+
+    roles = Roles(label, client, listed(features), sensitive, listed(categorical), kind, decimal, shape)
+    return read_path(Path(path).expanduser(), None if test is None else Path(test).expanduser(), roles)
+
+
+def from_frame(
+    frame: Any,
+    label: str = "label",
+    client: str | None = None,
+    *,
+    test: Any = None,
+    features: Names = None,
+    sensitive: str | None = None,
+    categorical: Names = None,
+    kind: Kind = "auto",
+    decimal: Literal[".", ","] | None = None,
+) -> Source:
+    """A pandas or Polars frame, an Arrow table or a dict of columns, read as `from_path` reads a table."""
+    from fedjax_lib.datasets.readers.sheet import sheet_of_frame
+    from fedjax_lib.datasets.readers.table import read_table
+
+    roles = Roles(str(label), client, listed(features), sensitive, listed(categorical), kind, decimal)
+    held_out = [] if test is None else [sheet_of_frame("The test frame", test)]
+    return encode(read_table([sheet_of_frame("The frame", frame)], held_out, roles, None))
+
+
+def from_arrays(
+    x: Any, y: Any, clients: Any = None, *, test: Sequence[Any] | None = None, kind: Kind = "auto"
+) -> Source:
+    """Pooled arrays of any library. Inputs may be texts, and labels and clients may be names.
+
+    Args:
+        x: The inputs. Numbers are used as they are, but images of bytes reach the model in [0, 1].
+        y: The labels, or the amounts to predict.
+        clients: Whose each example is.
+        test: The test set, as `(x, y)` or `(x, y, clients)`.
+        kind: Whether `y` holds classes or amounts. By default text and few whole numbers are classes.
+    """
+
+    def part(name: str, *arrays: Any) -> Part:
+        return Part(name, *(each if isinstance(each, list | None) else np.asarray(each) for each in arrays))
+
+    held_out = [] if test is None else [part("The test set", *test)]
+    return encode(read_parts([part("The training set", x, y, clients)], held_out, Roles(kind=kind)))
+
+
+def from_huggingface(
+    dataset: Any,
+    label: str = "label",
+    client: str | None = None,
+    *,
+    features: Names = None,
+    shape: Sequence[int] | None = None,
+    **options: Any,
+) -> Source:
+    """A Hugging Face `Dataset`, or a `DatasetDict` with "train" and perhaps "test" or "validation".
+
+    If the features are one column of images, arrays or sentences, that is the input. Otherwise the set is a
+    table, and `options` are those of `from_frame`. `shape` resizes images or folds arrays.
+    """
+    from fedjax_lib.datasets.readers.huggingface import read_splits
+
+    splits = dataset if isinstance(dataset, Mapping) else {"train": dataset}
+    if "train" not in splits:
+        raise unknown("split", "train", splits)
+    if not hasattr(splits["train"], "num_rows"):
+        raise UsageError(f"dataset must be a Dataset or a DatasetDict, and not streamed; got {dataset!r:.60}.")
+    options["categorical"] = listed(options.get("categorical"))
+    return encode(read_splits(splits, Roles(label, client, listed(features), shape=shape, **options)))

@@ -1,0 +1,1 @@
+"""Readers of users' own data. Those that need pyarrow or Pillow are imported on first use."""

@@ -1,0 +1,131 @@
+"""What the cells of a column mean: numbers, in either convention, or names."""
+
+from collections.abc import Collection
+from functools import partial
+from typing import Any, NoReturn
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fedjax_lib.datasets.readers.sheet import Sheet
+from fedjax_lib.datasets.records import Categories, Column
+from fedjax_lib.errors import UsageError
+
+_MISSING = ["", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "--", "\u2013", "\u2014", ".", "\\n", "<na>"]
+_UNITS = "[$€£¥%]"
+_SPACES = " \xa0\u202f\u2009'\u2019"
+
+
+def _pattern(decimal: str, thousands: str) -> str:
+    whole = rf"(\d+|[1-9]\d{{0,2}}([{thousands}{_SPACES}]\d{{2,3}})*[{thousands}{_SPACES}]\d{{3}})"
+    return rf"^[-+]?({whole}([{decimal}]\d*)?|[{decimal}]\d+)([eE][-+]?\d+)?$"
+
+
+_NUMBER = {".": _pattern(".", ","), ",": _pattern(",", ".")}
+
+
+def as_text(cells: Any) -> Any:
+    """Cells as trimmed text, empty where they are missing."""
+    if pa.types.is_floating(cells.type):
+        cells = pc.if_else(pc.is_nan(cells), None, cells)
+    return pc.utf8_trim_whitespace(pc.fill_null(cells.cast(pa.string()), ""))
+
+
+def as_categories(cells: Any) -> Categories:
+    """The distinct texts in order, so that the order of rows and files changes no code."""
+    text = as_text(cells)
+    names = pc.unique(text).sort()
+    return Categories(pc.index_in(text, names).to_numpy().astype(np.int32), tuple(names.to_pylist()))
+
+
+def interpret(sheet: Sheet, names: Collection[str], decimal: str | None, notes: list[str]) -> dict[str, Column]:
+    """Each named column as numbers if its cells are numbers, and else as categories."""
+    columns: dict[str, Column] = {}
+    candidates = {}
+    for name in names:
+        kind = (cells := sheet.columns[name]).type
+        if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind):
+            columns[name] = cells.cast(pa.float64(), safe=False).to_numpy()
+        elif (numerals := _Numerals(sheet, name)).are_numbers:
+            candidates[name] = numerals
+        else:
+            columns[name] = _with_one_spelling_of_truth(as_categories(cells))
+    shown = {each.marks[0] for each in candidates.values() if len(each.marks) == 1}
+    for name, numerals in candidates.items():
+        columns[name] = numerals.values(decimal, next(iter(shown)) if len(shown) == 1 else None, notes)
+    for name, column in columns.items():
+        if isinstance(column, np.ndarray) and np.isinf(column).any():
+            refuse(sheet, name, np.isinf(column), "is infinite. Correct it, or leave the cell empty")
+    return {name: columns[name] for name in names}
+
+
+def refuse(sheet: Sheet, name: str, faulty: np.ndarray, cause: str) -> NoReturn:
+    """Name the first faulty cell of a column."""
+    row, others = int(np.argmax(faulty)), int(faulty.sum()) - 1
+    value = sheet.columns[name][row].as_py()
+    cell = "the empty cell" if value in (None, "") else f"{value!r:.60}"
+    more = f" {others:,} more {'cell is' if others == 1 else 'cells are'} like it." if others else ""
+    raise UsageError(f"{sheet.place(row)}, column {name!r}: {cell} {cause}.{more}")
+
+
+class _Numerals:
+    """A column of text that may be numbers, and the decimal marks with which all of it is."""
+
+    def __init__(self, sheet: Sheet, name: str) -> None:
+        self._sheet, self._name, text = sheet, name, as_text(sheet.columns[name])
+        self._missing = pc.is_in(pc.utf8_lower(text), pa.array(_MISSING)).to_numpy()
+        self._units = _matches(text, _UNITS).any()
+        self._text = pc.replace_substring(text, "\u2212", "-")
+        if self._units:
+            self._text = pc.replace_substring_regex(self._text, rf"^(-?){_UNITS}[\s\xa0]*|[\s\xa0]*{_UNITS}$", r"\1")
+        self._fits = {mark: _matches(self._text, pattern) | self._missing for mark, pattern in _NUMBER.items()}
+        self.marks = [mark for mark, fits in self._fits.items() if fits.all()]
+        self._numeric = self._fits["."] | self._fits[","]
+        self.are_numbers = 2 * np.sum(self._numeric & ~self._missing) > np.sum(~self._missing)
+
+    def values(self, given: str | None, shown_elsewhere: str | None, notes: list[str]) -> np.ndarray:
+        mark = self._mark(given, shown_elsewhere)
+        if self._units:
+            self._require_one_unit(notes)
+        if _matches(self._text, r"^0\d+$").any():
+            notes.append(f"Column {self._name!r} is read as numbers. If its leading zeros matter, make it categorical.")
+        text = self._text
+        if _matches(text, r"[^-+.eE\d]").any() or mark == ",":
+            text = pc.replace_substring(pc.replace_substring_regex(text, rf"[^-+eE\d{mark}]", ""), ",", ".")
+        return pc.if_else(self._missing, None, text).cast(pa.float64()).to_numpy()
+
+    def _mark(self, given: str | None, shown_elsewhere: str | None) -> str:
+        fault = partial(refuse, self._sheet, self._name)
+        if not self._numeric.all():
+            fix = "Correct it, leave it empty if it is missing, or list the column as categorical"
+            fault(~self._numeric, f"is not a number, as most of the column is. {fix}")
+        usual = given or max(self._fits, key=lambda mark: self._fits[mark].sum())
+        if usual not in self.marks:
+            fault(~self._fits[usual], f"does not have the decimal mark {usual!r}, as the other numbers do. Correct it")
+        if given or len(self.marks) == 1:
+            return usual
+        if shown_elsewhere:
+            return shown_elsewhere
+        doubtful = _matches(self._text, "," if self._sheet.decimal else "[.,]") & ~self._missing
+        if doubtful.any():
+            fault(doubtful, 'may be thousands or have three decimals. Say which, with decimal="." or decimal=","')
+        return "."
+
+    def _require_one_unit(self, notes: list[str]) -> None:
+        text = as_text(self._sheet.columns[self._name])
+        units = as_categories(pc.replace_substring_regex(text, f"[^{_UNITS[1:]}", ""))
+        usual = np.bincount(units.codes[~self._missing]).argmax()
+        if (other := (units.codes != usual) & ~self._missing).any():
+            refuse(self._sheet, self._name, other, "has another unit than most of the column. Use one unit")
+        notes.append(f"Column {self._name!r} is read as numbers, without its {units.names[usual]!r}.")
+
+
+def _matches(text: Any, pattern: str) -> np.ndarray:
+    return pc.match_substring_regex(text, pattern).to_numpy()
+
+
+def _with_one_spelling_of_truth(column: Categories) -> Categories:
+    """Spreadsheets turn true into TRUE."""
+    is_truth = len(column.names) < 10 and {name.lower() for name in column.names} <= {"true", "false", ""}
+    return column.grouped(str.lower) if is_truth else column

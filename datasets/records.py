@@ -1,0 +1,103 @@
+"""Examples as they were read, before anything is fitted to them."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from fedjax_lib.errors import UsageError
+
+Kind = Literal["auto", "classification", "regression"]
+
+MOST_BYTES = 8 * 10**9
+"""The most that a user's examples may take as arrays."""
+_MOST_NUMERIC_CLASSES = 100
+_MOST_CLASSES = 10_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Categories:
+    """A column of names: for each row, an index into `names`."""
+
+    codes: np.ndarray
+    names: tuple[str, ...]
+
+    @classmethod
+    def of(cls, values: Any) -> "Categories":
+        """The distinct values in order. Whole numbers are named without a decimal point."""
+        distinct, codes = np.unique(values, return_inverse=True)
+        if distinct.dtype.kind == "f" and np.all(distinct % 1 == 0):
+            distinct = distinct.astype(np.int64)
+        return cls(codes.astype(np.int32), tuple(distinct.astype(str).tolist()))
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def __getitem__(self, rows: Any) -> "Categories":
+        return Categories(self.codes[rows], self.names)
+
+    def grouped(self, group_of: Callable[[str], str], order: Sequence[str] | None = None) -> "Categories":
+        """Each name replaced by its group's. By default the groups are sorted."""
+        groups = list(map(group_of, self.names))
+        places = {name: place for place, name in enumerate(order or sorted(set(groups)))}
+        return Categories(np.array([places[name] for name in groups], np.int32)[self.codes], tuple(places))
+
+
+Column = Categories | np.ndarray
+"""Names, or numbers with NaN where one is missing."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Records:
+    """The training rows and then the test rows of a data set. `encode` makes a `Source` of them.
+
+    Attributes:
+        inputs: `Columns`, `Words` or `Arrays`.
+        target: Labels, or numbers for regression.
+        training_rows: How many of the rows are for training.
+        clients: The client of each row, if known. It may cover the training rows alone.
+        fields: Further fields of every example, such as "sensitive".
+        attributes: What a partition can go by.
+        notes: What was left out, filled in or reinterpreted in reading.
+    """
+
+    inputs: Any
+    target: Column
+    training_rows: int
+    clients: Categories | None = None
+    fields: Mapping[str, Categories] = dataclasses.field(default_factory=dict)
+    attributes: Mapping[str, Column] = dataclasses.field(default_factory=dict)
+    notes: Sequence[str] = ()
+
+
+def as_target(name: str, values: Column, kind: Kind, notes: list[str]) -> Column:
+    """Labels or numbers, as `kind` says. Left to choose, it takes text and few whole numbers as labels."""
+    if not isinstance(values, Categories):
+        may_be_labels = values.ndim == 1 and bool(np.all(values % 1 == 0))
+        distinct = len(np.unique(values)) if may_be_labels else math.inf
+        few = distinct <= min(_MOST_NUMERIC_CLASSES, max(10, len(values) // 5))
+        if kind == "regression" or (kind == "auto" and not few):
+            other = ' Set kind="classification" if they are labels.' * (kind == "auto" and may_be_labels)
+            notes.append(f"{name} holds numbers to predict. They are standardised, and so are the errors.{other}")
+            return values
+        if values.ndim != 1:
+            raise UsageError(f"{name} must hold one label an example; it has shape {values.shape}.")
+        if kind == "auto" and distinct > 2:
+            notes.append(f'{name} is read as {distinct} classes. Set kind="regression" if it holds amounts.')
+        values = Categories.of(values)
+    elif kind == "regression":
+        raise UsageError(f"{name} holds text such as {values.names[0]!r}, and regression needs numbers.")
+    if not 2 <= len(values.names) <= _MOST_CLASSES or len(values.names) == len(values) > 20:
+        raise UsageError(
+            f"{name} has {len(values.names):,} distinct values in {len(values):,} rows, such as {values.names[0]!r}. "
+            f"A label needs from 2 to {_MOST_CLASSES:,} classes that recur. Is it the right one?"
+        )
+    return values
+
+
+def require_size(what: str, size: float, fix: str, limit: float | None = None) -> None:
+    """Refuse what would not fit, before it is made."""
+    if size > (limit := limit or MOST_BYTES):
+        raise UsageError(f"{what} takes {size / 1e9:.3g} GB, and the limit is {limit / 1e9:.3g} GB. {fix}")

@@ -1,0 +1,111 @@
+"""The passes over data that evaluation is made of. Each returns sums, so that passes over parts add up."""
+
+import dataclasses
+import itertools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fedjax_lib.core import trees
+from fedjax_lib.core.algorithm import Algorithm
+from fedjax_lib.core.client import Client
+from fedjax_lib.core.data import NOBODY, FederatedData
+from fedjax_lib.core.devices import Execution
+from fedjax_lib.core.diagnostics import class_counts, gradient_moments
+from fedjax_lib.core.randomness import Purpose, derive
+from fedjax_lib.core.spread import Results, spread
+from fedjax_lib.core.state import State
+from fedjax_lib.core.types import Batch, Key, PyTree
+from fedjax_lib.core.width import choose_width
+
+BATCH_ROWS = 128
+
+
+class Tally(NamedTuple):
+    """What a pass adds up.
+
+    Attributes:
+        by_client: For each metric, every client's weighted sum of its values, and its sum of weights.
+        summed: Whatever is added over all clients: counts by class, or gradients.
+    """
+
+    by_client: dict[str, tuple[jax.Array, jax.Array]]
+    summed: PyTree = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Pass:
+    """One pass: over which split, with the clients' own models or the global one, and what it adds up."""
+
+    split: str
+    personal: bool = False
+    classes: bool = False
+    gradients: bool = False
+
+
+def tally_rows(
+    algorithm: Algorithm, what: Pass, execution: Execution, state: State, data: FederatedData, key: Key
+) -> Tally:
+    """The global model on every row, in full batches, totalled by owner. The last entry is for rows without one."""
+    task, split, key = algorithm.task, data.split(what.split), derive(key, Purpose.EVALUATION, state.round)
+    size, bounds = min(BATCH_ROWS, split.num_examples), np.array(split.bounds or (0, split.num_examples), np.int32)
+    starts = np.concatenate([np.arange(*share, size, dtype=np.int32) for share in itertools.pairwise(bounds)])
+    homes = np.searchsorted(bounds, starts, side="right") - 1
+
+    def visit(block: tuple[jax.Array, ...], state: State, data: FederatedData, chunked: bool) -> Results:
+        (start, first_on_device, end), model = block, algorithm.global_model(state)
+        rows = start + jnp.arange(size, dtype=jnp.int32)
+        batch = data.batch(data.split(what.split), rows - first_on_device, rows < end)
+        scores = task.scores(model, batch, derive(key, Purpose.STEPS, start))
+        return Results(class_counts(task, model, batch) if what.classes else None, scores)
+
+    blocks, execution = (starts, bounds[homes], bounds[homes + 1]), _widen(execution, algorithm, data, size)
+    results = spread(visit, blocks, jnp.ones_like(starts), homes if split.bounds else None, state, data, execution)
+    owner_of_row = jnp.cumsum(jnp.zeros(split.num_examples, jnp.int32).at[split.offsets[1:]].add(1, mode="drop"))
+    owners = trees.take(owner_of_row, jnp.ravel(starts[:, None] + jnp.arange(size)))
+
+    def by_owner(values: jax.Array) -> jax.Array:
+        return jax.ops.segment_sum(values.ravel(), owners, data.num_clients + 1)
+
+    rows = results.stacked.items()
+    return Tally({name: (by_owner(x * weights), by_owner(weights)) for name, (x, weights) in rows}, results.summed)
+
+
+def tally_clients(
+    algorithm: Algorithm, what: Pass, execution: Execution, state: State, data: FederatedData, key: Key, clients: Any
+) -> Tally:
+    """Each of `clients` on its own rows. An id of `NOBODY` is skipped."""
+    task, split, key = algorithm.task, data.split(what.split), derive(key, Purpose.EVALUATION, state.round)
+    size = min(BATCH_ROWS, -(-split.num_examples // data.num_clients))
+
+    def visit(index: jax.Array, state: State, data: FederatedData, chunked: bool) -> Results:
+        memory = trees.take(state.clients, data.slot(index))
+        client = Client(index, derive(key, Purpose.CLIENTS, index), state.round, memory, data, chunked=chunked)
+        own = algorithm.personal_model if what.personal else None
+        model = own(state, client) if own else algorithm.global_model(state)
+        if what.gradients:
+            return Results(gradient_moments(task, model, client, size), {})
+
+        @jax.jit
+        def tally_of(batch: Batch) -> Results:
+            scores = task.scores(model, batch, client.key)
+            totals = {name: (jnp.sum(values * weights), weights.sum()) for name, (values, weights) in scores.items()}
+            return Results(class_counts(task, model, batch) if what.classes else None, totals)
+
+        def add_batch(so_far: Results, batch: Batch) -> Results:
+            return trees.add(so_far, tally_of(batch))
+
+        nothing = trees.zeros_like(jax.eval_shape(lambda: tally_of(data.sample())))
+        return client.visit(add_batch, nothing, size, what.split)
+
+    clients = jnp.asarray(clients, jnp.int32)
+    sizes = jnp.where(clients < (data.participants if what.gradients else NOBODY), split.size_of(clients), 0)
+    results = spread(visit, clients, sizes, data.homes(clients), state, data, _widen(execution, algorithm, data, size))
+    return Tally(results.stacked, results.summed)
+
+
+def _widen(execution: Execution, algorithm: Algorithm, data: FederatedData, rows: int) -> Execution:
+    width = choose_width(algorithm.task, data, rows, Execution(execution.mesh))
+    return dataclasses.replace(execution, chunk_width=width)
