@@ -1,0 +1,36 @@
+"""Train each named set's recipe, federated and centralised, and print the rows of docs/data.md.
+
+Arguments are the sets to run, and KEY=VALUE settings for all of them.
+"""
+
+import sys
+
+import numpy as np
+from results import run
+
+from fedjax_lib import datasets
+from fedjax_lib.experiment.request import recipes
+
+
+def trivial(source):
+    """The test score of always predicting the commonest training label, or the training mean."""
+    train, test = source.train["y"], source.test["y"]
+    if source.classes is None:
+        return np.mean((test - train.mean()) ** 2)
+    if train.ndim == 2:  # Sequences, in which 0 is padding.
+        train, test = train[train > 0], test[test > 0]
+    return np.mean(test == np.bincount(train).argmax())
+
+
+if __name__ == "__main__":
+    settings = [argument for argument in sys.argv[1:] if "=" in argument]
+    names = [argument for argument in sys.argv[1:] if "=" not in argument]
+    print("| Set | FedAvg | Centralised | Trivial | FedAvg, validation | Centralised, validation |")
+    for name in names or [name for name in datasets.SOURCES if name in recipes()]:
+        source = datasets.load(name)
+        score, style = ("global_accuracy", ".1%") if source.classes else ("global_loss", ".3f")
+        summaries = [run(name, f"algorithm.name={method}", *settings)[0] for method in ("fedavg", "centralized")]
+        test, validation = ([summary[split][score] for summary in summaries] for split in ("test", "validation"))
+        print(
+            f"| `{name}` | {' | '.join(format(x, style) for x in (*test, trivial(source), *validation))} |", flush=True
+        )
