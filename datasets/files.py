@@ -88,14 +88,24 @@ class Publication:
         url, checksum, own = self.url + quote(file, "+"), self.checksums[file], os.environ.get("FEDJAX_LIB_DATA")
         try:
             folder = cache_folder() / "data" / self.name
-            return Path(pooch.retrieve(url, checksum, file, folder, progressbar=sys.stderr.isatty()))
-        except (OSError, ValueError) as error:
+            path = Path(pooch.retrieve(url, checksum, file, folder, progressbar=sys.stderr.isatty()))
+            if path.suffix == ".zip" and checksum is None and not _is_whole_zip(path):
+                path.unlink()
+                raise zipfile.BadZipFile
+            return path
+        except DAMAGE as error:
             cause = "its checksum was wrong" if "SHA256" in str(error) else type(error).__name__
             raise UsageError(
                 f"Could not download {url} ({cause}).\nTry again, or get it another way and save it as "
                 f"{Path(own or '$FEDJAX_LIB_DATA', self.name, file).expanduser()}"
                 f"{'' if own else ', with FEDJAX_LIB_DATA set to a folder of your choice'}."
             ) from None
+
+
+def _is_whole_zip(path: Path) -> bool:
+    with contextlib.suppress(*DAMAGE), zipfile.ZipFile(path) as zipped:
+        return zipped.testzip() is None
+    return False
 
 
 def _members(archive: Path, files: Sequence[str]) -> list[File]:

@@ -1,6 +1,7 @@
 """A data set before it is divided among clients."""
 
 import dataclasses
+import unicodedata
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -84,7 +85,7 @@ def find_name(name: str, names: Any) -> str | None:
 
 
 def plain_name(name: str) -> str:
-    return " ".join(name.split()).casefold()
+    return " ".join(unicodedata.normalize("NFKC", name).split()).casefold()
 
 
 def join_domains(**domains: Source) -> Source:

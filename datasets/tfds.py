@@ -41,7 +41,7 @@ def from_tfds(name: str, directory: str | None = None, shape: Sequence[int] | No
         raise UsageError(f"TensorFlow Datasets has no set named {name!r}. See its catalogue.") from None
     except ImportError as error:
         raise UsageError(
-            f"Preparing tfds:{name} needs the missing module {error.name or error!r}. For TensorFlow, install the "
+            f"Preparing tfds:{name} needs {error.name or 'a module'}, which is missing. For TensorFlow, install the "
             'extra: pip install "fedjax-lib[tensorflow]", or ".[tensorflow]" in a clone.'
         ) from None
     except (tfds.download.DownloadError, OSError) as error:

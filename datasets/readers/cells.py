@@ -1,8 +1,9 @@
 """What the cells of a column mean: numbers, in either convention, or names."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from functools import partial
 from typing import Any, NoReturn
+from unicodedata import normalize
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +14,7 @@ from fedjax_lib.datasets.records import Categories, Column
 from fedjax_lib.errors import UsageError
 
 _MISSING = ["", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "--", "\u2013", "\u2014", ".", "\\n", "<na>"]
+_PLAIN = r"^[-+.eE\d]+$"
 _UNITS = "[$€£¥%]"
 _SPACES = " \xa0\u202f\u2009'\u2019"
 
@@ -36,7 +38,9 @@ def as_categories(cells: Any) -> Categories:
     """The distinct texts in order, so that the order of rows and files changes no code."""
     text = as_text(cells)
     names = pc.unique(text).sort()
-    return Categories(pc.index_in(text, names).to_numpy().astype(np.int32), tuple(names.to_pylist()))
+    column = Categories(pc.index_in(text, names).to_numpy().astype(np.int32), tuple(names.to_pylist()))
+    # An accent may be stored with its letter or after it.
+    return column if pc.all(pc.string_is_ascii(names)).as_py() else column.grouped(partial(normalize, "NFC"))
 
 
 def interpret(sheet: Sheet, names: Collection[str], decimal: str | None, notes: list[str]) -> dict[str, Column]:
@@ -51,9 +55,15 @@ def interpret(sheet: Sheet, names: Collection[str], decimal: str | None, notes: 
             candidates[name] = numerals
         else:
             columns[name] = _with_one_spelling_of_truth(as_categories(cells))
-    shown = {each.marks[0] for each in candidates.values() if len(each.marks) == 1}
-    for name, numerals in candidates.items():
-        columns[name] = numerals.values(decimal, next(iter(shown)) if len(shown) == 1 else None, notes)
+    columns |= {name: np.empty(len(sheet)) for name in candidates}
+    for semicolons in np.unique(sheet.semicolons):  # Files of the two kinds need not agree.
+        rows = np.broadcast_to(sheet.semicolons == semicolons, len(sheet))
+        shown = {marks[0] for each in candidates.values() if len(marks := each.marks(rows)) == 1}
+        for name, numerals in candidates.items():
+            mark = numerals.choose_mark(rows, decimal, min(shown) if len(shown) == 1 else None, semicolons)
+            columns[name][rows] = numerals.values(rows, mark)  # type: ignore[index]
+    for numerals in candidates.values():
+        notes += numerals.remarks()
     for name, column in columns.items():
         if isinstance(column, np.ndarray) and np.isinf(column).any():
             refuse(sheet, name, np.isinf(column), "is infinite. Correct it, or leave the cell empty")
@@ -70,55 +80,57 @@ def refuse(sheet: Sheet, name: str, faulty: np.ndarray, cause: str) -> NoReturn:
 
 
 class _Numerals:
-    """A column of text that may be numbers, and the decimal marks with which all of it is."""
+    """A column of text that may be numbers."""
 
     def __init__(self, sheet: Sheet, name: str) -> None:
-        self._sheet, self._name, text = sheet, name, as_text(sheet.columns[name])
-        self._missing = pc.is_in(pc.utf8_lower(text), pa.array(_MISSING)).to_numpy()
-        self._units = _matches(text, _UNITS).any()
-        self._text = pc.replace_substring(text, "\u2212", "-")
-        if self._units:
-            self._text = pc.replace_substring_regex(self._text, rf"^(-?){_UNITS}[\s\xa0]*|[\s\xa0]*{_UNITS}$", r"\1")
+        self._name, self._refuse, self._cells = name, partial(refuse, sheet, name), as_text(sheet.columns[name])
+        self._missing = pc.is_in(pc.utf8_lower(self._cells), pa.array(_MISSING)).to_numpy()
+        self._text, self._has_units = self._cells, False
+        self._is_plain = (_matches(self._text, _PLAIN) | self._missing).all()
+        if not self._is_plain:
+            self._text = pc.replace_substring(self._text, "\u2212", "-")
+            if _matches(self._text, _UNITS).any():
+                units = rf"^(-?){_UNITS}[\s\xa0]*|[\s\xa0]*{_UNITS}$"
+                self._text, self._has_units = pc.replace_substring_regex(self._text, units, r"\1"), True
         self._fits = {mark: _matches(self._text, pattern) | self._missing for mark, pattern in _NUMBER.items()}
-        self.marks = [mark for mark, fits in self._fits.items() if fits.all()]
         self._numeric = self._fits["."] | self._fits[","]
         self.are_numbers = 2 * np.sum(self._numeric & ~self._missing) > np.sum(~self._missing)
 
-    def values(self, given: str | None, shown_elsewhere: str | None, notes: list[str]) -> np.ndarray:
-        mark = self._mark(given, shown_elsewhere)
-        if self._units:
-            self._require_one_unit(notes)
-        if _matches(self._text, r"^0\d+$").any():
-            notes.append(f"Column {self._name!r} is read as numbers. If its leading zeros matter, make it categorical.")
-        text = self._text
-        if _matches(text, r"[^-+.eE\d]").any() or mark == ",":
-            text = pc.replace_substring(pc.replace_substring_regex(text, rf"[^-+eE\d{mark}]", ""), ",", ".")
-        return pc.if_else(self._missing, None, text).cast(pa.float64()).to_numpy()
+    def marks(self, rows: np.ndarray) -> list[str]:
+        """The decimal marks with which all of `rows` are numbers."""
+        return [mark for mark, fits in self._fits.items() if fits[rows].all()]
 
-    def _mark(self, given: str | None, shown_elsewhere: str | None) -> str:
-        fault = partial(refuse, self._sheet, self._name)
+    def choose_mark(self, rows: np.ndarray, given: str | None, shown_elsewhere: str | None, semicolons: bool) -> str:
         if not self._numeric.all():
             fix = "Correct it, leave it empty if it is missing, or list the column as categorical"
-            fault(~self._numeric, f"is not a number, as most of the column is. {fix}")
-        usual = given or max(self._fits, key=lambda mark: self._fits[mark].sum())
-        if usual not in self.marks:
-            fault(~self._fits[usual], f"does not have the decimal mark {usual!r}, as the other numbers do. Correct it")
-        if given or len(self.marks) == 1:
+            self._refuse(~self._numeric, f"is not a number, as most of the column is. {fix}")
+        marks, usual = self.marks(rows), given or max(self._fits, key=lambda mark: self._fits[mark][rows].sum())
+        if usual not in marks:
+            self._refuse(rows & ~self._fits[usual], f"does not have the decimal mark {usual!r}. Correct it")
+        if given or len(marks) == 1:
             return usual
         if shown_elsewhere:
             return shown_elsewhere
-        doubtful = _matches(self._text, "," if self._sheet.decimal else "[.,]") & ~self._missing
-        if doubtful.any():
-            fault(doubtful, 'may be thousands or have three decimals. Say which, with decimal="." or decimal=","')
+        if (doubtful := rows & ~self._missing & _matches(self._text, "[.,]" if semicolons else ",")).any():
+            self._refuse(doubtful, 'may be thousands or have three decimals. Say which: decimal="." or decimal=","')
         return "."
 
-    def _require_one_unit(self, notes: list[str]) -> None:
-        text = as_text(self._sheet.columns[self._name])
-        units = as_categories(pc.replace_substring_regex(text, f"[^{_UNITS[1:]}", ""))
-        usual = np.bincount(units.codes[~self._missing]).argmax()
-        if (other := (units.codes != usual) & ~self._missing).any():
-            refuse(self._sheet, self._name, other, "has another unit than most of the column. Use one unit")
-        notes.append(f"Column {self._name!r} is read as numbers, without its {units.names[usual]!r}.")
+    def values(self, rows: np.ndarray, mark: str) -> np.ndarray:
+        text = pc.if_else(self._missing, None, self._text).filter(np.ascontiguousarray(rows))
+        if mark == "," or not self._is_plain:
+            text = pc.replace_substring(pc.replace_substring_regex(text, rf"[^-+eE\d{mark}]", ""), ",", ".")
+        return text.cast(pa.float64()).to_numpy()
+
+    def remarks(self) -> Iterator[str]:
+        """What reading the column as numbers loses. Several units are refused."""
+        if _matches(self._text, r"^0\d+$").any():
+            yield f"Column {self._name!r} is read as numbers. If its leading zeros matter, make it categorical."
+        if self._has_units:
+            units = as_categories(pc.replace_substring_regex(self._cells, f"[^{_UNITS[1:]}", ""))
+            usual = np.bincount(units.codes[~self._missing]).argmax()
+            if (other := (units.codes != usual) & ~self._missing).any():
+                self._refuse(other, "has another unit than most of the column. Use one unit")
+            yield f"Column {self._name!r} is read as numbers, without its {units.names[usual]!r}."
 
 
 def _matches(text: Any, pattern: str) -> np.ndarray:

@@ -36,13 +36,14 @@ class Sheet:
         name: The file, for messages.
         columns: Text, or the types that the file gave them.
         place: From a row's index to where its file has it, such as "data.csv, line 7".
-        decimal: The decimal mark to assume where the numbers do not show it; None if none can be assumed.
+        semicolons: Whether a row, or every row, is from a file divided by semicolons, where a point need not be
+            the decimal mark.
     """
 
     name: str
     columns: dict[str, Any]
     place: Callable[[int], str]
-    decimal: str | None = "."
+    semicolons: np.ndarray | bool = False
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))
@@ -95,8 +96,8 @@ def stack(sheets: Sequence[Sheet]) -> Sheet:
         index = int(np.searchsorted(starts, row, side="right")) - 1
         return sheets[index].place(row - starts[index])
 
-    decimal = first.decimal if len({sheet.decimal for sheet in sheets}) == 1 else None
-    return Sheet(first.name, {name: joined(name) for name in first.columns}, place, decimal)
+    semicolons = np.concatenate([np.broadcast_to(sheet.semicolons, len(sheet)) for sheet in sheets])
+    return Sheet(first.name, {name: joined(name) for name in first.columns}, place, semicolons)
 
 
 def _parse(name: str, text: str, label: str) -> Sheet:
@@ -114,7 +115,7 @@ def _parse(name: str, text: str, label: str) -> Sheet:
         return pa.csv.read_csv(
             pa.BufferReader((text + "\n").encode()),
             pa.csv.ReadOptions(column_names=names, block_size=2**24, use_threads=False),
-            pa.csv.ParseOptions(delimiter, newlines_in_values=True, invalid_row_handler=skip_if_blank),
+            pa.csv.ParseOptions(delimiter=delimiter, newlines_in_values=True, invalid_row_handler=skip_if_blank),
             pa.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
         )
 
@@ -126,9 +127,13 @@ def _parse(name: str, text: str, label: str) -> Sheet:
         table = read(_tidied(name, records(), header, delimiter), delimiter)
     table = pa.table([pc.utf8_trim_whitespace(column) for column in table.columns], header)
     filled = np.array([pc.not_equal(column, "").to_numpy() for column in table.columns])
-    table = table.select(np.flatnonzero(filled.any(axis=1) | np.array(header, bool))).filter(filled.any(axis=0))
+    table = table.select(np.flatnonzero(filled.any(axis=1) | [bool(name) for name in header]).tolist()).filter(
+        filled.any(axis=0)
+    )
     sheet = Sheet.of(name, table, lambda row: f"{name}, line {next(itertools.islice(records(), row, None))[0]}")
-    return dataclasses.replace(sheet, decimal=None if delimiter == ";" else ".")
+    if "\n" in table.columns[-1][-1].as_py() and not body.rstrip(f"{delimiter} \t\r\n").endswith('"'):
+        raise UsageError(f"{sheet.place(len(sheet) - 1)}, column {header[-1]!r}: a quote opens and never closes.")
+    return dataclasses.replace(sheet, semicolons=delimiter == ";")
 
 
 def _rows(text: str, delimiter: str) -> Iterator[tuple[int, int, list[str]]]:

@@ -13,7 +13,7 @@ from fedjax_lib.datasets.readers.cells import as_categories, interpret, refuse
 from fedjax_lib.datasets.readers.roles import Roles
 from fedjax_lib.datasets.readers.sheet import Sheet, stack
 from fedjax_lib.datasets.records import Categories, Column, Records, as_target
-from fedjax_lib.datasets.source import find_name
+from fedjax_lib.datasets.source import find_name, plain_name
 from fedjax_lib.errors import UsageError, unknown
 
 C = TypeVar("C", bound=Column)
@@ -116,8 +116,8 @@ def _labels(sheet: Sheet, name: str, column: Column) -> Column:
         if name in column.names:
             refuse(sheet, name, column.codes == column.names.index(name), "repeats the header. Delete that row")
         for code in np.argsort(-counts, kind="stable"):
-            usual = spellings.setdefault(column.names[code].casefold(), code)
+            usual = spellings.setdefault(plain_name(column.names[code]).rstrip("."), code)
             if usual != code and len(column.names[code]) > 1:
-                cause = f"differs from the label {column.names[usual]!r} only in letter case. Spell them alike"
+                cause = f"differs from the label {column.names[usual]!r} only in how it is typed. Spell them alike"
                 refuse(sheet, name, column.codes == code, cause)
     return column

@@ -20,7 +20,7 @@ def label_counts(split, classes=10):
 
 @settings(max_examples=200, deadline=None, derandomize=True, database=None)
 @given(
-    rule=st.sampled_from(["iid", "dirichlet", "shards"]),
+    rule=st.sampled_from(["iid", "dirichlet", "shards", "dirichlet_by_client", "lognormal", "power_law"]),
     clients=st.integers(1, 30),
     spare=st.integers(0, 200),
     classes=st.integers(1, 12),
@@ -30,7 +30,8 @@ def label_counts(split, classes=10):
     seed=st.integers(0, 2**31),
 )
 def test_no_example_is_lost_or_repeated(rule, clients, spare, classes, alpha, validation, test_size, seed):
-    size, options = 2 * clients + spare, {"alpha": alpha, "min_size": 2} if rule == "dirichlet" else {}
+    size, equal = 2 * clients + spare, rule in ("iid", "shards", "dirichlet_by_client")
+    options = ({} if rule in ("iid", "shards") else {"alpha": alpha}) | ({} if equal else {"min_size": 2})
     partition = datasets.PARTITIONS[rule](clients, **options)
     data = datasets.federate(source(size, classes, test_size), partition, seed=seed, validation=validation)
     splits = [split for split in (data.train, data.validation, data.test) if split and split.num_examples]
@@ -40,11 +41,14 @@ def test_no_example_is_lost_or_repeated(rule, clients, spare, classes, alpha, va
     assert (len(sizes), sizes.sum()) == (clients, size)
     assert sizes.min() >= 2
     assert data.train.sizes.min() >= 1
-    if rule != "dirichlet":
+    if equal:
         assert np.ptp(sizes) <= 2
 
 
-@pytest.mark.parametrize("rule", [datasets.iid(), datasets.dirichlet(), datasets.shards()])
+@pytest.mark.parametrize(
+    "rule",
+    [getattr(datasets, name)() for name in sorted({*datasets.PARTITIONS} - {"natural", "domains", "given_sizes"})],
+)
 def test_the_seed_decides(rule):
     first, again, other = (datasets.federate(source(500), rule, seed=seed).train.examples["x"] for seed in (1, 1, 2))
     assert list(first) == list(again) != list(other)
@@ -86,3 +90,90 @@ def test_partitions_that_do_not_suit_the_data_are_refused():
     ]:
         with pytest.raises(fj.UsageError, match=message):
             datasets.federate(unlabelled, rule)
+
+
+@pytest.mark.parametrize(("clients", "each", "sigma"), [(5, 2, 0), (7, 3, 0), (100, 4, 2), (3, 10, 1)])
+def test_each_client_has_exactly_its_classes(clients, each, sigma):
+    counts = label_counts(datasets.federate(source(3000), datasets.classes(clients, each, sigma)).train)
+    assert set((counts > 0).sum(axis=1)) == {each}
+    assert set(counts.sum(axis=0)) == {300}
+    assert np.ptp((counts > 0).sum(axis=0)) <= 1
+
+
+@pytest.mark.parametrize("alpha", [0.1, 1.0])
+def test_dirichlet_by_client_mixes_have_the_right_variance(alpha):
+    counts = label_counts(datasets.federate(source(200_000), datasets.dirichlet_by_client(1000, alpha)).train)
+    assert np.var(counts / 200) == pytest.approx(0.1 * 0.9 / (10 * alpha + 1), rel=0.12)
+
+
+def test_quantity_skew():
+    def sizes(rule, size=200_000):
+        return datasets.federate(source(size), rule).train.sizes
+
+    assert np.std(np.log(sizes(datasets.lognormal(500, sigma=0.7)))) == pytest.approx(0.7, rel=0.1)
+    assert sorted(sizes(datasets.power_law(3, exponent=2, min_size=0), 49)) == [4, 9, 36]
+    assert sizes(datasets.given_sizes([5, 0, 17, 1], alpha=0.1), 23).tolist() == [5, 0, 17, 1]
+    assert sizes(datasets.given_sizes([1, 3]), 100).tolist() == [25, 75]
+
+
+@pytest.mark.parametrize("rule", [datasets.dirichlet(9, 1e-4, 0, by="site"), datasets.domains(9, by="SITE")])
+def test_a_split_on_an_attribute_holds_for_the_test_examples_too(rule):
+    plain = source(900, test_size=300)
+    parts = [{**part, "site": np.array([0, 0, 1, 2])[part["x"] // 10 % 4]} for part in (plain.train, plain.test)]
+    data = datasets.federate(datasets.Source(*parts, 10), rule)
+    sites = [[set(split.client(k)["site"]) for k in range(9)] for split in (data.train, data.test)]
+    assert sites[0] == sites[1]
+    assert data.test.sizes.sum() == 300
+    if data.about.groups is None:
+        assert sum(map(len, sites[0])) == 3
+    else:
+        assert sites[0] == [{group} for group in data.about.groups] == [{0}] * 4 + [{1}] * 3 + [{2}] * 2
+
+
+def test_shares_and_held_out_clients_keep_their_owners_and_names():
+    owners = np.arange(200) % 5
+    named = datasets.from_arrays(np.arange(200), np.arange(200) % 2, np.array(list("abcde"))[owners])
+    data = datasets.federate(named, datasets.natural(), validation=0.25, test=0.2, held_out=0.4, seed=3)
+    assert (data.participants, data.population, sorted(data.about.clients)) == (3, 3, list("abcde"))
+    assert data.about.clients != tuple("abcde")
+    for client, name in enumerate(data.about.clients):
+        rows = [split.client(client)["x"][:, 0].astype(int) for split in data.splits().values()]
+        assert list(map(len, rows)) == [24, 8, 8]
+        assert sorted(np.concatenate(rows)) == list(np.flatnonzero(owners == "abcde".index(name)))
+
+
+@pytest.mark.parametrize(
+    ("rule", "options", "message"),
+    [
+        (datasets.classes(3, 2), {}, "from 4 to 10"),
+        (datasets.classes(40, 2), {}, "cannot go to 8 clients"),
+        (datasets.lognormal(10, min_size=6), {}, "at most 8 clients"),
+        (datasets.domains(3, by="y"), {}, "at least the 10"),
+        (datasets.dirichlet(by="why"), {}, "Unknown attribute"),
+        (datasets.iid(5), {"held_out": 5}, "held_out"),
+    ],
+)
+def test_what_cannot_be_made_is_refused(rule, options, message):
+    with pytest.raises(fj.UsageError, match=message):
+        datasets.federate(source(50), rule, **options)
+
+
+def test_a_vertical_split_keeps_a_columns_inputs_together_and_the_labels_with_the_first_party():
+    table = datasets.from_frame({"a": [1, 2, 4], "b": ["p", "q", "r"], "c": [0, 5, 1], "label": [0, 1, 0]})
+    active, passive = datasets.by_columns(table, [["C", "a"], ["b"]])
+    np.testing.assert_array_equal(active.train["x"], table.train["x"][:, [4, 0]])
+    np.testing.assert_array_equal(passive.train["x"], np.eye(3))
+    assert (set(active.train), set(passive.train)) == ({"x", "y"}, {"x"})
+    halves = [party.test["x"] for party in datasets.by_columns(datasets.digits(), 2)]
+    np.testing.assert_array_equal(np.concatenate(halves, axis=2), datasets.digits().test["x"])
+    with pytest.raises(fj.UsageError, match="exactly one party"):
+        datasets.by_columns(table, [["a"], ["b"]])
+
+
+def test_the_description():
+    data = datasets.from_clients([{"y": np.array(labels, int)} for labels in ([0, 0, 0], [], [0, 1, 1, 2, 2])])
+    description = datasets.describe(data)
+    assert description.counts.tolist() == [[3, 0, 0], [0, 0, 0], [1, 2, 2]]
+    np.testing.assert_allclose(description.distances, [0.5, np.nan, 0.3])
+    assert "3 clients, 1 empty" in str(description)
+    np.testing.assert_allclose(description.figure().axes[0].images[0].get_array()[2], [0.2, 0.4, 0.4])

@@ -3,8 +3,10 @@ import dataclasses
 import gzip
 import hashlib
 import http.server
-import sys
+import io
+import tarfile
 import threading
+import zipfile
 
 import numpy as np
 import pytest
@@ -12,7 +14,7 @@ from sklearn.datasets import load_digits
 
 import fedjax_lib as fj
 from fedjax_lib import datasets
-from fedjax_lib.datasets import sources
+from fedjax_lib.datasets.named import images, sequences
 
 
 def test_digits_are_scikit_learns():
@@ -32,9 +34,48 @@ def test_published_sets(name, mean):
         10_000,
     )
     assert source.preprocess(source.train)["x"].mean() == pytest.approx(mean, abs=1e-4)
-    publication = getattr(sources, name.upper())
+    publication = getattr(images, name.upper())
     for file, checksum in publication.checksums.items():
         assert hashlib.sha256(publication.fetch(file).read_bytes()).hexdigest() == checksum
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "test", "classes", "clients"),
+    [
+        pytest.param(*case, marks=pytest.mark.real_data(folder))
+        for folder, *case in [
+            ("qmnist", "mnist_writers", (60_000, 28, 28, 1), 10_000, 10, 539),
+            ("cifar10", "cifar10", (50_000, 32, 32, 3), 10_000, 10, None),
+            ("adult", "adult", (32_561, 108), 16_281, 2, None),
+            ("shakespeare", "shakespeare", (10_499, 80), 2_493, 66, 299),
+            ("hapt", "har", (5_378, 128, 6), 10_411 - 5_378, 6, 30),
+            ("sentiment", "sentiment", (2_400, 32), 600, 2, 3),
+            ("nsl_kdd", "nsl_kdd", (25_192, 118), 22_544, 5, None),
+            ("medmnist", "medmnist", (4_708 + 524 + 546 + 78, 28, 28, 1), 624 + 156, 2, 2),
+            ("bike_sharing", "bike_sharing", (13_897, 58), 17_379 - 13_897, None, None),
+        ]
+    ],
+)
+def test_named_sets_have_their_published_sizes(name, shape, test, classes, clients):
+    source = datasets.load(name)
+    assert (source.train["x"].shape, len(source.test["y"]), source.classes) == (shape, test, classes)
+    assert clients == (source.client_names and datasets.federate(source, datasets.natural()).num_clients)
+
+
+@pytest.mark.real_data("adult", "nsl_kdd", "cifar10")
+def test_named_sets_have_their_published_statistics():
+    adult = datasets.adult()
+    assert (adult.train["y"].sum(), adult.test["y"].sum(), adult.train["sensitive"].sum()) == (7_841, 3_846, 21_790)
+    assert np.bincount(datasets.nsl_kdd().train["y"]).tolist() == [13_449, 9_234, 2_289, 209, 11]
+    np.testing.assert_allclose(datasets.cifar10().preprocess.mean, (0.4914, 0.4822, 0.4465), atol=1e-4)
+
+
+@pytest.mark.real_data("shakespeare")
+def test_shakespeares_targets_are_the_next_characters():
+    source = datasets.shakespeare()
+    row = np.argmax(source.train_clients == source.client_names.index("First Citizen"))
+    x, y = ("".join(source.class_names[token] for token in source.train[field][row]) for field in "xy")
+    assert (x[:17], y[:16], x[1:]) == ("Before we proceed", "efore we proceed", y[:-1])
 
 
 def test_synthetic_alpha_changes_no_label_and_beta_moves_the_inputs():
@@ -81,7 +122,7 @@ def server(monkeypatch, tmp_path):
         httpd.files |= {f"/{name}/{file}": content for file, content in files.items()}
         checksums = {file: hashlib.sha256(content).hexdigest() for file, content in files.items()}
         url = f"http://127.0.0.1:{httpd.server_port}/{name}/"
-        monkeypatch.setattr(sources, name, dataclasses.replace(getattr(sources, name), url=url, checksums=checksums))
+        monkeypatch.setattr(images, name, dataclasses.replace(getattr(images, name), url=url, checksums=checksums))
     monkeypatch.setenv("FEDJAX_LIB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("FEDJAX_LIB_DATA", str(tmp_path / "data"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
@@ -114,33 +155,47 @@ def test_the_users_folder_comes_first_unpacked_or_not_and_damage_is_named(server
         (folder / file.removesuffix(".gz")).write_bytes(gzip.decompress(content))
     assert datasets.mnist().test["x"].max() == 7
     (folder / "t10k-images-idx3-ubyte.gz").write_bytes(idx_files(7)["t10k-images-idx3-ubyte.gz"][:-12])
-    with pytest.raises(fj.UsageError, match=r"t10k-images-idx3-ubyte\.gz is not a whole IDX file"):
+    with pytest.raises(fj.UsageError, match=r"t10k-images-idx3-ubyte\.gz is damaged"):
         datasets.mnist()
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="TensorFlow Datasets installs array_record only on Linux")
-def test_a_tfds_builder_is_prepared_and_read(tmp_path):
-    import tensorflow_datasets as tfds
+def serve_archive(server, monkeypatch, module, name, content):
+    publication = getattr(module, name)
+    server.files[f"/{publication.archive}"] = content
+    checksums = {
+        publication.archive: publication.checksums[publication.archive] and hashlib.sha256(content).hexdigest()
+    }
+    url = f"http://127.0.0.1:{server.server_port}/"
+    monkeypatch.setattr(module, name, dataclasses.replace(publication, url=url, checksums=checksums))
 
-    class TinyShades(tfds.core.GeneratorBasedBuilder):
-        VERSION = tfds.core.Version("1.0.0")
 
-        def _info(self):
-            features = {
-                "pixels": tfds.features.Tensor(shape=(2,), dtype=np.float32),
-                "kind": tfds.features.ClassLabel(num_classes=3),
-            }
-            return tfds.core.DatasetInfo(
-                builder=self, features=tfds.features.FeaturesDict(features), supervised_keys=("pixels", "kind")
-            )
+def test_cifar100_is_read_from_its_archive_downloaded_or_in_the_users_folder(server, monkeypatch, tmp_path):
+    planes = np.repeat([10, 20, 30], 1024)
+    planes[1] = 99
+    record, archive = bytes([3, 42, *planes.tolist()]), io.BytesIO()
+    names = "\n".join(f"class{index}" for index in range(100)).encode()
+    with tarfile.open(fileobj=archive, mode="w:gz") as tar:
+        for file, content in {"train.bin": record * 3, "test.bin": record, "fine_label_names.txt": names}.items():
+            member = tarfile.TarInfo(f"cifar-100-binary/{file}")
+            member.size = len(content)
+            tar.addfile(member, io.BytesIO(content))
+    serve_archive(server, monkeypatch, images, "CIFAR100", archive.getvalue())
+    source = datasets.cifar100(standardise=False)
+    assert (source.classes, source.train["y"].tolist(), source.test["superclass"].tolist()) == (100, [42] * 3, [3])
+    assert source.test["x"][0, 0, :2].tolist() == [[10, 20, 30], [99, 20, 30]]
+    server.files.clear()
+    (tmp_path / "cache" / "data").rename(tmp_path / "data")
+    assert datasets.cifar100(standardise=False).size == 3
 
-        def _split_generators(self, manager):
-            return {"train": self._generate_examples(6), "test": self._generate_examples(3)}
 
-        def _generate_examples(self, count):
-            for index in range(count):
-                yield index, {"pixels": np.full(2, index, np.float32), "kind": index % 3}
-
-    source = datasets.load("tfds:tiny_shades", directory=str(tmp_path))
-    assert (source.classes, sorted(source.train["x"][:, 0]), len(source.test["y"])) == (3, list(range(6)), 3)
-    np.testing.assert_array_equal(source.train["y"], source.train["x"][:, 0] % 3)
+def test_an_archive_without_a_checksum_is_not_kept_if_it_is_cut_off_or_corrupt(server, monkeypatch, tmp_path):
+    with zipfile.ZipFile(archive := io.BytesIO(), "w") as zipped:
+        for site in ("amazon_cells", "imdb", "yelp"):
+            zipped.writestr(f"sentences/{site}_labelled.txt", 'A "fine film\t1\nA dull film\t0\n' * 5)
+    for content, server.missing_bytes in [(archive.getvalue(), 10), (b"<html>Try again later</html>", 0)]:
+        serve_archive(server, monkeypatch, sequences, "SENTIMENT", content)
+        with pytest.raises(fj.UsageError, match=f"save it as {tmp_path}/data/sentiment/sentiment"):
+            datasets.sentiment()
+        assert not [path for path in tmp_path.rglob("*") if path.is_file()]
+    serve_archive(server, monkeypatch, sequences, "SENTIMENT", archive.getvalue())
+    assert datasets.sentiment().size == 24

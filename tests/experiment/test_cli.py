@@ -13,11 +13,10 @@ import tomllib
 
 import orbax.checkpoint as ocp
 import pytest
-from typer.testing import CliRunner
+from commands import assert_same_run, cli, rows_of, summary_of
 
 from fedjax_lib import algorithms
 from fedjax_lib.experiment import folder
-from fedjax_lib.experiment.cli import app
 
 # Adam, a schedule, client state, dropout and faults: everything that a checkpoint could forget.
 STATEFUL = [
@@ -28,25 +27,6 @@ STATEFUL = [
 COMMAND = [sys.executable, "-P", "-m", "fedjax_lib"]
 OPTIMISED = True
 pytestmark = pytest.mark.xdist_group("cli")
-
-
-def cli(*arguments, status=0):
-    result = CliRunner().invoke(app, [str(argument) for argument in arguments], catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result
-
-
-def summary_of(path):
-    return json.loads((path / "summary.json").read_text())
-
-
-def rows_of(path):
-    return [json.loads(line) for line in (path / "metrics.jsonl").read_text().splitlines()]
-
-
-def assert_same_run(path, expected):
-    assert summary_of(path) == summary_of(expected)
-    assert rows_of(path) == rows_of(expected)
 
 
 @pytest.fixture(scope="module")
