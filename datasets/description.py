@@ -130,4 +130,4 @@ def describe(data: FederatedData) -> Description:
         counts, names = counts[:, 1:], names[1:]
     sizes = {name: np.asarray(split.sizes) for name, split in data.splits().items()}
     unowned = {name: split.num_examples - int(split.offsets[-1]) for name, split in data.splits().items()}
-    return Description(sizes, unowned, names, counts, np.shape(data.example.get("x"))[1:], data.held_out, data.about)
+    return Description(sizes, unowned, names, counts, np.shape(data.example.get("x", 0))[1:], data.held_out, data.about)

@@ -60,7 +60,7 @@ def gradual_drift(
 
     def with_both_forms(name: str, split: Split) -> Split:
         now, then = split.examples, later.split(name).examples
-        if any(np.shape(then.get(field)) != np.shape(column) for field, column in now.items()):
+        if any(np.shape(then.get(field, 0)) != np.shape(column) for field, column in now.items()):
             raise UsageError("change must keep the examples' fields, shapes and order.")
         changed = {_LATER + field: then[field] for field in now if not np.array_equal(now[field], then[field])}
         rounds = start + rng.integers(duration, size=len(next(iter(now.values()))), dtype=np.int32)

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import json
+import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
@@ -66,7 +67,7 @@ class Columns:
         fitted = [_fit_column(name, column, rows, notes) for name, column in self.columns.items()]
         shape = len(next(iter(self.columns.values()))), sum(map(_width, fitted))
         require_size(
-            f"A table of {shape[0]:,} rows and {shape[1]:,} inputs", 4 * np.prod(shape), "Name fewer features."
+            f"A table of {shape[0]:,} rows and {shape[1]:,} inputs", 4 * math.prod(shape), "Name fewer features."
         )
         x, start = np.zeros(shape, np.float32), 0
         for column, fit in zip(self.columns.values(), fitted, strict=True):

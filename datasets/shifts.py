@@ -27,7 +27,7 @@ def rotate(data: FederatedData, groups: int = 4, degrees: float | None = None) -
     group_of = _grouping(data, groups)
     degrees = (90 if groups == 1 else 360 / groups) if degrees is None else degrees
     checks.number("degrees", degrees)
-    if np.ndim(data.example.get("x")) not in (3, 4):
+    if np.ndim(data.example.get("x", 0)) not in (3, 4):
         raise UsageError('Rotation needs images of (height, width, channels) in the field "x".')
 
     def change(examples: Examples, owners: np.ndarray, split: str) -> Examples:
@@ -120,7 +120,7 @@ def label_noise(data: FederatedData, rate: float = 0.1, groups: int = 1, *, seed
 
 
 def count_classes(data: FederatedData) -> int:
-    labels = np.asarray(data.example.get("y"))
+    labels = np.asarray(data.example.get("y", 0))
     if labels.ndim != 1 or labels.dtype.kind not in "iu":
         raise UsageError('This needs one class label an example, as whole numbers in the field "y".')
     highest = max(int(split.examples["y"].max()) for split in data.splits().values())

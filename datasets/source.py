@@ -58,7 +58,7 @@ class Source:
     @property
     def has_labels(self) -> bool:
         """Whether each example has one class."""
-        return self.classes is not None and np.ndim(self.train.get("y")) == 1
+        return self.classes is not None and np.ndim(self.train.get("y", 0)) == 1
 
     def levels(self, name: str) -> np.ndarray:
         """An attribute, a field or "client" as numbers from 0, for the training and then the test examples.

@@ -9,6 +9,7 @@ from fedjax_lib.core import checks, trees
 from fedjax_lib.core.evaluate import training_losses
 from fedjax_lib.core.randomness import permute
 from fedjax_lib.core.sampling import Draw, Sampler, Sampling, everyone, uniform
+from fedjax_lib.core.types import PyTree
 from fedjax_lib.errors import UsageError
 
 __all__ = ["by_size", "cyclic", "everyone", "poisson", "power_of_choice", "uniform"]
@@ -102,7 +103,7 @@ def _distinct_by_size(sampling: Sampling, count: int) -> Draw:
     """Pick an example among those of the clients not yet drawn, and take its owner; `count` times."""
     offsets = _offsets(sampling)
 
-    def draw(taken: tuple[jax.Array, ...], turn: tuple[jax.Array, jax.Array]) -> tuple[tuple[jax.Array, ...], Draw]:
+    def draw(taken: PyTree, turn: tuple[jax.Array, jax.Array]) -> tuple[PyTree, Draw]:
         # The rows of a drawn client leave a gap, whose place is counted among the remaining rows.
         (places, sizes), (index, key) = taken, turn
         remaining = offsets[-1] - sizes.sum()

@@ -18,7 +18,9 @@ def blocks(page, language):
     return found
 
 
-@pytest.mark.parametrize("page", ["README.md", pytest.param("docs/python.md", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/heterogeneity.md", pytest.param("docs/python.md", marks=pytest.mark.slow)]
+)
 def test_the_python_examples_run(page):
     exec("\n".join(blocks(page, "python")), {})
 

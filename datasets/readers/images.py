@@ -35,5 +35,5 @@ def read_images(count: int, open_image: Callable[[int], tuple[str, Image.Image]]
         if image.size != size and not shape:
             raise UsageError(f"{name} is {image.size} pixels and {first} is {size}. Set shape=32,32 or so to resize.")
         all_grey &= Image.getmodebase(image.mode) == "L"
-        images[index] = np.atleast_3d(image.convert("RGB" if channels == 3 else "L").resize(size))
+        images[index] = np.atleast_3d(np.asarray(image.convert("RGB" if channels == 3 else "L").resize(size)))
     return images[..., :1].copy() if all_grey and len(shape or ()) < 3 else images

@@ -127,9 +127,8 @@ def _parse(name: str, text: str, label: str) -> Sheet:
         table = read(_tidied(name, records(), header, delimiter), delimiter)
     table = pa.table([pc.utf8_trim_whitespace(column) for column in table.columns], header)
     filled = np.array([pc.not_equal(column, "").to_numpy() for column in table.columns])
-    table = table.select(np.flatnonzero(filled.any(axis=1) | [bool(name) for name in header]).tolist()).filter(
-        filled.any(axis=0)
-    )
+    used = [index for index, column in enumerate(header) if column or filled[index].any()]
+    table = table.select(used).filter(filled.any(axis=0))
     sheet = Sheet.of(name, table, lambda row: f"{name}, line {next(itertools.islice(records(), row, None))[0]}")
     if "\n" in table.columns[-1][-1].as_py() and not body.rstrip(f"{delimiter} \t\r\n").endswith('"'):
         raise UsageError(f"{sheet.place(len(sheet) - 1)}, column {header[-1]!r}: a quote opens and never closes.")

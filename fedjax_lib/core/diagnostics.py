@@ -35,7 +35,7 @@ def class_counts(task: Task, model: PyTree, batch: Batch) -> jax.Array:
 def class_scores(counts: jax.Array, extras: tuple[str, ...]) -> dict[str, jax.Array]:
     """Recall is NaN for a class without examples. Macro-F1 leaves out one that is neither present nor predicted."""
     true, said, right = counts
-    scores = {}
+    scores: dict[str, jax.Array] = {}
     if "recall" in extras:
         scores |= {f"recall_{index}": value for index, value in enumerate(right / true)}
     if "macro_f1" in extras:

@@ -129,8 +129,8 @@ class Task:
 
         jaxpr = jax.make_jaxpr(head)(params, jax.eval_shape(self.features, model, batch)).jaxpr  # type: ignore[arg-type]
         read = {id(atom) for equation in needed(jaxpr.eqns, jaxpr.outvars) for atom in equation.invars}
-        structure = jax.tree.structure(params)
-        return structure.unflatten([id(leaf) in read for leaf in jaxpr.invars[: structure.num_leaves]])
+        inputs = iter(jaxpr.invars)
+        return jax.tree.map(lambda _: id(next(inputs)) in read, params)
 
     def require(self, *parts: str) -> None:
         """Refuse a task that lacks some optional functions."""

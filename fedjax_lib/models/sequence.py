@@ -1,6 +1,7 @@
 """Models for text and signals."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -29,7 +30,7 @@ class CharLSTM(nn.Module):
 
     @nn.compact
     def __call__(self, tokens: jax.Array) -> jax.Array:
-        x = _embed(tokens, self.outputs, self.embedding, deviation=1.0)
+        x: Any = _embed(tokens, self.outputs, self.embedding, deviation=1.0)
         for width in self.hidden:
             x = nn.RNN(nn.OptimizedLSTMCell(width))(x)
         return nn.Dense(self.outputs, name="head")(x)

@@ -23,8 +23,8 @@ def rule(left: jax.Array, right: jax.Array, *, then_transposed: bool, **params: 
     gradient_size = math.prod(params["results"][0].shape)
     if axes == ((len(stack),),) * 2 and 0 < left.shape[-2] <= _SMALL_BATCH and gradient_size >= _LARGE_LAYER:
         # The weights' gradient. It is built the way round that it will be used: a fused transpose is slow.
-        product = functools.partial(_transposed_product, precision=params["precision"])
-        return product(right, left).mT if then_transposed else product(left, right)
+        multiply = functools.partial(_transposed_product, precision=params["precision"])
+        return multiply(right, left).mT if then_transposed else multiply(left, right)
     if not stack and axes == ((1,), (1,)) and len(left) <= _SMALL_BATCH and right.size >= _LARGE_LAYER:
         # The inputs' gradient. Transposing the batch is cheaper than transposing the weights.
         product = jnp.dot(right, lax.optimization_barrier(left.T), precision=params["precision"])
