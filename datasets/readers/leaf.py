@@ -1,8 +1,10 @@
 """The JSON files of the LEAF benchmark: {"users": [...], "user_data": {user: {"x": [...], "y": [...]}}}."""
 
+import contextlib
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -28,10 +30,10 @@ def read_leaf(path: Path) -> list[Part]:
     for user, own in users.items():
         if not isinstance(own, dict) or not all(isinstance(own.get(field), list) for field in "xy"):
             raise UsageError(f'{path}: the user {user!r} needs the lists "x" and "y".')
-        x = [row[-1] if isinstance(row, list) and row and isinstance(row[-1], str) else row for row in own["x"]]
-        if x and isinstance(x[0], str) and x[0].endswith((".jpg", ".png")):
+        x = _inputs(own["x"])
+        if len(x) and isinstance(x[0], str) and x[0].endswith((".jpg", ".png")):
             raise UsageError(f"{path} holds the names of images. Arrange those as folders of client/class/image.")
-        parts.append(Part(f"{path}, user {user!r}", _compact(x), own["y"], user))
+        parts.append(Part(f"{path}, user {user!r}", x, own["y"], user))
     return parts
 
 
@@ -55,9 +57,9 @@ def next_character_source(train: Sequence[Part], test: Sequence[Part]) -> Source
     return alphabet.source(first, held[0], clients.codes[:count], held[1], clients.names)
 
 
-def _compact(rows: list[object]) -> object:
-    """Lists of Python floats take eight times the memory of an array. Rows that make none are refused later."""
-    try:
-        return rows if rows and isinstance(rows[0], str) else np.array(rows, np.float32)
-    except (TypeError, ValueError):
-        return rows
+def _inputs(rows: list[Any]) -> Any:
+    """An array if the rows are numbers, quoted or not; and else texts. Rows that are neither are refused later."""
+    if not all(isinstance(row, str) for row in rows):
+        with contextlib.suppress(TypeError, ValueError):
+            return np.array(rows, np.float32)
+    return [row[-1] if isinstance(row, list) and {*map(type, row)} == {str} else row for row in rows]

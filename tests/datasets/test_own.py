@@ -97,7 +97,7 @@ def save_leaf(path, **users):
 
 def test_leaf_files_that_list_their_users_in_different_orders(tmp_path):
     save_leaf(tmp_path / "train/0.json", b=(X[:3].tolist(), [0, 1, 1]), c=([], []))
-    save_leaf(tmp_path / "train/1.json", a=(X[3:].tolist(), [1, 0, 0]))
+    save_leaf(tmp_path / "train/1.json", a=(X[3:].astype(str).tolist(), [1, 0, 0]))
     save_leaf(tmp_path / "test/0.json", a=(X[3:4].tolist(), [1]), b=(X[:1].tolist(), [0]))
     data = datasets.federate(datasets.from_path(tmp_path, shape=(2, 2, 1)), datasets.natural())
     assert data.about.clients == ("a", "b")
@@ -137,3 +137,8 @@ def test_hugging_face_data_sets(columns, shape):
     source = datasets.from_huggingface(splits, client="user")
     assert (source.train["x"].shape, source.class_names, source.client_names) == (shape, tuple("zyx"), tuple("abc"))
     assert (source.train["y"].tolist(), source.test["y"].tolist()) == ([2, 0, 0, 2, 0, 2], [1] * 6)
+
+
+def test_leafs_tweets(tmp_path):
+    save_leaf(tmp_path / "a.json", ann=([["1", "Monday", "NO_QUERY", "ann", text] for text in ("so so", "so")], [0, 1]))
+    assert datasets.from_path(tmp_path / "a.json").encoding.inputs["words"] == ["so"]
