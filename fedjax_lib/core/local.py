@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, TypedDict
+from typing import Literal, TypedDict
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from fedjax_lib.core.loops import varying
 from fedjax_lib.core.optimizers import DEFAULT_RATE, Optimizer, per_round
 from fedjax_lib.core.randomness import Purpose, derive
 from fedjax_lib.core.task import Forward, Task, masked_mean
-from fedjax_lib.core.types import Batch, Key, PyTree, Rate, Record, Scalar
+from fedjax_lib.core.types import Batch, Key, PyTree, Rate, Record, Scalar, static
 from fedjax_lib.errors import UsageError
 
 
@@ -74,10 +74,31 @@ class Objective(Record):
     batch: Batch
     local: Local
     key: Key
+    task: Task = static()
+
+    @property
+    def outputs(self) -> PyTree:
+        """The outputs of this training pass. A task whose loss does not give them pays for a second pass."""
+        given = self.forward.outputs
+        return self.infer("predict", self._model) if given is None else trees.widen(given)
+
+    @property
+    def features(self) -> PyTree:
+        """Likewise its representation before the head."""
+        given = self.forward.features
+        return self.infer("features", self._model) if given is None else trees.widen(given)
+
+    def infer(self, part: Literal["predict", "features"], model: dict[str, PyTree]) -> PyTree:
+        """What another model makes of this batch: any dict with "params" and "model_state", like `local.received`."""
+        return self.task.infer(part, self.task.layout.join(model["params"], model["model_state"]), self.batch)
+
+    @property
+    def _model(self) -> dict[str, PyTree]:
+        return {**self.local.model, "params": self.params}
 
 
 LossTerm = Callable[[Objective], jax.Array]
-"""An addition to the local loss: one number, or one an example."""
+"""An addition to the local loss: one number, or one an example. One that needs state is a `StatefulTerm`."""
 
 
 def proximal(strength: Scalar) -> LossTerm:
@@ -95,7 +116,7 @@ class Solver:
     """Gradient descent on a task's loss plus some terms. `local_solver` builds one."""
 
     task: Task
-    optimizer: Callable[[jax.Array], optax.GradientTransformation]
+    optimizer: Callable[..., optax.GradientTransformation]
     terms: tuple[LossTerm, ...] = ()
 
     def adding(self, *terms: LossTerm) -> "Solver":
@@ -133,7 +154,7 @@ class Solver:
             forward = task.forward(task.layout.join(params, local.model_state), batch, key)
             total = loss = masked_mean(forward.losses, batch)
             for index, term in enumerate(self.terms):
-                value = term(Objective(params, forward, batch, local, derive(key, Purpose.LOSS_TERMS, index)))
+                value = term(Objective(params, forward, batch, local, derive(key, Purpose.LOSS_TERMS, index), task))
                 total += masked_mean(value, batch) if jnp.ndim(value) else value
             return total, (loss, forward.model_state)
 
@@ -156,9 +177,9 @@ class Solver:
 
         return client.visit(add_batch, (local, trees.zeros_like(trees.widen(local.params))), client.work.batch_size)
 
-    def descend(self, local: Local, gradient: PyTree) -> Local:
-        """Hand a gradient to the optimiser."""
-        updates, optimizer = self.optimizer(local.round).update(gradient, local.optimizer, local.params)
+    def descend(self, local: Local, gradient: PyTree, step: jax.Array | None = None) -> Local:
+        """Hand a gradient to the optimiser. A schedule is read at `step`, if given, in place of the round."""
+        updates, optimizer = self.optimizer(local.round, step).update(gradient, local.optimizer, local.params)
         optimizer = trees.cast_like(optimizer, local.optimizer)
         return local.replace(params=trees.add(local.params, updates), optimizer=optimizer)
 
@@ -168,6 +189,7 @@ class LocalOptions(TypedDict, total=False):
 
     learning_rate_decay: Scalar
     momentum: Scalar
+    nesterov: bool
     weight_decay: Scalar
     clip_norm: Scalar | None
     optimizer: Optimizer
@@ -180,6 +202,7 @@ def local_solver(
     *,
     learning_rate_decay: Scalar = 1.0,
     momentum: Scalar = 0.0,
+    nesterov: bool = False,
     weight_decay: Scalar = 0.0,
     clip_norm: Scalar | None = None,
     optimizer: Optimizer = "sgd",
@@ -192,6 +215,7 @@ def local_solver(
         learning_rate: The clients' step size: a number, or a schedule over rounds.
         learning_rate_decay: The clients' step size is multiplied by this after every round.
         momentum: Momentum of the clients' SGD. It restarts each round.
+        nesterov: Uses Nesterov's form of that momentum.
         weight_decay: Adds this multiple of the parameters to each gradient.
         clip_norm: Shrinks each step's gradient to at most this norm.
         optimizer: The clients' optimiser: a name, a function from the step size to an optax transformation,
@@ -201,5 +225,10 @@ def local_solver(
     if not isinstance(task, Task):
         raise UsageError(f"task must be a Task, such as fj.classification(module); got {task!r:.60}.")
     checks.number("learning_rate_decay", learning_rate_decay, above=0)
-    settings: dict[str, Any] = {"momentum": momentum, "weight_decay": weight_decay, "clip_norm": clip_norm}
-    return Solver(task, per_round("", optimizer, learning_rate, learning_rate_decay, **settings), tuple(terms))
+    if callable(terms) or not all(map(callable, terms)):
+        raise UsageError(f"terms must be a list of loss terms, such as [fj.proximal(0.1)]; got {terms!r:.60}.")
+    optimizer_of = per_round(
+        "", optimizer, learning_rate, learning_rate_decay,
+        momentum=momentum, nesterov=nesterov, weight_decay=weight_decay, clip_norm=clip_norm,
+    )  # fmt: skip
+    return Solver(task, optimizer_of, tuple(terms))

@@ -15,7 +15,7 @@ from fedjax_lib.core.cohort import Cohort
 from fedjax_lib.core.data import FederatedData
 from fedjax_lib.core.devices import EVERYWHERE, without_host_rows
 from fedjax_lib.core.exchange import Inbox, Memory, exchange, initial_metrics, settle
-from fedjax_lib.core.local import Local, Solver
+from fedjax_lib.core.local import Local, LossTerm, Objective, Solver
 from fedjax_lib.core.loops import varying
 from fedjax_lib.core.messages import Channel, Reply, Role
 from fedjax_lib.core.randomness import Purpose, as_key, derive
@@ -51,6 +51,22 @@ Initialisers = Mapping[str, Callable[[Setup], PyTree]]
 def zero_params(setup: Setup) -> PyTree:
     """The initialiser of a vector that is shaped like the parameters."""
     return trees.zeros_like(setup.params)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class StatefulTerm:
+    """A loss term that reads something which clients must keep, or the server must send.
+
+    Attributes:
+        loss: The term itself.
+        attach: `(method) -> method`, which adds that state and its upkeep to whichever method has the term.
+    """
+
+    loss: LossTerm
+    attach: Callable[["Method"], "Method"]
+
+    def __call__(self, objective: Objective) -> jax.Array:
+        return self.loss(objective)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -136,8 +152,22 @@ class Method:
         """Have the cohort train, and gather its replies."""
         return exchange(state, cohort, self.send, self.respond, self.channel)
 
+    def play_once(self, state: State, cohort: Cohort) -> State:
+        """The usual round: one exchange and one server update."""
+        inbox = self.exchange(state, cohort)
+        return settle(state, self.server_update(state, inbox), inbox)
+
     def build(self, name: str) -> Algorithm:
         """The algorithm of these hooks."""
+        # Terms attach last, around the finished hooks, so a method need not know of them.
+        terms = self.solver.terms
+        plain = tuple(term.loss if isinstance(term, StatefulTerm) else term for term in terms)
+        method = dataclasses.replace(self, solver=dataclasses.replace(self.solver, terms=plain))
+        for term in terms:
+            method = term.attach(method) if isinstance(term, StatefulTerm) else method
+        return method._algorithm(name)
+
+    def _algorithm(self, name: str) -> Algorithm:
         self.channel.check_covers(self.uploads)
         first_state, guarded_step = jax.jit(self._first_state), skipping_padding(self.step)
 
@@ -155,11 +185,7 @@ class Method:
                     f"{name} holds only for cohorts drawn by {self.sampler.name!r}; this one was drawn by "
                     f"{cohort.drawn_by!r}. Use simulate, or cohort.redraw(algorithm.sampler, state)."
                 )
-            cohort = with_width(cohort, self.task)
-            if self.play is not None:
-                return self.play(self, state, cohort)
-            inbox = self.exchange(state, cohort)
-            return settle(state, self.server_update(state, inbox), inbox)
+            return (self.play or Method.play_once)(self, state, with_width(cohort, self.task))
 
         def local_init(state: State, client: Any, key: Key) -> Local:
             known = client_of(state, client, key)

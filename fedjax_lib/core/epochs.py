@@ -1,0 +1,30 @@
+"""Local training that can stop between epochs."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from fedjax_lib.core.client import Client, Work
+from fedjax_lib.core.loops import repeat
+from fedjax_lib.core.randomness import Purpose, derive
+from fedjax_lib.core.types import Batch, T
+
+
+def train_until(
+    client: Client, step: Callable[[T, Batch], T], carry: T, review: Callable[[T], T], done: Callable[[T], jax.Array]
+) -> T:
+    """`client.train`, with a `review` after each epoch, and no further epoch once the carry is `done`.
+
+    Epochs that no client of a chunk needs cost nothing. Their shuffles are not those of `client.train`.
+    """
+    work = client.work
+    per_epoch = jnp.maximum(work.batches_per_epoch(client.data.train, client.size), 1)
+
+    def epoch(index: jax.Array, carry: T) -> T:
+        steps, key = jnp.minimum(client.steps - index * per_epoch, per_epoch), derive(client.key, Purpose.STEPS, index)
+        once = client.replace(key=key, work=Work(work.batch_size), steps=steps)
+        # Unlike a `cond`, a loop of no iterations is skipped under `vmap` too.
+        return repeat(~done(carry), 1, lambda _, now: review(once.train(step, now)), carry)
+
+    return repeat(-(-client.steps // per_epoch), work.steps or work.epochs or 1, epoch, carry)
