@@ -1,0 +1,43 @@
+"""FedProc. Mu et al., Prototypical Contrastive Federated Learning on Non-IID data, arXiv 2109.12273."""
+
+from typing import Unpack
+
+from fedjax_lib.core.algorithm import Algorithm
+from fedjax_lib.core.averaging import Options, averaging
+from fedjax_lib.core.messages import Weighting
+from fedjax_lib.core.optimizers import DEFAULT_RATE
+from fedjax_lib.core.task import Task
+from fedjax_lib.core.types import Rate, Scalar
+from fedjax_lib.terms.prototypes import PrototypeWeighting, prototype_contrastive
+
+
+def fedproc(
+    task: Task,
+    learning_rate: Rate = DEFAULT_RATE,
+    *,
+    horizon: int | None = None,
+    alpha: Scalar | None = None,
+    temperature: Scalar = 1.0,
+    prototype_weighting: PrototypeWeighting = "uniform",
+    weighting: Weighting = "examples",
+    **options: Unpack[Options],
+) -> Algorithm:
+    """FedAvg that first learns features, by contrast with class prototypes, and gradually turns to the classifier.
+
+        local loss:  a_t L + (1 - a_t) CE,   a_t = 1 - t / horizon
+                     L = -s_y + log sum_c exp(s_c),   s_c = cos(z, P_c) / temperature
+        server:      P_c <- the mean, over clients that hold class c, of their mean z under the returned model
+
+    `z` is the input of the model's head. The head does not train in round 0, so expect chance accuracy there. There
+    is no official code, and these readings are ours: clients use the server's prototypes of the round before, an
+    extra exchange makes the first ones, and a class without a prototype is left out of `L`. For the term alone, see
+    `terms.prototype_contrastive`.
+
+    Args:
+        horizon: The rounds over which `a_t` falls to 0. By default the command line's `rounds`, or else 100.
+        alpha: A constant in place of `a_t`.
+        temperature: Divides the similarities. The paper has none.
+        prototype_weighting: Whether clients count equally in a prototype, or by their "examples" of its class.
+    """
+    term = prototype_contrastive(alpha, temperature, horizon=horizon, prototype_weighting=prototype_weighting)
+    return averaging(task, learning_rate, term, weighting=weighting, **options).build("fedproc")

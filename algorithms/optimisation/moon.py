@@ -1,0 +1,36 @@
+"""MOON. Li et al., Model-Contrastive Federated Learning, arXiv 2103.16257."""
+
+from typing import Unpack
+
+from fedjax_lib.core.algorithm import Algorithm
+from fedjax_lib.core.averaging import Options, averaging
+from fedjax_lib.core.messages import Weighting
+from fedjax_lib.core.optimizers import DEFAULT_RATE
+from fedjax_lib.core.task import Task
+from fedjax_lib.core.types import Rate, Scalar
+from fedjax_lib.terms import model_contrastive
+
+
+def moon(
+    task: Task,
+    learning_rate: Rate = DEFAULT_RATE,
+    *,
+    mu: Scalar = 1.0,
+    temperature: Scalar = 0.5,
+    weighting: Weighting = "examples",
+    **options: Unpack[Options],
+) -> Algorithm:
+    """FedAvg, with features drawn towards the global model's and away from those of the client's last model.
+
+        local loss:  CE + mu softplus((cos(z, z_previous) - cos(z, z_global)) / temperature)
+
+    `z` is the input of the model's head; the paper's models end their body with a projection to 256 features. Each
+    client keeps the model that it last returned, and at its first visit uses the global one. For the term alone, see
+    `terms.model_contrastive`.
+
+    Args:
+        mu: The term's weight. The paper uses 5 on CIFAR-10.
+        temperature: Divides the similarities.
+    """
+    term = model_contrastive(mu, temperature)
+    return averaging(task, learning_rate, term, weighting=weighting, **options).build("moon")

@@ -1,0 +1,34 @@
+"""FedNTD's term: keep what the global model knows about the wrong classes."""
+
+import jax
+import jax.numpy as jnp
+
+from fedjax_lib.core import checks
+from fedjax_lib.core.local import LossTerm, Objective
+from fedjax_lib.core.types import Scalar
+from fedjax_lib.terms.formulas import not_true_divergence
+from fedjax_lib.terms.labels import labels_of
+
+
+def not_true_distillation(beta: Scalar = 1.0, temperature: Scalar = 1.0, *, rescale: bool = False) -> LossTerm:
+    """`beta KL(q' || q)`, where `q` and `q'` are the local and the received model's softmax without the true class.
+
+    The received model sees the same augmented batch, in inference mode. With two classes the term is 0.
+
+    Args:
+        beta: The term's weight.
+        temperature: Divides both models' logits.
+        rescale: Multiplies the term by the temperature squared.
+    """
+    checks.number("beta", beta, at_least=0)
+    checks.number("temperature", temperature, above=0)
+
+    def term(objective: Objective) -> jax.Array:
+        logits, teacher = objective.outputs, objective.infer("predict", objective.local.received)
+        if logits.ndim == 1 or logits.shape[-1] == 1:  # A single logit stands for two classes.
+            return jnp.zeros(())
+        labels = labels_of(objective.batch, logits.shape[:-1], "Not-true distillation")
+        divergences = not_true_divergence(logits, teacher, labels, temperature)
+        return beta * (temperature**2 if rescale else 1) * divergences.reshape(len(logits), -1).mean(axis=1)
+
+    return term

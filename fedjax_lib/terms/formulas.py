@@ -1,0 +1,35 @@
+"""The terms' mathematics on plain arrays, with one row an example."""
+
+import jax
+import jax.numpy as jnp
+
+from fedjax_lib.core.types import Scalar
+
+_LEFT_OUT = -1e30  # Finite, since minus infinity would put NaN in the gradient.
+
+
+def not_true_divergence(logits: jax.Array, teacher: jax.Array, labels: jax.Array, temperature: Scalar) -> jax.Array:
+    """KL(teacher || student) over the classes other than each label."""
+    is_true = labels[..., None] == jnp.arange(logits.shape[-1])
+    student, teacher = (jax.nn.log_softmax(jnp.where(is_true, _LEFT_OUT, z / temperature)) for z in (logits, teacher))
+    return jnp.sum(jnp.exp(teacher) * jnp.where(is_true, 0, teacher - student), axis=-1)
+
+
+def two_way_contrast(features: jax.Array, positive: jax.Array, negative: jax.Array, temperature: Scalar) -> jax.Array:
+    """The cross-entropy of picking `positive` over `negative` by cosine similarity to `features`."""
+    margin = jnp.sum(_directions(features) * (_directions(negative) - _directions(positive)), axis=-1)
+    return jax.nn.softplus(margin / temperature)
+
+
+def prototype_contrast(
+    features: jax.Array, prototypes: jax.Array, known: jax.Array, labels: jax.Array, temperature: Scalar
+) -> jax.Array:
+    """The cross-entropy of picking the label's prototype among the `known` ones; 0 if the label has none."""
+    similarities = _directions(features) @ _directions(prototypes).T / temperature
+    chances = jax.nn.log_softmax(jnp.where(known, similarities, _LEFT_OUT))
+    return -jnp.sum(jnp.where(known & (labels[:, None] == jnp.arange(len(known))), chances, 0), axis=-1)
+
+
+def _directions(vectors: jax.Array) -> jax.Array:
+    vectors = vectors.reshape(len(vectors), -1)
+    return vectors / jnp.sqrt(jnp.sum(vectors**2, axis=-1, keepdims=True) + 1e-12)
