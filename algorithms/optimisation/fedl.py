@@ -1,0 +1,133 @@
+"""FEDL. Dinh et al., Federated Learning over Wireless Networks, arXiv 1910.13067."""
+
+from typing import Literal, Unpack
+
+import jax
+import jax.numpy as jnp
+
+from fedjax_lib.core import checks, trees
+from fedjax_lib.core.algorithm import Algorithm
+from fedjax_lib.core.averaging import Options, averaging
+from fedjax_lib.core.client import Client
+from fedjax_lib.core.epochs import train_until
+from fedjax_lib.core.exchange import Inbox, Memory
+from fedjax_lib.core.local import Local
+from fedjax_lib.core.messages import Reply, Role, Weighting
+from fedjax_lib.core.method import zero_params
+from fedjax_lib.core.opening import with_opening
+from fedjax_lib.core.optimizers import DefaultRate
+from fedjax_lib.core.state import State
+from fedjax_lib.core.task import Task
+from fedjax_lib.core.types import Batch, PyTree, Rate, Scalar
+from fedjax_lib.errors import UsageError
+
+_PAPER_RATE = DefaultRate(0.003)
+
+
+def fedl(
+    task: Task,
+    learning_rate: Rate = _PAPER_RATE,
+    *,
+    eta: Scalar = 0.2,
+    theta: Scalar = 0.0,
+    first_round: Literal["gradients", "fedavg"] = "gradients",
+    weighting: Weighting = "examples",
+    **options: Unpack[Options],
+) -> Algorithm:
+    """Clients minimise a surrogate that starts along an estimate of the global gradient. Two models travel each way.
+
+        surrogate:  J(v) = F_k(v) + <eta G - grad F_k(w), v>
+        stop when:  ||grad J(v)|| <= theta ||grad J(w)||,   or when the cohort's epochs or steps are used up
+        server:     w <- sum_k p_k w_k;   G <- sum_k p_k grad F_k(w_k)
+
+    The test takes a full gradient after each epoch. The metrics `local_steps` and `gradient_ratio` say where clients
+    stopped. Weight decay is part of `F_k`. `Algorithm.local_init` has no data for `grad F_k(w)`, so a loop of your
+    own sets `local.scratch["correction"]` to `eta G - grad F_k(w)`. See `convergence_rate` for the paper's bound.
+
+    Args:
+        eta: The weight of the global gradient, which acts as the server's step size.
+        theta: The local accuracy. At 0 every step is taken, as in the authors' code, and at 1 none.
+        first_round: The paper gives no first `G`. An extra exchange of "gradients" measures it, or else the
+            first round is "fedavg", as in the authors' code.
+    """
+    checks.number("eta", eta, above=0)
+    checks.number("theta", theta, at_least=0)
+    checks.choice("first_round", first_round, ("gradients", "fedavg"))
+    base = averaging(task, learning_rate, weighting=weighting, **options)
+
+    def full_gradient(local: Local, client: Client) -> PyTree:
+        gradient = trees.add(base.solver.full_gradient(local, client)[1], local.params, options.get("weight_decay", 0))
+        return trees.cast_like(gradient, local.params)
+
+    def local_init(message: dict[str, PyTree], client: Client) -> Local:
+        return base.local_init(message, client).with_scratch(correction=trees.zeros_like(message["params"]))
+
+    def step(local: Local, batch: Batch) -> Local:
+        local, gradient = base.solver.gradient(local, batch)
+        return base.solver.descend(local, trees.add(gradient, local.scratch["correction"]))
+
+    def train(local: Local, client: Client) -> Local:
+        target, gradient = trees.scale(local.received["gradient"], eta), full_gradient(local, client)
+        has_target = local.received.get("measured", True)
+        correction = trees.scale(trees.subtract(target, gradient), has_target)
+        local = local.with_scratch(correction=correction, gradient=gradient, ratio=jnp.ones(()))
+
+        def measure(local: Local) -> Local:
+            gradient = full_gradient(local, client)
+            residual = trees.add(gradient, correction)
+            ratio = trees.safe_sqrt(trees.safe_divide(trees.dot(residual, residual), trees.dot(target, target)))
+            return local.with_scratch(gradient=gradient, ratio=jnp.where(has_target, ratio, 1).astype(float))
+
+        if checks.is_exactly(theta, 0):  # The same batches, without the tests.
+            return measure(train_until(client, step, local, lambda now: now, lambda _: jnp.zeros((), bool)))
+        return train_until(client, step, local, measure, lambda now: has_target & (now.scratch["ratio"] <= theta))
+
+    def reply(local: Local, client: Client) -> tuple[Reply, Memory]:
+        reply, memory = base.reply(local, client)
+        metrics = {**reply.metrics, "local_steps": local.steps, "gradient_ratio": local.scratch["ratio"]}
+        return reply.replace(auxiliary=local.scratch["gradient"], metrics=metrics), memory
+
+    def server_update(state: State, inbox: Inbox) -> State:
+        return base.server_update(state, inbox).with_server(gradient=inbox.combined.auxiliary, measured=True)
+
+    method = base.extend(
+        server_state={"gradient": zero_params, "measured": lambda _: False},
+        broadcast=("gradient", "measured") if first_round == "fedavg" else ("gradient",),
+        uploads=(Role.AUXILIARY,),
+        metrics=("local_steps", "gradient_ratio"),
+        local_init=local_init,
+        step=step,
+        train=train,
+        reply=reply,
+        server_update=server_update,
+    )
+    if first_round == "gradients":
+        method = with_opening(
+            method,
+            "gradient",
+            needed=lambda state: ~state.server["measured"],
+            respond=lambda message, client: Reply(auxiliary=full_gradient(local_init(message, client), client)),
+            fill=lambda state, inbox: inbox.combined.auxiliary,
+        )
+    return method.build("fedl")
+
+
+def convergence_rate(theta: Scalar, eta: Scalar, rho: Scalar) -> Scalar:
+    """The paper's equation 11: each round shrinks `F(w) - F*` by at least this share, if it is between 0 and 1.
+
+    It assumes smooth, strongly convex losses of condition number `rho`, full batches, and that everyone takes part.
+    """
+    checks.number("theta", theta, at_least=0)
+    checks.number("eta", eta, above=0)
+    checks.number("rho", rho, at_least=1)
+    gain = 2 * (1 - theta) ** 2 - (1 + theta) * rho**2 * (theta * (3 * eta + 2) + eta)
+    return eta * gain / (2 * rho * (((1 + theta) * eta * rho) ** 2 + 1))
+
+
+def rounds_needed(theta: Scalar, eta: Scalar, rho: Scalar, reduction: Scalar) -> jax.Array:
+    """The rounds within which that rate divides `F(w) - F*` by `reduction`."""
+    checks.number("reduction", reduction, at_least=1)
+    rate = convergence_rate(theta, eta, rho)
+    if not checks.is_traced(rate) and not 0 < rate < 1:
+        raise UsageError(f"theta={theta} and eta={eta} give a rate of {rate:.3g}, which promises nothing. Lower both.")
+    return jnp.log(reduction) / rate

@@ -1,0 +1,71 @@
+"""FedNova. Wang et al., Tackling the Objective Inconsistency Problem, arXiv 2007.07481."""
+
+from typing import Unpack
+
+import jax.numpy as jnp
+
+from fedjax_lib.core import checks, trees
+from fedjax_lib.core.algorithm import Algorithm
+from fedjax_lib.core.averaging import Options, averaging
+from fedjax_lib.core.client import Client
+from fedjax_lib.core.exchange import Inbox, Memory
+from fedjax_lib.core.local import Local, proximal
+from fedjax_lib.core.messages import Reply, Role, Weighting
+from fedjax_lib.core.optimizers import DEFAULT_RATE, rate_at
+from fedjax_lib.core.state import State
+from fedjax_lib.core.task import Task
+from fedjax_lib.core.types import Batch, PyTree, Rate, Scalar
+from fedjax_lib.errors import UsageError
+
+
+def fednova(
+    task: Task,
+    learning_rate: Rate = DEFAULT_RATE,
+    *,
+    mu: Scalar = 0.0,
+    weighting: Weighting = "examples",
+    **options: Unpack[Options],
+) -> Algorithm:
+    """Divides each client's change by its amount of work, so that clients with more steps do not pull harder.
+
+        w <- w + tau sum_k p_k (w_k - w) / a_k,   tau = sum_k p_k a_k
+
+    `a_k` is the total weight of the gradients in the client's change: its number of steps under plain SGD, more
+    with momentum, and less with `mu`. With `mu`, `tau` is the mean number of steps, as in the authors' code. Clients
+    upload the quotient, so that is what an aggregator sees.
+
+    Args:
+        mu: The strength of FedProx's pull towards the global model. It excludes momentum.
+    """
+    checks.number("mu", mu, at_least=0)
+    pull = [] if checks.is_exactly(mu, 0) else [proximal(mu)]
+    base = averaging(task, learning_rate, *pull, weighting=weighting, **options)
+    momentum, decay = options.get("momentum", 0.0), options.get("learning_rate_decay", 1.0)
+    if options.get("optimizer", "sgd") != "sgd":
+        raise UsageError("optimizer must be 'sgd': FedNova knows the weight of each gradient only for SGD.")
+    if not checks.is_traced((mu, momentum)) and mu > 0 and momentum > 0:
+        raise UsageError(f"mu={mu} excludes momentum={momentum}: FedNova defines one at a time. Set either to 0.")
+
+    def local_init(message: dict[str, PyTree], client: Client) -> Local:
+        return base.local_init(message, client).with_scratch(work=jnp.zeros(()), velocity=jnp.zeros(()))
+
+    def step(local: Local, batch: Batch) -> Local:
+        # `a_k` is how far the same solver gets on a gradient of 1. The closed forms are 0/0 at mu = 0.
+        work = local.scratch["work"]
+        gradient = 1 - rate_at(learning_rate, decay, local.round) * mu * work
+        velocity = momentum * local.scratch["velocity"] + gradient
+        work += gradient + momentum * velocity if options.get("nesterov") else velocity
+        return base.step(local, batch).with_scratch(work=work, velocity=velocity)
+
+    def reply(local: Local, client: Client) -> tuple[Reply, Memory]:
+        (reply, memory), work = base.reply(local, client), local.scratch["work"]
+        quotient = trees.scale(reply.delta, trees.safe_divide(1, work))
+        return reply.replace(delta=quotient, auxiliary=jnp.where(mu > 0, local.steps, work)), memory
+
+    def server_update(state: State, inbox: Inbox) -> State:
+        combined = inbox.combined.replace(delta=trees.scale(inbox.combined.delta, inbox.combined.auxiliary))
+        return base.server_update(state, inbox.replace(combined=combined))
+
+    return base.extend(
+        uploads=(Role.AUXILIARY,), local_init=local_init, step=step, reply=reply, server_update=server_update
+    ).build("fednova")

@@ -1,0 +1,115 @@
+"""Local SGD. Lin et al., Don't Use Large Mini-Batches, Use Local SGD, arXiv 1808.07217."""
+
+from collections.abc import Sequence
+from typing import Unpack
+
+import jax
+import jax.numpy as jnp
+
+from fedjax_lib.core.algorithm import Algorithm
+from fedjax_lib.core.averaging import Options, averaging
+from fedjax_lib.core.client import Client, Work
+from fedjax_lib.core.cohort import Cohort
+from fedjax_lib.core.exchange import Memory, settle
+from fedjax_lib.core.local import Local
+from fedjax_lib.core.messages import Reply
+from fedjax_lib.core.method import Method
+from fedjax_lib.core.optimizers import DEFAULT_RATE, warm_up_and_decay
+from fedjax_lib.core.randomness import Purpose, derive, permute
+from fedjax_lib.core.state import State
+from fedjax_lib.core.task import Task
+from fedjax_lib.core.types import Batch, Key, PyTree, Rate, Scalar
+from fedjax_lib.errors import UsageError
+
+
+def local_sgd(
+    task: Task,
+    learning_rate: Rate = DEFAULT_RATE,
+    *,
+    warmup_steps: int = 0,
+    decay_steps: Sequence[int] = (),
+    decay_factor: Scalar = 0.1,
+    redeal: bool = True,
+    **options: Unpack[Options],
+) -> Algorithm:
+    """Data-centre training: workers share one training set, and average their models after every `H` steps.
+
+    A round is one such period. `H` is the cohort's steps, or those that its epochs take on the largest client. At
+    `H = 1` this is mini-batch SGD on all the workers' batches together. Each worker keeps its optimiser's state, which
+    is neither averaged nor reset, as in the authors' code. In the paper every worker takes part in every round.
+
+    Args:
+        learning_rate: The workers' step size: a number, or a schedule over steps.
+        warmup_steps: The step size rises linearly over this many steps.
+        decay_steps: From each of these steps on, the step size is multiplied by `decay_factor`.
+        decay_factor: See `decay_steps`.
+        redeal: Shuffles all examples and deals them out again every epoch, so the partition decides only the shares'
+            sizes. Without it, workers keep their own examples, as federated clients must.
+        momentum: Momentum of the workers' SGD. It lasts from round to round.
+    """
+
+    def play(method: Method, state: State, cohort: Cohort) -> State:
+        return synchronise(method, state, cohort, period_of(cohort), cohort.key if redeal else None)
+
+    schedule = warm_up_and_decay(learning_rate, warmup_steps, decay_steps, decay_factor)
+    return workers(task, schedule, **options).extend(play=play).build("local_sgd")
+
+
+def workers(task: Task, learning_rate: Rate, **options: Unpack[Options]) -> Method:
+    """The hooks of equal workers whose optimisers last, and whose schedule counts steps."""
+    base = averaging(task, learning_rate, weighting="uniform", **options)
+
+    def local_init(message: dict[str, PyTree], client: Client) -> Local:
+        return base.local_init(message, client).replace(optimizer=client.memory["optimizer"])
+
+    def step(local: Local, batch: Batch) -> Local:
+        return base.solver.descend(*base.solver.gradient(local, batch), step=local.received["step"] + local.steps)
+
+    def reply(local: Local, client: Client) -> tuple[Reply, Memory]:
+        reply, memory = base.reply(local, client)
+        return reply, {**memory, "optimizer": local.optimizer}
+
+    return base.extend(
+        server_state={"step": lambda setup: setup.round},
+        client_state={"optimizer": lambda setup: base.solver.optimizer(setup.round).init(setup.params)},
+        broadcast=("step",),
+        local_init=local_init,
+        step=step,
+        reply=reply,
+    )
+
+
+def period_of(cohort: Cohort) -> int:
+    """The steps of a round, the same for every worker."""
+    return max(1, cohort.work.total_steps(cohort.data.train, cohort.data.train.largest))
+
+
+def synchronise(method: Method, state: State, cohort: Cohort, steps: int | jax.Array, deal: Key | None) -> State:
+    """Have every worker take `steps` steps, at most a period, and average. `deal` is the key of the shared shuffles."""
+    if deal is not None:
+        try:
+            cohort.data.pooled()
+        except UsageError as error:
+            raise UsageError(f"redeal pools the examples. {error} Or set redeal=False.") from None
+
+    def train(local: Local, client: Client) -> Local:
+        def step(local: Local, own: Batch) -> Local:
+            batch = own if deal is None else _dealt(deal, client, local.received["step"] + local.steps)
+            return method.step(local, batch)
+
+        return client.replace(steps=jnp.minimum(client.steps, steps)).train(step, local)
+
+    cohort = cohort.replace(work=Work(cohort.work.batch_size, steps=period_of(cohort)))
+    inbox = method.extend(train=train).exchange(state, cohort)
+    inbox = inbox.replace(tally={**inbox.tally, "steps": jnp.minimum(cohort.roll(state.round).steps, steps).sum()})
+    return settle(state, method.server_update(state, inbox).with_server(step=state.server["step"] + steps), inbox)
+
+
+def _dealt(key: Key, client: Client, step: jax.Array) -> Batch:
+    """A worker's batch at a step of the run. Its share is its own rows' places in that epoch's shuffle of all rows."""
+    split, size = client.data.train, client.size
+    epoch, batch = jnp.divmod(step, jnp.maximum(client.work.batches_per_epoch(split, size), 1))
+    places = batch * client.work.rows(split) + jnp.arange(client.work.rows(split), dtype=jnp.int32)
+    shared = client.data.first_row(split, client.id) + jnp.where(places < size, places, 0)
+    rows = permute(derive(key, Purpose.SHUFFLING), shared, client.data.pooled().train.offsets[-1], variant=epoch)
+    return client.data.batch(split, rows, places < size)

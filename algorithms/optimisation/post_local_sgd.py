@@ -1,0 +1,76 @@
+"""Post-local SGD. Lin et al., Don't Use Large Mini-Batches, Use Local SGD, arXiv 1808.07217."""
+
+from collections.abc import Sequence
+from typing import Unpack
+
+import jax
+import jax.numpy as jnp
+
+from fedjax_lib.algorithms.optimisation.local_sgd import period_of, synchronise, workers
+from fedjax_lib.core import checks, trees
+from fedjax_lib.core.algorithm import Algorithm
+from fedjax_lib.core.averaging import Options
+from fedjax_lib.core.cohort import Cohort
+from fedjax_lib.core.loops import repeat
+from fedjax_lib.core.method import Method
+from fedjax_lib.core.optimizers import DEFAULT_RATE, warm_up_and_decay
+from fedjax_lib.core.randomness import Purpose, derive
+from fedjax_lib.core.state import State
+from fedjax_lib.core.task import Task
+from fedjax_lib.core.types import Rate, Scalar
+
+
+def post_local_sgd(
+    task: Task,
+    learning_rate: Rate = DEFAULT_RATE,
+    *,
+    switch_step: int | None = None,
+    horizon: int | None = None,
+    warmup_steps: int = 0,
+    decay_steps: Sequence[int] = (),
+    decay_factor: Scalar = 0.1,
+    redeal: bool = True,
+    **options: Unpack[Options],
+) -> Algorithm:
+    """Mini-batch SGD until the step size first decays, and `local_sgd` from then on.
+
+    A round is `H` steps throughout, as in `local_sgd`. Before the switch the workers average after each of them, so
+    such a round holds `H` exchanges. Each draws its own faults and counts or fails by itself, and the round's
+    metrics total their replies and bytes.
+
+    Args:
+        learning_rate: The workers' step size: a number, or a schedule over steps.
+        switch_step: The first step of local SGD. By default the first of `decay_steps`, or else half of `horizon`.
+        horizon: The run's length in rounds. By default the command line's `rounds`, or else 100.
+        warmup_steps: The step size rises linearly over this many steps.
+        decay_steps: From each of these steps on, the step size is multiplied by `decay_factor`.
+        decay_factor: See `decay_steps`.
+        redeal: Shuffles all examples and deals them out again every epoch, so the partition decides only the shares'
+            sizes. Without it, workers keep their own examples, as federated clients must.
+        momentum: Momentum of the workers' SGD. It lasts from round to round.
+    """
+    schedule = warm_up_and_decay(learning_rate, warmup_steps, decay_steps, decay_factor)
+    if switch_step is not None:
+        checks.count("switch_step", switch_step, at_least=0)
+    if horizon is not None:
+        checks.count("horizon", horizon)
+
+    def play(method: Method, state: State, cohort: Cohort) -> State:
+        period = period_of(cohort)
+        switch = min(decay_steps, default=(horizon or 100) * period // 2) if switch_step is None else switch_step
+        singles = jnp.clip(switch - state.server["step"], 0, period - 1)
+
+        def exchange(index: jax.Array, now: State) -> State:
+            is_last = index == singles
+            key = jnp.where(is_last, cohort.key, derive(cohort.key, Purpose.STEPS, index))
+            steps, deal = jnp.where(is_last, period - singles, 1), cohort.key if redeal else None
+            after = synchronise(method, now, cohort.replace(key=key), steps, deal)
+            # Counts add up, flags are set by any exchange, and losses are averaged over the steps.
+            means = {name: after.metrics[name] * steps / period for name in method.metrics}
+            metrics = jax.tree.map(jnp.add, now.metrics, trees.cast_like({**after.metrics, **means}, now.metrics))
+            return after.replace(round=now.round, metrics=metrics)
+
+        played = repeat(singles + 1, period, exchange, state.replace(metrics=trees.zeros_like(state.metrics)))
+        return played.replace(round=state.round + 1)
+
+    return workers(task, schedule, **options).extend(play=play).build("post_local_sgd")
