@@ -5,6 +5,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+from fedjax_lib.core.branches import most, when
 from fedjax_lib.core.client import Client, Work
 from fedjax_lib.core.loops import repeat
 from fedjax_lib.core.randomness import Purpose, derive
@@ -24,7 +25,6 @@ def train_until(
     def epoch(index: jax.Array, carry: T) -> T:
         steps, key = jnp.minimum(client.steps - index * per_epoch, per_epoch), derive(client.key, Purpose.STEPS, index)
         once = client.replace(key=key, work=Work(work.batch_size), steps=steps)
-        # Unlike a `cond`, a loop of no iterations is skipped under `vmap` too.
-        return repeat(~done(carry), 1, lambda _, now: review(once.train(step, now)), carry)
+        return when((steps > 0) & ~done(carry), lambda now: review(once.train(step, now)), carry)
 
-    return repeat(-(-client.steps // per_epoch), work.steps or work.epochs or 1, epoch, carry)
+    return repeat(most(-(-client.steps // per_epoch)), work.steps or work.epochs or 1, epoch, carry)

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from fedjax_lib.core import trees
+from fedjax_lib.core.branches import when
 from fedjax_lib.core.client import Client
 from fedjax_lib.core.cohort import Cohort
 from fedjax_lib.core.exchange import Inbox, exchange
-from fedjax_lib.core.loops import repeat
 from fedjax_lib.core.messages import Reply
 from fedjax_lib.core.method import Method
 from fedjax_lib.core.state import State
@@ -46,14 +46,13 @@ def with_opening(
         def send(state: State, client: Client) -> dict[str, PyTree]:
             return {name: part for name, part in method.send(state, client).items() if name != entry}
 
-        def ask(_: jax.Array, unasked: Any) -> Any:
+        def ask(unasked: Any) -> Any:
             inbox = exchange(state, cohort, send, lambda *heard: (respond(*heard), {}), method.channel)
             answer = trees.select(inbox.accepted, trees.cast_like(fill(state, inbox), before), before)
             return answer, {name: inbox.tally[name] for name in _TRAFFIC}
 
         before = state.server[entry]
-        # Unlike a `cond`, a loop of no iterations is skipped under `vmap` too.
-        answer, traffic = repeat(needed(state), 1, ask, (before, dict.fromkeys(_TRAFFIC, ByteCount.of(0, 0))))
+        answer, traffic = when(needed(state), ask, (before, dict.fromkeys(_TRAFFIC, ByteCount.of(0, 0))))
         after = play_on(method, state.with_server(**{entry: answer}), cohort)
         traffic = {name: jax.tree.map(jnp.add, after.metrics[name], traffic[name]) for name in _TRAFFIC}
         kept = trees.select(after.metrics["applied"], after.server[entry], before)

@@ -68,6 +68,17 @@ def test_with_small_batches_the_test_comes_once_an_epoch_and_theta_can_be_swept(
     assert_close(jax.jit(jax.vmap(steps_and_model))(jnp.array([0.0, 0.7, 1.0])), (steps, 1 - 0.9**steps))
 
 
+def test_the_gradient_through_training_follows_each_client_s_own_steps():
+    """Epochs of 1 and 4 steps leave 0.5 of the gradient after 7 and 8 steps. The model is linear in eta."""
+    data = constant_clients((1, 1.0), (4, 1.0))
+
+    def model(eta):
+        algorithm = algorithms.fedl(quadratic(), 0.1, eta=eta, theta=0.5)
+        return play(algorithm, data, [[0, 1]], batch_size=1, epochs=9, chunk_width=2).params
+
+    assert_close(jax.jit(jax.grad(model))(0.3), 1 - (0.9**7 + 4 * 0.9**8) / 5)
+
+
 def test_a_traced_theta_of_zero_sees_the_same_batches():
     def trained(theta):
         return play(algorithms.fedl(TASK, RATE, theta=theta), DATA, COHORTS[:1], batch_size=4, epochs=2).params
