@@ -27,7 +27,7 @@ class Algorithm:
 
     Attributes:
         name: The method's name.
-        task: What it learns.
+        task: What it learns, and what scores the models that it returns.
         init: `(key, data, params=None) -> state`. `params` starts it from given weights.
         round: `(state, cohort) -> state`.
         global_model: `(state) ->` the model that the server would publish, or None if there is none.

@@ -28,6 +28,7 @@ class Inbox(Record):
     Attributes:
         combined: The replies as one, each role reduced by its own rule.
         share: The weight of the usable replies, as a fraction of the population's.
+        examples: The number of examples that the clients of those replies hold.
         cohort: Who was asked.
         weights: Each member's weight; 0 without a usable reply.
         replies: The replies with one row a member, if the channel keeps them; zeros without a usable reply.
@@ -38,6 +39,7 @@ class Inbox(Record):
 
     combined: Reply
     share: jax.Array
+    examples: jax.Array
     cohort: Cohort
     weights: jax.Array
     replies: Reply | None
@@ -49,6 +51,23 @@ class Inbox(Record):
     def repliers(self) -> jax.Array:
         """The cohort's ids, with one past the end for members without a usable reply. `trees.put` skips those."""
         return jnp.where(self.weights > 0, self.cohort.clients, NOBODY)
+
+    def only(self, chosen: jax.Array) -> "Inbox":
+        """The inbox in which the weighted means are those of the `chosen` members. It needs the replies one by one."""
+        assert self.replies is not None
+        weights = jnp.where(chosen, self.weights, 0)
+        shares = trees.safe_divide(weights, weights.sum())
+        means = {
+            role.value: trees.cast_like(jax.tree.map(lambda leaf: jnp.tensordot(shares, leaf, 1), rows), rows)
+            for role, rows in self.replies.payload().items()
+            if role in AVERAGED
+        }
+        return self.replace(
+            combined=self.combined.replace(**means),
+            share=self.share * trees.safe_divide(weights.sum(), self.weights.sum()),
+            weights=weights,
+            accepted=self.accepted & (weights > 0).any(),
+        )
 
 
 def exchange(
@@ -64,7 +83,6 @@ def exchange(
     """
     needed = _replies_needed(state, cohort, channel)
     roll = cohort.roll(state.round)
-    stack = channel.keep_replies or channel.aggregator is not None
     streamed = AVERAGED if channel.aggregator is None else frozenset()
     sizes: dict[str, Any] = {}
 
@@ -77,6 +95,9 @@ def exchange(
         payload = _upload(reply, client, channel)
         sizes.update(down=trees.size_in_bytes(message), up=trees.size_in_bytes(payload))
 
+        untouched = all(stage.covers.isdisjoint(payload) for stage in channel.uplink)
+        wire_bytes = jnp.uint32(reply.wire_bytes) if untouched and reply.wire_bytes is not None else None
+
         finite = trees.all_finite((payload, reply.metrics, memory))
         payload, metrics = jax.tree.map(lambda x: jnp.where(finite, x, jnp.zeros_like(x)), (payload, reply.metrics))
         weight = jnp.where(finite, channel.weight(client), 0)
@@ -85,10 +106,10 @@ def exchange(
         if Role.STATISTICS in payload:
             sums[Role.STATISTICS] = trees.scale(payload[Role.STATISTICS], weight > 0)
         to_sum = sums, trees.scale(trees.widen(metrics), examples), examples.astype(weight.dtype)
-        return Results(to_sum, (weight, finite, payload if stack else {}), memory)
+        return Results(to_sum, (weight, finite, wire_bytes, _to_stack(payload, client, channel)), memory)
 
     homes = cohort.data.homes(cohort.clients)
-    (sums, metrics, examples), (weights, finite, rows), memory = spread(
+    (sums, metrics, examples), (weights, finite, wire_bytes, rows), memory = spread(
         visit, roll, roll.steps, homes, state, cohort.data, cohort.execution
     )
     weight, replies = weights.sum(), jnp.sum(weights > 0)
@@ -99,10 +120,12 @@ def exchange(
     counts = (replies, roll.responds & ~finite, roll.asked & ~roll.responds, roll.straggles, roll.steps)
     tally: dict[str, Any] = {name: x.sum().astype(jnp.int32) for name, x in zip(_COUNTS, counts, strict=True)}
     tally["bytes_down"] = ByteCount.of(roll.asked.sum(), sizes["down"])
-    tally["bytes_up"] = ByteCount.of(roll.responds.sum(), sizes["up"])
+    alike = wire_bytes is None
+    tally["bytes_up"] = ByteCount.of(roll.responds.sum(), sizes["up"]) if alike else ByteCount.total(wire_bytes)
     return Inbox(
         combined=_as_reply(trees.cast_like(combined, sizes["dtypes"])).replace(metrics=_divide(metrics, examples)),
         share=trees.safe_divide(weight, channel.total_weight(cohort.data)),
+        examples=examples,
         cohort=cohort,
         weights=weights,
         replies=_as_reply(rows) if channel.keep_replies else None,
@@ -182,6 +205,13 @@ def _upload(reply: Reply, client: Client, channel: Channel) -> dict[Role, PyTree
                 key = derive(client.key, Purpose.UPLINK, position, index)
                 payload[role] = stage.apply(payload[role], client.replace(key=key))
     return payload
+
+
+def _to_stack(payload: dict[Role, PyTree], client: Client, channel: Channel) -> dict[Role, PyTree]:
+    """The part of a reply that the server needs one by one."""
+    if channel.aggregator is None and callable(channel.keep_replies):
+        return channel.keep_replies(_as_reply(payload), client).payload()
+    return payload if channel.keep_replies or channel.aggregator is not None else {}
 
 
 def _as_reply(payload: dict[Role, PyTree]) -> Reply:

@@ -37,6 +37,8 @@ class Reply(Record):
         auxiliary: Further vectors to average, such as a control variate.
         statistics: Things to sum, such as counts.
         metrics: Numbers for the simulator's records, averaged over examples. They do not travel.
+        wire_bytes: Its size, where the arrays overstate that, as they do with rows that are left out or with
+            codes of a few bits. Once an uplink stage has acted on the reply, the arrays count again.
     """
 
     delta: PyTree = None
@@ -44,6 +46,7 @@ class Reply(Record):
     auxiliary: PyTree = None
     statistics: PyTree = None
     metrics: dict[str, Any] = dataclasses.field(default_factory=dict)
+    wire_bytes: Any = None
 
     def payload(self) -> dict[Role, PyTree]:
         """The roles that hold something."""
@@ -100,12 +103,13 @@ class Channel:
         aggregator: The rule that combines them. None is the weighted mean, summed chunk by chunk.
         uplink: The stages that each reply passes, in order.
         keep_replies: Whether the server also gets the replies one by one, at a cohort's worth of memory.
+            A function `(reply, client) -> reply` keeps only the part that it returns.
     """
 
     weighting: Weighting = "examples"
     aggregator: Aggregator | None = None
     uplink: tuple[Uplink, ...] = ()
-    keep_replies: bool = False
+    keep_replies: bool | Callable[[Reply, Client], Reply] = False
 
     def __post_init__(self) -> None:
         if isinstance(self.weighting, str):
@@ -116,6 +120,15 @@ class Channel:
                 raise UsageError(f"weighting must hold one weight a client, none negative; got {weights}.")
         if not isinstance(self.aggregator, Aggregator | None):
             raise UsageError(f"aggregator must be one such as aggregators.median(); got {self.aggregator!r}.")
+
+    def keeping(self, part: bool | Callable[[Reply, Client], Reply] = True) -> "Channel":
+        """The channel of a server that learns from each reply as well as from their mean."""
+        if self.aggregator is not None:
+            raise UsageError(
+                f"aggregator must be left out: this method's server learns from each reply by itself, which would "
+                f"go around {self.aggregator.name}."
+            )
+        return dataclasses.replace(self, keep_replies=part)
 
     def check_covers(self, roles: Collection[Role]) -> None:
         """Refuse uploads that would go around a protection."""

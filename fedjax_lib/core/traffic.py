@@ -28,6 +28,11 @@ class ByteCount(NamedTuple):
             messages.astype(jnp.uint32) * np.uint32(bytes_each % _WORD),
         )
 
+    @classmethod
+    def total(cls, sizes: Any) -> "ByteCount":
+        """The sum of messages of different sizes."""
+        return cls(jnp.sum(sizes, dtype=jnp.float32), jnp.sum(sizes, dtype=jnp.uint32))
+
     def value(self) -> Any:
         """The exact counts as NumPy's int64, or the rounded ones while they are traced."""
         if is_traced(self):

@@ -1,20 +1,44 @@
 """The algorithm of a config, with the arguments that no TOML value can fill."""
 
+from typing import Any
+
 from fedjax_lib import datasets
 from fedjax_lib.core.algorithm import Algorithm
 from fedjax_lib.core.data import FederatedData
+from fedjax_lib.core.precision import quantized
+from fedjax_lib.core.task import Task
 from fedjax_lib.errors import UsageError
 from fedjax_lib.experiment import catalogue
-from fedjax_lib.experiment.factories import build
+from fedjax_lib.experiment.config import validate
+from fedjax_lib.experiment.factories import blaming, build
+from fedjax_lib.experiment.request import Request
 from fedjax_lib.experiment.schema import Config
 from fedjax_lib.experiment.settings import arguments_of
 from fedjax_lib.experiment.tasks import build_task
 
 
 def build_algorithm(config: Config, source: datasets.Source, data: FederatedData) -> Algorithm:
-    extras = {}
+    factory, arguments = catalogue.find("algorithm", config.algorithm.name), config.algorithm.arguments()
     if (aggregator := build(config, "aggregator")) is not None:
-        if "aggregator" not in arguments_of(catalogue.find("algorithm", config.algorithm.name)):
+        if "aggregator" not in arguments_of(factory):
             raise UsageError(f"{config.algorithm.name} averages no replies, so aggregator.name must be 'mean'.")
-        extras["aggregator"] = aggregator
-    return build(config, "algorithm", build_task(config, source), **extras)
+        arguments["aggregator"] = aggregator
+    tasks = [_build_architecture(config, source, changes) for changes in arguments.pop("architectures", ())]
+    task = tasks or build_task(config, source)
+    with blaming(config, "algorithm"):
+        return factory(task, **arguments)
+
+
+def _build_architecture(config: Config, source: datasets.Source, changes: dict[str, Any]) -> Task:
+    """The task of one entry of `algorithm.architectures`. Another model starts from its own defaults."""
+    model = dict(changes)
+    bits, compute_dtype = model.pop("bits", None), model.pop("compute_dtype", config.execution.compute_dtype)
+    if model.get("name", config.model.name) == config.model.name:
+        model = config.model.model_dump() | model
+    execution = config.execution.model_dump() | {"compute_dtype": compute_dtype}
+    try:
+        own = validate(Request({"model": model, "execution": execution}, {}))
+        task = build_task(config.model_copy(update={"model": own.model, "execution": own.execution}), source)
+        return task if bits is None else quantized(task, bits)
+    except UsageError as error:
+        raise UsageError(f"algorithm.architectures has {changes}. {error}") from None

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import docstring_parser
 
+from fedjax_lib.core.architectures import Tasks
 from fedjax_lib.core.averaging import averaging
 from fedjax_lib.core.local import local_solver
 
@@ -25,16 +26,26 @@ class Setting(NamedTuple):
     help: str
 
 
+_ARCHITECTURES = Setting(
+    list[dict[str, Any]],
+    [],
+    "For clients that differ: one table an architecture, of the model's keys that it changes and optionally its "
+    "`compute_dtype` or the `bits` of its weights. In Python, pass a list of tasks.",
+)
+
+
 def settings_of(factory: Callable[..., Any]) -> dict[str, Setting]:
     """The arguments of `factory` that a TOML value can fill."""
     parameters, help_texts = arguments_of(factory), _help(factory)
     if "task" in parameters:
         help_texts = {name: text for shared in _SHARED for name, text in _help(shared).items()} | help_texts
-    return {
+    settings = {
         name: Setting(annotation, _plain(parameter.default), help_texts.get(name, ""))
         for name, parameter in parameters.items()
         if name not in _FILLED_BY_THE_RUNNER and (annotation := _toml_part(parameter.annotation))
     }
+    takes_several_tasks = "task" in parameters and parameters["task"].annotation == Tasks
+    return settings | {"architectures": _ARCHITECTURES} if takes_several_tasks else settings
 
 
 def arguments_of(factory: Callable[..., Any]) -> dict[str, inspect.Parameter]:

@@ -1,0 +1,68 @@
+"""One task for the models of several architectures."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fedjax_lib.core.data import FederatedData
+from fedjax_lib.core.task import Layout, Task, Weighted
+from fedjax_lib.core.types import Batch, Key, PyTree, Record
+
+
+class Models(Record):
+    """A model of each architecture. Which one a client uses may be known only at run time, so it gets them all.
+
+    Attributes:
+        each: The models, in the order of their tasks.
+        chosen: The index of a client's own; None for the server's models.
+    """
+
+    each: tuple[PyTree, ...]
+    chosen: Any = None
+
+
+def mixed_task(tasks: Sequence[Task]) -> Task:
+    """The task of `Models`. Its parameters, its model state and its predictions are tuples, one entry a task.
+
+    A client's models are scored by the chosen one. The server's are scored one by one, as in
+    "architecture0_accuracy", and "accuracy" is the mean of those.
+    """
+
+    def init(key: Key, batch: Batch) -> Models:
+        return Models(tuple(task.init(key, batch) for task in tasks))
+
+    def split(models: Models) -> tuple[PyTree, PyTree]:
+        params, model_state = zip(*map(lambda task, model: task.layout.split(model), tasks, models.each), strict=True)
+        return params, model_state
+
+    def join(params: PyTree, model_state: PyTree) -> Models:
+        return Models(tuple(task.layout.join(*parts) for task, *parts in zip(tasks, params, model_state, strict=True)))
+
+    def loss(models: Models, batch: Batch, key: Key) -> jax.Array:
+        losses = jnp.stack([task.forward(m, batch, key).losses for task, m in zip(tasks, models.each, strict=True)])
+        return losses.mean(axis=0) if models.chosen is None else losses[models.chosen]
+
+    def predict(models: Models, batch: Batch) -> tuple[PyTree, ...]:
+        return tuple(task.infer("predict", model, batch) for task, model in zip(tasks, models.each, strict=True))
+
+    def metrics(models: Models, batch: Batch) -> dict[str, Weighted]:
+        batch = {"mask": jnp.ones(len(jax.tree.leaves(batch)[0]), bool), **batch}
+        scorers = [
+            partial(task.scores, m, batch, jax.random.key(0)) for task, m in zip(tasks, models.each, strict=True)
+        ]
+        if models.chosen is not None:
+            return jax.lax.switch(models.chosen, scorers)
+        each = [score() for score in scorers]
+        means = jax.tree.map(lambda *values: sum(values) / len(values), *each)
+        return means | {f"architecture{i}_{name}": x for i, scores in enumerate(each) for name, x in scores.items()}
+
+    def check(_: Task, data: FederatedData) -> None:
+        for task in tasks:
+            if task.check is not None:
+                task.check(task, data)
+
+    # Each task has already chosen its own kernels.
+    return Task(init, loss, predict, metrics=metrics, layout=Layout(split, join), check=check, convolution="native")
