@@ -1,0 +1,1 @@
+"""Methods that share knowledge through outputs and features: distillation and prototypes."""

@@ -1,0 +1,68 @@
+"""What this family needs to know about a classifier, and the arithmetic that it shares."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from fedjax_lib.core import trees
+from fedjax_lib.core.task import Task
+from fedjax_lib.core.types import Batch
+from fedjax_lib.errors import UsageError
+
+ADAM = optax.scale_by_adam(eps=0.0, eps_root=1e-16)
+"""Adam's direction, with its 1e-8 under the root, where it keeps hypergradients finite at a gradient of zero."""
+
+
+def as_logits(outputs: jax.Array) -> jax.Array:
+    """One logit a class, also for a binary classifier with a single output."""
+    logits = trees.widen(outputs if outputs.ndim > 1 else outputs[:, None])
+    return logits if logits.shape[-1] > 1 else jnp.concatenate([jnp.zeros_like(logits), logits], axis=-1)
+
+
+def labels_of(batch: Batch) -> jax.Array:
+    return jnp.ravel(batch["y"]).astype(jnp.int32)
+
+
+def memberships(batch: Batch, classes: int) -> jax.Array:
+    """A row an example with a 1 for its class. The rows of padding are zero."""
+    return jax.nn.one_hot(labels_of(batch), classes, dtype=jnp.int32) * batch["mask"][:, None]
+
+
+def divergence(target: jax.Array, logits: jax.Array) -> jax.Array:
+    """`KL(target || softmax(logits))` for each row, of probabilities that are held fixed."""
+    return optax.losses.kl_divergence(jax.nn.log_softmax(logits), jax.lax.stop_gradient(target))
+
+
+def output_shape(tasks: Sequence[Task], sample: Batch) -> tuple[int, ...]:
+    """The shape of one example's logits, after refusing tasks that are not classifiers of the same classes."""
+    return _common_shape(tasks, sample, "predict", "outputs")
+
+
+def classes_and_features(tasks: Sequence[Task], sample: Batch) -> tuple[int, tuple[int, ...]]:
+    """The number of classes and the shape of one example's features, on which the tasks must agree."""
+    *positions, classes = output_shape(tasks, sample)
+    if positions or "y" not in sample:
+        raise UsageError('This method needs one class label an example, in the field "y".')
+    return classes, _common_shape(tasks, sample, "features", "features")
+
+
+def _common_shape(tasks: Sequence[Task], sample: Batch, function: Any, field: str) -> tuple[int, ...]:
+    def example(task: Task, key: jax.Array) -> jax.Array:
+        model = task.init(key, sample)
+        if task.metrics is not None and "accuracy" not in task.scores(model, sample, key):
+            raise UsageError('This method is for classifiers, and the task has no "accuracy". Use fj.classification.')
+        inferred, trained = task.infer(function, model, sample), getattr(task.forward(model, sample, key), field)
+        if trained is None or trained.shape != inferred.shape:
+            raise UsageError(
+                f"This method needs the task's loss to return fj.Forward(losses, {field}=...), with {field} "
+                f"of the shape that its {function} returns."
+            )
+        return (as_logits(inferred) if field == "outputs" else inferred)[0]
+
+    shapes = [jax.eval_shape(lambda task=task: example(task, jax.random.key(0))).shape for task in tasks]
+    if len(set(shapes)) > 1:
+        raise UsageError(f"The architectures' {field} must have one shape; got {shapes}. Give them equal widths there.")
+    return shapes[0]

@@ -1,0 +1,163 @@
+"""FedDF. Lin et al., Ensemble Distillation for Robust Model Fusion in Federated Learning, arXiv 2006.07242."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any, Literal, Unpack, get_args
+
+import jax
+import jax.numpy as jnp
+
+from fedjax_lib.algorithms.distillation import holdings, teachers
+from fedjax_lib.algorithms.distillation.classifiers import output_shape
+from fedjax_lib.algorithms.distillation.holdings import Pool
+from fedjax_lib.algorithms.distillation.lessons import Curriculum
+from fedjax_lib.algorithms.distillation.students import Distillation
+from fedjax_lib.algorithms.distillation.teachers import DropWorst
+from fedjax_lib.core import checks, trees
+from fedjax_lib.core.algorithm import Algorithm
+from fedjax_lib.core.architectures import Group, Tasks, as_tasks, mix
+from fedjax_lib.core.averaging import Options, averaging
+from fedjax_lib.core.data import FederatedData
+from fedjax_lib.core.messages import Weighting
+from fedjax_lib.core.method import Method
+from fedjax_lib.core.optimizers import DEFAULT_RATE
+from fedjax_lib.core.precision import uploading_rounded
+from fedjax_lib.core.state import State
+from fedjax_lib.core.task import Task
+from fedjax_lib.core.types import Key, PyTree, Rate, Scalar
+from fedjax_lib.errors import UsageError
+
+_STEPS_WITH_VALIDATION, _STEPS_WITHOUT = 10_000, 100
+
+
+def feddf(
+    task: Tasks,
+    learning_rate: Rate = DEFAULT_RATE,
+    *,
+    pool: Pool = None,
+    validation: Mapping[str, Any] | None = None,
+    distillation_steps: int | None = None,
+    distillation_rate: Scalar = 1e-3,
+    distillation_batch_size: int = 128,
+    distillation_clip_norm: Scalar | None = 5.0,
+    temperature: Scalar = 1.0,
+    validate_every: int = 100,
+    patience: int = 1000,
+    average_competes: bool = False,
+    ensemble: Literal["logits", "probabilities"] = "logits",
+    teacher_weighting: Literal["uniform", "accuracy"] = "uniform",
+    drop_worst: DropWorst = "off",
+    augment_pool: bool = False,
+    assignment: Sequence[int] = (),
+    weighting: Weighting = "examples",
+    **options: Unpack[Options],
+) -> Algorithm:
+    """The server distils the ensemble of the returned models, of any architectures, into their average.
+
+        v <- sum_S p_k w_k                                       for each architecture
+        repeat, on a batch x of the pool:
+            target = softmax(mean_S logits(w_k, x))              over all architectures
+            v <- an Adam step on KL(target || softmax(logits(v, x)))
+        w <- the v of best validation accuracy
+
+    Teachers run in inference mode and students in training mode, as in the authors' code, whose defaults these
+    are. An architecture that nobody returned starts from its previous model. A client of a `quantized` task
+    uploads only the codes of its weights. The metrics count the "teachers" and the "distillation_steps".
+
+    Args:
+        task: One task, or a list of them, one an architecture.
+        pool: The unlabelled inputs: "validation" for those of the validation examples, "noise", or a data set's
+            name; in Python also `{"x": x}`, stored as the data is, or a generator `(key, rows) -> x`. By default
+            "validation" if there are such examples, and otherwise "noise", which lowers accuracy.
+        validation: The server's labelled examples; by default the data's validation split, whose scores are
+            then optimistic. Without any, the last step's model is kept.
+        distillation_steps: The most steps in a round; at 0 this is FedAvg. By default 10,000, or 100 if there are no
+            validation examples to stop them early.
+        distillation_rate: The step size of the server's Adam, which falls to 0 along a cosine in each round.
+        distillation_batch_size: Inputs a step.
+        distillation_clip_norm: The largest norm of a student's gradient.
+        temperature: Divides the logits of teachers and students. The loss is multiplied by its square.
+        validate_every: Steps between checkpoints.
+        patience: Steps without a better checkpoint after which a student stops.
+        average_competes: Counts the starting average as a checkpoint.
+        ensemble: What is averaged over the teachers.
+        teacher_weighting: Teachers count equally, or by their validation "accuracy".
+        drop_worst: "chance" leaves out of the average and the ensemble each model whose validation accuracy is below
+            1.2 times chance. If none is, "outliers" also drops those 1.5 deviations below the mean, both taken
+            without the best. If all are dropped the model stays as it is.
+        augment_pool: Applies the task's augmentation to the pool. The teachers then run at every step, where
+            otherwise they see the pool once a round.
+        assignment: The index of each client's architecture. A short list repeats; by default they take turns.
+    """
+    tasks = as_tasks(task)
+    holdings.check_pool(pool)
+    checks.count("distillation_steps", 0 if distillation_steps is None else distillation_steps, at_least=0)
+    checks.number("distillation_rate", distillation_rate, at_least=0)
+    checks.count("distillation_batch_size", distillation_batch_size)
+    if distillation_clip_norm is not None:
+        checks.number("distillation_clip_norm", distillation_clip_norm, above=0)
+    checks.number("temperature", temperature, above=0)
+    checks.count("validate_every", validate_every)
+    checks.count("patience", patience)
+    checks.choice("ensemble", ensemble, ("logits", "probabilities"))
+    checks.choice("teacher_weighting", teacher_weighting, ("uniform", "accuracy"))
+    checks.choice("drop_worst", drop_worst, get_args(DropWorst))
+    if augment_pool and tasks[0].augment is None:
+        raise UsageError("augment_pool is set, but the task has no augmentation. Give it one, or leave that out.")
+    scores_teachers = drop_worst != "off" or teacher_weighting == "accuracy"
+    augment = tasks[0].augment if augment_pool else None
+    curriculum = Curriculum(pool, distillation_batch_size, augment, ensemble, temperature)
+
+    def method_of(task: Task) -> Method:
+        task.require("predict")
+        base = uploading_rounded(averaging(task, learning_rate, weighting=weighting, **options))
+        return base.extend(channel=base.channel.keeping(), metrics=("teachers", "distillation_steps"))
+
+    def choose_teachers(groups: Sequence[Group]) -> tuple[Sequence[Group], jax.Array]:
+        """The groups without their dropped replies, and each member's weight as a teacher."""
+        kept = jnp.stack([group.inbox.weights > 0 for group in groups]).any(axis=0)
+        if not scores_teachers:
+            return groups, kept
+        scores = teachers.accuracies(groups, groups[0].state.server["validation"])
+        classes = output_shape(tasks, groups[0].inbox.cohort.data.sample())[-1]
+        kept = teachers.good_enough(drop_worst, scores, kept, classes)
+        groups = [group._replace(inbox=group.inbox.only(kept)) for group in groups]
+        return groups, kept * scores if teacher_weighting == "accuracy" else kept
+
+    def fuse(groups: Sequence[Group]) -> list[State]:
+        groups, weights = choose_teachers(groups)
+        states, cohort = [group.updated() for group in groups], groups[0].inbox.cohort
+        models, examples = [(state.params, state.model_state) for state in states], states[0].server["validation"]
+        usual_steps = _STEPS_WITHOUT if examples is None else _STEPS_WITH_VALIDATION
+        steps, taken = usual_steps if distillation_steps is None else distillation_steps, jnp.zeros(())
+        if steps:
+            distillation = Distillation(tasks, steps, distillation_rate, distillation_clip_norm, temperature)
+            run = distillation.run if examples is None else partial(
+                distillation.run_validated, score=partial(holdings.accuracy, examples=examples, data=cohort.data),
+                every=validate_every, patience=patience, start_competes=average_competes,
+            )  # fmt: skip
+            lesson_key, key = jax.random.split(cohort.server_key(states[0].round))
+            lesson = curriculum.lesson(groups, trees.safe_divide(weights, weights.sum()), steps, lesson_key)
+            models, taken = run(models, lesson, key, weights.any())
+        metrics = {**states[0].metrics, "teachers": jnp.sum(weights > 0), "distillation_steps": taken}
+        return [
+            state.replace(params=params, model_state=model_state, metrics=metrics)
+            for state, (params, model_state) in zip(states, models, strict=True)
+        ]
+
+    algorithm = mix("feddf", [method_of(task) for task in tasks], fuse, assignment=assignment)
+
+    def init(key: Key, data: FederatedData, params: PyTree = None) -> State:
+        # The examples join afterwards: an initialiser would be compiled with them as constants.
+        state = algorithm.init(key, data, params)
+        output_shape(tasks, data.sample())
+        held = holdings.validation_examples(validation, data)
+        if scores_teachers and held is None:
+            raise UsageError(
+                "drop_worst and teacher_weighting need validation examples. Give some (partition.validation=0.1)."
+            )
+        inputs = None if distillation_steps == 0 else holdings.pool_examples(pool, held, data)
+        return state.with_server(**holdings.placed({"pool": inputs, "validation": held}, data))
+
+    return dataclasses.replace(algorithm, init=init)

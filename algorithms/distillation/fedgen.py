@@ -1,0 +1,237 @@
+"""FedGen. Zhu et al., Data-Free Knowledge Distillation for Heterogeneous Federated Learning, arXiv 2105.10056."""
+
+from collections.abc import Sequence
+from typing import Literal, Unpack
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from fedjax_lib.algorithms.distillation.classifiers import (
+    ADAM,
+    as_logits,
+    classes_and_features,
+    divergence,
+    labels_of,
+    memberships,
+)
+from fedjax_lib.algorithms.distillation.generator import Critic, Generator
+from fedjax_lib.algorithms.distillation.heads import filled, head_of, keeping_private
+from fedjax_lib.core import checks, trees
+from fedjax_lib.core.algorithm import Algorithm
+from fedjax_lib.core.averaging import Options, averaging
+from fedjax_lib.core.client import Client
+from fedjax_lib.core.exchange import Inbox, Memory
+from fedjax_lib.core.local import Local, LossTerm, Objective
+from fedjax_lib.core.messages import Reply, Role, Weighting
+from fedjax_lib.core.method import Setup
+from fedjax_lib.core.randomness import Purpose, derive
+from fedjax_lib.core.state import State
+from fedjax_lib.core.task import Task, masked_mean
+from fedjax_lib.core.types import Batch, PyTree, Rate, Scalar
+
+Ensemble = Literal["logits", "by_label"]
+
+_LEAST_WEIGHT = 1e-4
+_COUNTING_BATCH = 256
+
+
+def fedgen(
+    task: Task,
+    learning_rate: Rate = 0.01,
+    *,
+    head_only: bool = False,
+    generated_weight: Scalar = 10.0,
+    matching_weight: Scalar = 0.0,
+    term_decay: Scalar = 0.98,
+    generated_steps: int | None = None,
+    generated_batch_size: int = 32,
+    ensemble: Ensemble = "logits",
+    labels: Literal["prior", "uniform"] = "prior",
+    noise: Literal["normal", "uniform"] = "normal",
+    noise_size: int = 32,
+    generator_hidden: Sequence[int] = (256,),
+    generator_steps: int = 50,
+    generator_rate: Scalar = 3e-4,
+    generator_rate_decay: Scalar = 0.98,
+    generator_weight_decay: Scalar = 0.01,
+    diversity_weight: Scalar = 1.0,
+    private_model_state: bool = False,
+    weighting: Weighting = "examples",
+    **options: Unpack[Options],
+) -> Algorithm:
+    """The server learns to generate each class's features from the clients' heads, and clients train on them too.
+
+    With the model a body `f` and a head `h`, `y'` drawn from the cohort's labels and `e` noise:
+
+        local:   loss = CE(h(f(x)), y) + a_t CE(h(G(y', e)), y')
+        server:  average the models;  then Adam on G, with the returned heads h_k fixed:
+                 CE(mean_S h_k(G(y', e)), y') + diversity_weight exp(-mean_ij [mean|z_i - z_j| mean(e_i - e_j)^2])
+
+    The constants come from the authors' code. That code departs from the paper as these settings do:
+    `ensemble="by_label"`, `labels="uniform"`, `noise="uniform"`, `matching_weight=10`, `generated_steps=20`,
+    `private_model_state=True`, and `generated_weight` times the ratio of the generated to the real batch size.
+
+    Args:
+        head_only: Only the head travels and is averaged. Each client keeps its body, so there is no global model.
+        generated_weight: `a_0`. The term begins once the generator has been trained, after the first round.
+        matching_weight: The first weight of a further term, `KL(h(G(y, e)) || h(f(x)))` on the real batch.
+        term_decay: Multiplies those two weights after every round, down to 1e-4.
+        generated_steps: Limits those two terms to a client's first so many steps of a round.
+        generated_batch_size: Generated features a step, on clients and on the server.
+        ensemble: The generator fits the heads' mean "logits", or "by_label" each head, weighted by its share of
+            the label in the round's batches.
+        labels: Generated labels follow the cohort's "prior", or are "uniform" over the classes that occur.
+        noise: The distribution of `e`: standard "normal", or "uniform" from 0 to 1.
+        noise_size: The length of `e`.
+        generator_hidden: The generator's hidden layers.
+        generator_steps: The generator's steps in a round.
+        generator_rate: The step size of the generator's Adam.
+        generator_rate_decay: Multiplies that step size after every round.
+        generator_weight_decay: Adds this multiple of the generator's parameters to its gradient.
+        diversity_weight: The weight of the loss that keeps generated features apart.
+        private_model_state: Clients keep their BatchNorm statistics, so there is no global model.
+    """
+    for name, weight in {
+        "generated_weight": generated_weight,
+        "matching_weight": matching_weight,
+        "generator_rate": generator_rate,
+        "generator_weight_decay": generator_weight_decay,
+        "diversity_weight": diversity_weight,
+    }.items():
+        checks.number(name, weight, at_least=0)
+    checks.number("term_decay", term_decay, above=0, at_most=1)
+    checks.number("generator_rate_decay", generator_rate_decay, above=0, at_most=1)
+    checks.count("generated_steps", 1 if generated_steps is None else generated_steps)
+    checks.count("generated_batch_size", generated_batch_size, at_least=2)  # For the generator's BatchNorm.
+    checks.count("generator_steps", generator_steps)
+    checks.count("noise_size", noise_size)
+    for width in generator_hidden:
+        checks.count("generator_hidden", width)
+    checks.choice("ensemble", ensemble, ("logits", "by_label"))
+    checks.choice("labels", labels, ("prior", "uniform"))
+    checks.choice("noise", noise, ("normal", "uniform"))
+    generator = Generator(
+        generator_hidden, noise, noise_size, generated_batch_size, generator_steps, generator_weight_decay,
+        diversity_weight,
+    )  # fmt: skip
+    term = generated_terms(task, generator, generated_weight, matching_weight, term_decay, generated_steps)
+    base = averaging(task, learning_rate, term, weighting=weighting, **options)
+    task.require("predict", "features", "head")
+
+    def start_generator(setup: Setup) -> PyTree:
+        return generator.init(setup.key, *classes_and_features([task], setup.data.sample()))
+
+    def no_prior(setup: Setup) -> jax.Array:
+        return jnp.zeros(classes_and_features([task], setup.data.sample())[0], float)
+
+    def local_init(message: dict[str, PyTree], client: Client) -> Local:
+        return base.local_init(message, client).with_scratch(seen=jnp.zeros_like(message["prior"], jnp.int32))
+
+    def step(local: Local, batch: Batch) -> Local:
+        return base.step(local.with_scratch(seen=_count_labels(local.scratch["seen"], batch)), batch)
+
+    def reply(local: Local, client: Client) -> tuple[Reply, Memory]:
+        (reply, memory), seen = base.reply(local, client), local.scratch["seen"]
+        counts = seen if ensemble == "by_label" else client.visit(_count_labels, jnp.zeros_like(seen), _COUNTING_BATCH)
+        return reply.replace(statistics=counts), memory
+
+    def head_and_counts(reply: Reply, client: Client) -> Reply:
+        return Reply(head_of(task, reply.delta, client.data.sample()), statistics=reply.statistics)
+
+    def server_update(state: State, inbox: Inbox) -> State:
+        server, counts, sample = state.server, inbox.combined.statistics, inbox.cohort.data.sample()
+        in_cohort = _normalised(counts if labels == "prior" else counts > 0)
+        variables, moments, loss = generator.train(
+            server["generator"],
+            server["generator_moments"],
+            _critic(task, ensemble, state, inbox),
+            in_cohort,
+            classes_and_features([task], sample)[1],
+            generator_rate * generator_rate_decay ** state.round.astype(float),
+            inbox.cohort.server_key(state.round),
+        )
+        prior = in_cohort if labels == "prior" else _normalised((counts > 0) | (server["prior"] > 0))
+        state = base.server_update(state, inbox).replace(metrics={**state.metrics, "generator_loss": loss})
+        return state.with_server(generator=variables, generator_moments=moments, prior=prior)
+
+    method = base.extend(
+        server_state={
+            "generator": start_generator,
+            "generator_moments": lambda setup: ADAM.init(start_generator(setup)["params"]),
+            "prior": no_prior,
+        },
+        broadcast=("generator", "prior"),
+        uploads=(Role.STATISTICS,),
+        metrics=("generator_loss",),
+        channel=base.channel.keeping(head_and_counts),
+        local_init=local_init,
+        step=step,
+        reply=reply,
+        server_update=server_update,
+    )
+    return (keeping_private(method, body=head_only) if head_only or private_model_state else method).build("fedgen")
+
+
+def generated_terms(
+    task: Task, generator: Generator, weight: Scalar, matching_weight: Scalar, decay: Scalar, steps: int | None
+) -> LossTerm:
+    """The clients' loss on generated features, which moves only the head, and the optional matching term."""
+
+    def term(objective: Objective) -> jax.Array:
+        local, batch, forward = objective.local, objective.batch, objective.forward
+        variables, prior = local.received["generator"], local.received["prior"]
+        model = task.layout.join(objective.params, local.model_state)
+
+        def logits_for(labels: jax.Array, purpose: Purpose) -> jax.Array:
+            key, shape = derive(objective.key, purpose), forward.features.shape[1:]
+            features = generator.features(variables, labels, key, len(prior), shape)
+            return as_logits(task.head(model, features, batch))  # type: ignore[misc]
+
+        def now(first: Scalar) -> jax.Array:
+            return jnp.maximum(first * decay ** local.round.astype(float), jnp.minimum(first, _LEAST_WEIGHT))
+
+        drawn = generator.draw_labels(derive(objective.key, Purpose.SAMPLING), prior)
+        loss = now(weight) * _cross_entropy(logits_for(drawn, Purpose.STEPS), drawn).mean()
+        if not checks.is_exactly(matching_weight, 0):
+            target = jax.nn.softmax(logits_for(labels_of(batch), Purpose.LOSS_TERMS))
+            loss += now(matching_weight) * masked_mean(divergence(target, as_logits(forward.outputs)), batch)
+        return jnp.where(prior.any() & (steps is None or local.steps < steps), loss, 0)
+
+    return term
+
+
+def _critic(task: Task, ensemble: Ensemble, state: State, inbox: Inbox) -> Critic:
+    """How badly the returned heads classify generated features."""
+    assert inbox.replies is not None
+    sample, usable = inbox.cohort.data.sample(), inbox.weights > 0
+    heads = jax.vmap(trees.add, (None, 0))(head_of(task, state.params, sample), inbox.replies.delta)
+    label_shares = _normalised((1 + inbox.replies.statistics) * usable[:, None])
+    # A head does not read the body, so any body completes the model.
+    body, model_state = task.layout.split(task.init(jax.random.key(0), sample))
+    model_state = model_state if inbox.combined.model_state is None else inbox.combined.model_state
+
+    def critic(features: jax.Array, labels: jax.Array) -> jax.Array:
+        def logits_of(head: PyTree) -> jax.Array:
+            model = task.layout.join(filled(head, body), model_state)
+            return as_logits(task.head(model, features, sample))  # type: ignore[misc]
+
+        logits = jax.vmap(logits_of)(heads)
+        if ensemble == "logits":
+            return _cross_entropy(jnp.tensordot(_normalised(usable), logits, 1), labels)
+        return jnp.sum(label_shares[:, labels] * jax.vmap(_cross_entropy, (0, None))(logits, labels), axis=0)
+
+    return critic
+
+
+def _cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    return optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+
+
+def _count_labels(counts: jax.Array, batch: Batch) -> jax.Array:
+    return counts + memberships(batch, len(counts)).sum(axis=0, dtype=counts.dtype)
+
+
+def _normalised(weights: jax.Array) -> jax.Array:
+    """Shares along the first axis."""
+    return trees.safe_divide(weights, weights.sum(axis=0)).astype(float)
