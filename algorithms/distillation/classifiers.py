@@ -31,9 +31,20 @@ def memberships(batch: Batch, classes: int) -> jax.Array:
     return jax.nn.one_hot(labels_of(batch), classes, dtype=jnp.int32) * batch["mask"][:, None]
 
 
+def shares_of(weights: jax.Array) -> jax.Array:
+    """`weights` divided by their sum along the first axis; zeros stay zeros."""
+    return trees.safe_divide(weights, weights.sum(axis=0)).astype(float)
+
+
+def cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    return optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+
+
 def divergence(target: jax.Array, logits: jax.Array) -> jax.Array:
-    """`KL(target || softmax(logits))` for each row, of probabilities that are held fixed."""
-    return optax.losses.kl_divergence(jax.nn.log_softmax(logits), jax.lax.stop_gradient(target))
+    """`KL(target || softmax(logits))` for each row."""
+    # The target's entropy moves no model, and its slope is infinite at a probability of zero.
+    entropy = jax.scipy.special.entr(jax.lax.stop_gradient(target)).sum(axis=-1)
+    return optax.softmax_cross_entropy(logits, target) - entropy
 
 
 def output_shape(tasks: Sequence[Task], sample: Batch) -> tuple[int, ...]:

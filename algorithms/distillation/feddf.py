@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 
 from fedjax_lib.algorithms.distillation import holdings, teachers
-from fedjax_lib.algorithms.distillation.classifiers import output_shape
+from fedjax_lib.algorithms.distillation.classifiers import output_shape, shares_of
 from fedjax_lib.algorithms.distillation.holdings import Pool
 from fedjax_lib.algorithms.distillation.lessons import Curriculum
-from fedjax_lib.algorithms.distillation.students import Distillation
+from fedjax_lib.algorithms.distillation.students import Distillation, Stopping
 from fedjax_lib.algorithms.distillation.teachers import DropWorst
-from fedjax_lib.core import checks, trees
+from fedjax_lib.core import checks
 from fedjax_lib.core.algorithm import Algorithm
 from fedjax_lib.core.architectures import Group, Tasks, as_tasks, mix
 from fedjax_lib.core.averaging import Options, averaging
@@ -133,13 +133,14 @@ def feddf(
         steps, taken = usual_steps if distillation_steps is None else distillation_steps, jnp.zeros(())
         if steps:
             distillation = Distillation(tasks, steps, distillation_rate, distillation_clip_norm, temperature)
-            run = distillation.run if examples is None else partial(
-                distillation.run_validated, score=partial(holdings.accuracy, examples=examples, data=cohort.data),
-                every=validate_every, patience=patience, start_competes=average_competes,
-            )  # fmt: skip
             lesson_key, key = jax.random.split(cohort.server_key(states[0].round))
-            lesson = curriculum.lesson(groups, trees.safe_divide(weights, weights.sum()), steps, lesson_key)
-            models, taken = run(models, lesson, key, weights.any())
+            lesson = curriculum.lesson(groups, shares_of(weights), steps, lesson_key)
+            if examples is None:
+                models, taken = distillation.run(models, lesson, key, weights.any())
+            else:
+                score = partial(holdings.accuracy, examples=examples, data=cohort.data)
+                stopping = Stopping(score, validate_every, patience, average_competes)
+                models, taken = distillation.run_validated(models, lesson, key, weights.any(), stopping)
         metrics = {**states[0].metrics, "teachers": jnp.sum(weights > 0), "distillation_steps": taken}
         return [
             state.replace(params=params, model_state=model_state, metrics=metrics)

@@ -5,19 +5,21 @@ from typing import Literal, Unpack
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from fedjax_lib.algorithms.distillation.classifiers import (
     ADAM,
     as_logits,
     classes_and_features,
+    cross_entropy,
     divergence,
     labels_of,
     memberships,
+    shares_of,
 )
-from fedjax_lib.algorithms.distillation.generator import Critic, Generator
-from fedjax_lib.algorithms.distillation.heads import filled, head_of, keeping_private
-from fedjax_lib.core import checks, trees
+from fedjax_lib.algorithms.distillation.critics import Ensemble, critic_of
+from fedjax_lib.algorithms.distillation.generator import Generator
+from fedjax_lib.algorithms.distillation.heads import head_of, keeping_private
+from fedjax_lib.core import checks
 from fedjax_lib.core.algorithm import Algorithm
 from fedjax_lib.core.averaging import Options, averaging
 from fedjax_lib.core.client import Client
@@ -29,8 +31,6 @@ from fedjax_lib.core.randomness import Purpose, derive
 from fedjax_lib.core.state import State
 from fedjax_lib.core.task import Task, masked_mean
 from fedjax_lib.core.types import Batch, PyTree, Rate, Scalar
-
-Ensemble = Literal["logits", "by_label"]
 
 _LEAST_WEIGHT = 1e-4
 _COUNTING_BATCH = 256
@@ -141,17 +141,17 @@ def fedgen(
 
     def server_update(state: State, inbox: Inbox) -> State:
         server, counts, sample = state.server, inbox.combined.statistics, inbox.cohort.data.sample()
-        in_cohort = _normalised(counts if labels == "prior" else counts > 0)
+        in_cohort = shares_of(counts if labels == "prior" else counts > 0)
         variables, moments, loss = generator.train(
             server["generator"],
             server["generator_moments"],
-            _critic(task, ensemble, state, inbox),
+            critic_of(task, ensemble, state, inbox),
             in_cohort,
             classes_and_features([task], sample)[1],
             generator_rate * generator_rate_decay ** state.round.astype(float),
             inbox.cohort.server_key(state.round),
         )
-        prior = in_cohort if labels == "prior" else _normalised((counts > 0) | (server["prior"] > 0))
+        prior = in_cohort if labels == "prior" else shares_of((counts > 0) | (server["prior"] > 0))
         state = base.server_update(state, inbox).replace(metrics={**state.metrics, "generator_loss": loss})
         return state.with_server(generator=variables, generator_moments=moments, prior=prior)
 
@@ -181,57 +181,25 @@ def generated_terms(
     def term(objective: Objective) -> jax.Array:
         local, batch, forward = objective.local, objective.batch, objective.forward
         variables, prior = local.received["generator"], local.received["prior"]
-        model = task.layout.join(objective.params, local.model_state)
 
-        def logits_for(labels: jax.Array, purpose: Purpose) -> jax.Array:
+        def logits_for(params: PyTree, labels: jax.Array, purpose: Purpose) -> jax.Array:
             key, shape = derive(objective.key, purpose), forward.features.shape[1:]
             features = generator.features(variables, labels, key, len(prior), shape)
-            return as_logits(task.head(model, features, batch))  # type: ignore[misc]
+            return as_logits(task.head(task.layout.join(params, local.model_state), features, batch))  # type: ignore[misc]
 
         def now(first: Scalar) -> jax.Array:
             return jnp.maximum(first * decay ** local.round.astype(float), jnp.minimum(first, _LEAST_WEIGHT))
 
         drawn = generator.draw_labels(derive(objective.key, Purpose.SAMPLING), prior)
-        loss = now(weight) * _cross_entropy(logits_for(drawn, Purpose.STEPS), drawn).mean()
+        loss = now(weight) * cross_entropy(logits_for(objective.params, drawn, Purpose.STEPS), drawn).mean()
         if not checks.is_exactly(matching_weight, 0):
-            target = jax.nn.softmax(logits_for(labels_of(batch), Purpose.LOSS_TERMS))
+            # `local.params` are constants to this step, and unlike `stop_gradient` they keep hypergradients whole.
+            target = jax.nn.softmax(logits_for(local.params, labels_of(batch), Purpose.LOSS_TERMS))
             loss += now(matching_weight) * masked_mean(divergence(target, as_logits(forward.outputs)), batch)
         return jnp.where(prior.any() & (steps is None or local.steps < steps), loss, 0)
 
     return term
 
 
-def _critic(task: Task, ensemble: Ensemble, state: State, inbox: Inbox) -> Critic:
-    """How badly the returned heads classify generated features."""
-    assert inbox.replies is not None
-    sample, usable = inbox.cohort.data.sample(), inbox.weights > 0
-    heads = jax.vmap(trees.add, (None, 0))(head_of(task, state.params, sample), inbox.replies.delta)
-    label_shares = _normalised((1 + inbox.replies.statistics) * usable[:, None])
-    # A head does not read the body, so any body completes the model.
-    body, model_state = task.layout.split(task.init(jax.random.key(0), sample))
-    model_state = model_state if inbox.combined.model_state is None else inbox.combined.model_state
-
-    def critic(features: jax.Array, labels: jax.Array) -> jax.Array:
-        def logits_of(head: PyTree) -> jax.Array:
-            model = task.layout.join(filled(head, body), model_state)
-            return as_logits(task.head(model, features, sample))  # type: ignore[misc]
-
-        logits = jax.vmap(logits_of)(heads)
-        if ensemble == "logits":
-            return _cross_entropy(jnp.tensordot(_normalised(usable), logits, 1), labels)
-        return jnp.sum(label_shares[:, labels] * jax.vmap(_cross_entropy, (0, None))(logits, labels), axis=0)
-
-    return critic
-
-
-def _cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
-    return optax.softmax_cross_entropy_with_integer_labels(logits, labels)
-
-
 def _count_labels(counts: jax.Array, batch: Batch) -> jax.Array:
     return counts + memberships(batch, len(counts)).sum(axis=0, dtype=counts.dtype)
-
-
-def _normalised(weights: jax.Array) -> jax.Array:
-    """Shares along the first axis."""
-    return trees.safe_divide(weights, weights.sum(axis=0)).astype(float)

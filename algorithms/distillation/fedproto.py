@@ -82,7 +82,7 @@ def fedproto(
         base = averaging(task, learning_rate, prototype_distance(lam), uplink=uplink, **options)
 
         def local_init(message: dict[str, PyTree], client: Client) -> Local:
-            return base.solver.start(message, client, client.memory["model"])
+            return base.local_init({**message, **client.memory["model"]}, client)
 
         def reply(local: Local, client: Client) -> tuple[Reply, Memory]:
             own = local.scratch["sums"] if embeddings == "last_epoch" else _sums_after_training(task, local, client)

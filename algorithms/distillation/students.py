@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -36,6 +37,15 @@ class Checkpoint(Record):
     steps: jax.Array
 
 
+class Stopping(NamedTuple):
+    """A model's `score` is taken `every` so many steps, and must improve within `patience` steps."""
+
+    score: Callable[[Task, PyTree], jax.Array]
+    every: int
+    patience: int
+    start_competes: bool
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Distillation:
     """Adam with a cosine schedule on `KL(target || student)`. The students, one a task, see the same batches."""
@@ -58,18 +68,10 @@ class Distillation:
         return _as_models(students, models), taken
 
     def run_validated(
-        self,
-        models: Sequence[Model],
-        lesson: Lesson,
-        key: Key,
-        wanted: jax.Array,
-        score: Callable[[Task, PyTree], jax.Array],
-        *,
-        every: int,
-        patience: int,
-        start_competes: bool,
+        self, models: Sequence[Model], lesson: Lesson, key: Key, wanted: jax.Array, stopping: Stopping
     ) -> tuple[list[Model], jax.Array]:
-        """Each model's best checkpoint by `score`, and the steps taken until the last student ran out of patience."""
+        """Each model's best checkpoint, and the steps taken until the last student ran out of patience."""
+        score, every, patience, start_competes = stopping
 
         def checkpoint(task: Task, model: Model, taken: jax.Array) -> Checkpoint:
             return Checkpoint(model, score(task, task.layout.join(*model)), taken)

@@ -1,5 +1,7 @@
 """FedDF against NumPy, its identities, early stopping, drop-worst, and the server's examples."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -21,7 +23,7 @@ from two_layers import (
 
 import fedjax_lib as fj
 from fedjax_lib import aggregators, algorithms, datasets, models
-from fedjax_lib.algorithms.distillation.students import Distillation
+from fedjax_lib.algorithms.distillation.students import Distillation, Stopping
 from fedjax_lib.algorithms.distillation.teachers import good_enough
 
 TASK, RATE, STEPS, SERVER_RATE = two_layers(), 0.5, 3, 0.05
@@ -51,9 +53,20 @@ def accuracy_of(w):
     return np.mean(logits_of(w, POOL).argmax(axis=-1) == HELD_OUT["y"])
 
 
-@pytest.mark.parametrize("pool", [{"x": POOL}, lambda key, rows: jnp.asarray(POOL)], ids=["examples", "generator"])
-def test_a_round_matches_numpy(pool):
-    algorithm = algorithms.feddf(TASK, RATE, pool=pool, distillation_batch_size=len(POOL), **SETTINGS)
+SOURCES = {
+    "examples": {"pool": {"x": POOL}},
+    "generator": {"pool": lambda key, rows: jnp.asarray(POOL), "distillation_batch_size": len(POOL)},
+    "augmented": {"pool": {"x": -POOL}, "augment_pool": True},
+}
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_a_round_matches_numpy(source):
+    def flip_the_pool(batch, key):
+        return {**batch, "x": -batch["x"]} if len(batch["x"]) == len(POOL) else batch
+
+    task = dataclasses.replace(TASK, augment=flip_the_pool)
+    algorithm = algorithms.feddf(task, RATE, **SOURCES[source], **SETTINGS)
     start, target = average(returned(), SIZES), softmax(np.mean([logits_of(w, POOL) for w in returned()], axis=0))
     result = play(algorithm, DATA, [[0, 1, 2, 3]]).params
     assert_close(result, distilled(start, target), 1e-4)
@@ -77,6 +90,17 @@ def test_architectures_learn_one_target_from_their_own_averages_or_their_previou
     target = softmax(np.mean([logits_of(w, POOL) for w in teachers], axis=0))
     starts = average(teachers[::2], SIZES[[0, 2]]), teachers[1], first_weights(3)
     assert_close(play(algorithm, DATA, [[0, 1, 2]]).params, tuple(distilled(w, target) for w in starts), 1e-4)
+
+
+@pytest.mark.slow
+def test_a_hypergradient_passes_through_teachers_and_students():
+    @jax.jit
+    @jax.value_and_grad
+    def last_loss(rate):
+        algorithm = algorithms.feddf(TASK, pool=HELD_OUT, distillation_rate=rate, distillation_steps=STEPS)
+        return fj.simulate(algorithm, algorithm.init(KEY, DATA), DATA, rounds=3, key=KEY, devices=1)[1]["train_loss"][2]
+
+    assert_close(last_loss(0.05)[1], (last_loss(0.0502)[0] - last_loss(0.0498)[0]) / 0.0004, 0.01)
 
 
 def test_without_steps_it_is_fedavg():
@@ -103,7 +127,7 @@ def test_a_student_keeps_its_best_checkpoint_and_stops_when_its_patience_ends(pe
     ((_, steps_of_best),), steps = jax.jit(
         lambda: distillation.run_validated(
             [(jnp.zeros(2), jnp.int32(0))], lambda index: ({"mask": jnp.ones(1, bool)}, jnp.eye(2)[:1]), KEY, True,
-            lambda task, model: 1 / (1 + jnp.abs(model[1] - peak)), every=2, patience=6, start_competes=start_competes,
+            Stopping(lambda task, model: 1 / (1 + jnp.abs(model[1] - peak)), 2, 6, start_competes),
         )
     )()  # fmt: skip
     assert (steps_of_best, steps) == (best, taken)

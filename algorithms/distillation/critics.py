@@ -1,0 +1,40 @@
+"""How the heads that a cohort returned judge generated features."""
+
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+
+from fedjax_lib.algorithms.distillation.classifiers import as_logits, cross_entropy, shares_of
+from fedjax_lib.algorithms.distillation.generator import Critic
+from fedjax_lib.algorithms.distillation.heads import filled, head_of
+from fedjax_lib.core import trees
+from fedjax_lib.core.exchange import Inbox
+from fedjax_lib.core.state import State
+from fedjax_lib.core.task import Task
+from fedjax_lib.core.types import PyTree
+
+Ensemble = Literal["logits", "by_label"]
+
+
+def critic_of(task: Task, ensemble: Ensemble, state: State, inbox: Inbox) -> Critic:
+    """The cross-entropy of the heads' mean logits, or of each head by its share of the label's count."""
+    assert inbox.replies is not None
+    sample, usable = inbox.cohort.data.sample(), inbox.weights > 0
+    heads = jax.vmap(trees.add, (None, 0))(head_of(task, state.params, sample), inbox.replies.delta)
+    label_shares = shares_of((1 + inbox.replies.statistics) * usable[:, None])
+    # A head does not read the body, so any body completes the model.
+    body, model_state = task.layout.split(task.init(jax.random.key(0), sample))
+    model_state = model_state if inbox.combined.model_state is None else inbox.combined.model_state
+
+    def critic(features: jax.Array, labels: jax.Array) -> jax.Array:
+        def logits_of(head: PyTree) -> jax.Array:
+            model = task.layout.join(filled(head, body), model_state)
+            return as_logits(task.head(model, features, sample))  # type: ignore[misc]
+
+        logits = jax.vmap(logits_of)(heads)
+        if ensemble == "logits":
+            return cross_entropy(jnp.tensordot(shares_of(usable), logits, 1), labels)
+        return jnp.sum(label_shares[:, labels] * jax.vmap(cross_entropy, (0, None))(logits, labels), axis=0)
+
+    return critic
