@@ -1,6 +1,5 @@
 """FedDF. Lin et al., Ensemble Distillation for Robust Model Fusion in Federated Learning, arXiv 2006.07242."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, Literal, Unpack, get_args
@@ -25,7 +24,7 @@ from fedjax_lib.core.optimizers import DEFAULT_RATE
 from fedjax_lib.core.precision import uploading_rounded
 from fedjax_lib.core.state import State
 from fedjax_lib.core.task import Task
-from fedjax_lib.core.types import Key, PyTree, Rate, Scalar
+from fedjax_lib.core.types import Rate, Scalar
 from fedjax_lib.errors import UsageError
 
 _STEPS_WITH_VALIDATION, _STEPS_WITHOUT = 10_000, 100
@@ -147,11 +146,7 @@ def feddf(
             for state, (params, model_state) in zip(states, models, strict=True)
         ]
 
-    algorithm = mix("feddf", [method_of(task) for task in tasks], fuse, assignment=assignment)
-
-    def init(key: Key, data: FederatedData, params: PyTree = None) -> State:
-        # The examples join afterwards: an initialiser would be compiled with them as constants.
-        state = algorithm.init(key, data, params)
+    def add_examples(state: State, data: FederatedData) -> State:
         output_shape(tasks, data.sample())
         held = holdings.validation_examples(validation, data)
         if scores_teachers and held is None:
@@ -161,4 +156,4 @@ def feddf(
         inputs = None if distillation_steps == 0 else holdings.pool_examples(pool, held, data)
         return state.with_server(**holdings.placed({"pool": inputs, "validation": held}, data))
 
-    return dataclasses.replace(algorithm, init=init)
+    return mix("feddf", [method_of(task) for task in tasks], fuse, assignment=assignment, prepare=add_examples)

@@ -29,16 +29,21 @@ def check_pool(pool: Pool) -> None:
         count_rows(pool, "pool")
     elif isinstance(pool, str):
         if not pool.startswith("tfds:"):
-            checks.choice("pool", pool, ("validation", "noise", *datasets.SOURCES))
+            checks.choice("pool", pool, ("validation", "noise", *datasets.SOURCES.keys() - {"file"}))
     elif not (pool is None or callable(pool)):
         raise UsageError(f'pool must be examples such as {{"x": x}}, a generator or a name; got {pool!r:.60}.')
 
 
 def validation_examples(given: Mapping[str, Any] | None, data: FederatedData) -> Batch | None:
-    """Those that are `given`, or else the data's, or None."""
+    """Those that are `given`, or else the data's without those of held-out clients, or None."""
     if given is not None:
         return _like_the_data("validation", given, data)
-    return _all_rows(data.validation) if data.validation and data.validation.num_examples else None
+    if data.validation is None:
+        return None
+    examples = _all_rows(data.validation)
+    if data.held_out:
+        examples = trees.take(examples, np.flatnonzero(data.validation.owners < data.participants))
+    return examples if data.validation.num_examples and size_of(examples) else None
 
 
 def pool_examples(pool: Pool, validation: Batch | None, data: FederatedData) -> Batch | None:
@@ -72,6 +77,8 @@ def placed(examples: PyTree, data: FederatedData) -> PyTree:
 
 def gather(examples: Batch, rows: jax.Array, data: FederatedData) -> Batch:
     """Some of the server's examples as a batch that the task can read."""
+    if examples.keys() != data.train.examples.keys():  # Only the data's own examples have the fields of its drift.
+        data = data.replace(drift=None)
     return data.batch(data.train.replace(examples=examples), rows, jnp.ones(len(rows), bool))
 
 

@@ -37,6 +37,7 @@ class Algorithm:
         sampler: The sampler that it must be run with, if there is one.
         method: The hooks that it was built from, with its `reply`, `server_update` and `solver.terms`.
         stages: The algorithms that it plays in turn, if there are several.
+        remake: `varied`, for an algorithm that takes more to build than one `Method`.
     """
 
     name: str
@@ -50,6 +51,11 @@ class Algorithm:
     sampler: Sampler | None = None
     method: Any = dataclasses.field(default=None, repr=False)
     stages: tuple[Any, ...] = ()
+    remake: Callable[[Callable[[Any], Any]], "Algorithm"] | None = dataclasses.field(default=None, repr=False)
+
+    def varied(self, change: Callable[[Any], Any]) -> "Algorithm":
+        """This algorithm, built again with `change(method)` in place of its `Method`, or of each architecture's."""
+        return self.remake(change) if self.remake else change(self.method).build(self.name)
 
     def at(self, state: State) -> "Algorithm":
         """The algorithm of the stage that `state` is in."""

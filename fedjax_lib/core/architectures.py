@@ -71,6 +71,7 @@ def mix(
     *,
     assignment: Sequence[int] = (),
     shared: Initialisers | None = None,
+    prepare: Callable[[State, FederatedData], State] = lambda state, data: state,
     scored_by: Callable[[Task], Task] = lambda task: task,
 ) -> Algorithm:
     """The algorithm in which each client follows one of `methods`, which differ only in their tasks.
@@ -84,17 +85,26 @@ def mix(
         fuse: The server's update.
         assignment: The index of each client's method. A short list repeats; by default the methods take turns.
         shared: An initialiser for each entry of `state.server` that belongs to all architectures.
+        prepare: Finishes the first state on the host. Large arrays join here, since an initialiser is compiled.
         scored_by: From a method's task to the task of the models that the method returns, if they differ.
     """
     pattern, scoring = _pattern(assignment, len(methods)), [scored_by(method.task) for method in methods]
     if len(methods) > 1:
-        return dataclasses.replace(_Mixture(methods, pattern, fuse).build(name, shared), task=mixed_task(scoring))
+        algorithm, task = _Mixture(methods, pattern, fuse).build(name, shared), mixed_task(scoring)
+    else:
+        (method,), (task,) = methods, scoring
+        algorithm = method.extend(
+            server_state=shared, server_update=lambda state, inbox: fuse([Group(method, state, inbox)])[0]
+        ).build(name)
 
-    def server_update(state: State, inbox: Inbox) -> State:
-        return fuse([Group(methods[0], state, inbox)])[0]
+    def init(key: Key, data: FederatedData, params: PyTree = None) -> State:
+        return prepare(algorithm.init(key, data, params), data)
 
-    algorithm = methods[0].extend(server_state=shared, server_update=server_update).build(name)
-    return dataclasses.replace(algorithm, task=scoring[0])
+    def remake(change: Callable[[Method], Method]) -> Algorithm:
+        changed = [change(method) for method in methods]
+        return mix(name, changed, fuse, assignment=assignment, shared=shared, prepare=prepare, scored_by=scored_by)
+
+    return dataclasses.replace(algorithm, task=task, init=init, remake=remake)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -59,6 +59,21 @@ def test_a_client_can_be_stepped_by_hand(algorithm, state):
     assert_close(stepped.local.params, sgd_step(state.params[1], CLIENTS[3], RATE))
 
 
+def test_a_varied_algorithm_keeps_its_architectures_and_its_servers_examples():
+    original = algorithms.feddf([two_layers(2), two_layers(5)], pool=CLIENTS[0])
+    varied = original.varied(lambda method: method.extend(client_state={"copy": lambda setup: setup.params["head"]}))
+    state = varied.init(KEY, DATA)
+    assert [table.shape for table in state.clients["copy"]] == [(4, 2, 3), (4, 5, 3)]
+    assert_close(state.server["pool"]["x"], CLIENTS[0]["x"])
+
+
+def test_a_client_predicts_with_its_own_architecture(algorithm, state):
+    outputs = algorithm.task.predict(algorithm.client_model(state, 3, DATA, KEY), CLIENTS[3])
+    assert_close(outputs, logits_of(state.params[1], CLIENTS[3]["x"]))
+    with pytest.raises(fj.UsageError, match="one for each architecture"):
+        algorithm.task.predict(algorithm.global_model(state), CLIENTS[3])
+
+
 def test_training_can_start_from_given_weights(algorithm, state):
     chex.assert_trees_all_equal(algorithm.init(KEY, DATA, list(state.params)).params, state.params)
 
@@ -139,8 +154,8 @@ def configured(*arguments):
 
 def test_a_config_lists_architectures_and_its_state_survives_a_checkpoint(tmp_path):
     config = configured('algorithm.architectures=[{}, {hidden=[3], bits=2}, {name="linear", compute_dtype="bfloat16"}]')
-    assert validate(Request(tomllib.loads(to_toml(config)), {})) == config
     experiment = assemble(config)
+    assert validate(Request(tomllib.loads(to_toml(experiment.config)), {})) == experiment.config
     state = experiment.init()
     assert [params["head"]["kernel"].shape for params in state.params] == [(4, 10), (3, 10), (64, 10)]
     checkpoints = Checkpoints(tmp_path, experiment)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from fedjax_lib.core.data import FederatedData
 from fedjax_lib.core.task import Layout, Task, Weighted
 from fedjax_lib.core.types import Batch, Key, PyTree, Record
+from fedjax_lib.errors import UsageError
 
 
 class Models(Record):
@@ -25,7 +26,7 @@ class Models(Record):
 
 
 def mixed_task(tasks: Sequence[Task]) -> Task:
-    """The task of `Models`. Its parameters, its model state and its predictions are tuples, one entry a task.
+    """The task of `Models`. Its parameters and its model state are tuples, one entry a task.
 
     A client's models are scored by the chosen one. The server's are scored one by one, as in
     "architecture0_accuracy", and "accuracy" is the mean of those.
@@ -45,8 +46,14 @@ def mixed_task(tasks: Sequence[Task]) -> Task:
         losses = jnp.stack([task.forward(m, batch, key).losses for task, m in zip(tasks, models.each, strict=True)])
         return losses.mean(axis=0) if models.chosen is None else losses[models.chosen]
 
-    def predict(models: Models, batch: Batch) -> tuple[PyTree, ...]:
-        return tuple(task.infer("predict", model, batch) for task, model in zip(tasks, models.each, strict=True))
+    def predict(models: Models, batch: Batch) -> PyTree:
+        if models.chosen is None:
+            raise UsageError(
+                "This needs the predictions of one global model, and there is one for each architecture. "
+                "Leave out scores by class, or choose one with models.replace(chosen=INDEX)."
+            )
+        each = [partial(task.infer, "predict", model, batch) for task, model in zip(tasks, models.each, strict=True)]
+        return jax.lax.switch(models.chosen, each)
 
     def metrics(models: Models, batch: Batch) -> dict[str, Weighted]:
         batch = {"mask": jnp.ones(len(jax.tree.leaves(batch)[0]), bool), **batch}
