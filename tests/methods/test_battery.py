@@ -1,15 +1,18 @@
-"""What every method must satisfy. Methods are found through `algorithms.__all__`, and built with their defaults."""
+"""What every method must satisfy. Methods are found through `algorithms.__all__`, and built with their defaults.
+
+The tests adapt to a method's properties, never to its name: the models that it accepts, its sampler and its stages.
+"""
 
 import dataclasses
+import functools
 import inspect
-import types
 
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from problems import KEY, Awkward, assert_close, compilations, distance, labelled_clients, learned
+from problems import KEY, MODELS, assert_close, compilations, distance, labelled_clients, learned
 
 import fedjax_lib as fj
 from fedjax_lib import algorithms, datasets
@@ -19,13 +22,70 @@ from fedjax_lib.experiment.config import validate
 from fedjax_lib.experiment.request import Request, recipes
 from fedjax_lib.experiment.settings import settings_of
 
-SIZES = (9, 0, 4, 1, 14, 6, 0, 3)
+SIZES, TEST_SIZES = (9, 0, 4, 1, 14, 6, 0, 3), (3, 2, 0, 5, 1, 4, 0, 2)
 EMPTY = [1, 6]
-TASK = fj.classification(Awkward())
-DATA = datasets.from_clients(labelled_clients(SIZES), test=labelled_clients((3, 2, 0, 5, 1, 4, 0, 2), seed=1))
-OPTIONS = {"key": KEY, "cohort_size": 6, "batch_size": 4, "epochs": 2, "max_rounds": 6}
+ROUNDS = 3
 # The quick tier plays the methods that strain the core most; CI plays all.
 QUICK = {"fedavg", "scaffold", "ditto", "pfedhn", "centralized"}
+
+
+@functools.cache
+def problem(index):
+    module, shape = MODELS[index]
+    train, test = labelled_clients(SIZES, 0, shape), labelled_clients(TEST_SIZES, 1, shape)
+    return fj.classification(module), datasets.from_clients(train, test=test)
+
+
+def first_accepted_problem(factory, start=True):
+    """The first task and data on which the method can be built and, if asked, started."""
+    refusals = []
+    for task, data in map(problem, range(len(MODELS))):
+        try:
+            algorithm = factory(task)
+            if start:
+                jax.eval_shape(functools.partial(algorithm.init, data=data), KEY)
+            return task, data
+        except fj.UsageError as refusal:
+            refusals.append(refusal)
+    raise ExceptionGroup("The method refuses every model in problems.MODELS. Add one that it takes.", refusals)
+
+
+class Trial:
+    """A method after `ROUNDS` rounds. Stages last one round, so that all are played.
+
+    `entered` and `left` hold the first and the last state of each stage.
+    """
+
+    def __init__(self, factory):
+        self.factory, (self.task, self.data) = factory, first_accepted_problem(factory)
+        algorithm = factory(self.task)
+        brief = tuple(dataclasses.replace(stage, rounds=stage.rounds and 1) for stage in algorithm.stages)
+        assert len(brief) <= ROUNDS
+        self.algorithm = dataclasses.replace(algorithm, stages=brief)
+        self.start = self.algorithm.init(KEY, self.data)
+        self.trained, self.history = self.simulate(self.start, ROUNDS)
+        self.left = [*(self.simulate(self.start, rounds)[0] for rounds in range(1, len(brief))), self.trained]
+        self.entered = [self.start, *(fj.advance(self.algorithm, state, self.data, KEY) for state in self.left[:-1])]
+
+    def simulate(self, state, rounds, devices=1, chunk_width=1, algorithm=None):
+        algorithm = algorithm or self.algorithm
+        samplers = [each.sampler for each in [stage.algorithm for stage in algorithm.stages] or [algorithm]]
+        size = None if any(sampler and sampler.size for sampler in samplers) else 6
+        return fj.simulate(
+            algorithm, state, self.data, rounds=rounds, key=KEY, cohort_size=size, batch_size=4, epochs=2,
+            max_rounds=2 * ROUNDS, devices=devices, chunk_width=chunk_width,
+        )  # fmt: skip
+
+    def cohort(self, state, clients, data=None, **options):
+        """A cohort of `clients`. A method with its own sampler gets it as that sampler's, with the rest absent."""
+        sampler, options = self.algorithm.at(state).sampler, {"batch_size": 4, "chunk_width": 1, **options}
+        size = sampler.size(len(SIZES)) if sampler and sampler.size else len(clients)
+        places = [*clients, *(client for client in range(len(SIZES)) if client not in clients)][:size]
+        cohort = fj.make_cohort(data or self.data, places, key=KEY, **options)
+        return cohort.replace(present=jnp.arange(size) < len(clients), drawn_by=sampler.name if sampler else "hand")
+
+    def play(self, state, clients, data=None):
+        return jax.jit(self.algorithm.round)(state, self.cohort(state, clients, data))
 
 
 @pytest.fixture(
@@ -36,115 +96,115 @@ QUICK = {"fedavg", "scaffold", "ditto", "pfedhn", "centralized"}
     ],
 )
 def method(request):
-    factory = getattr(algorithms, request.param)
-    algorithm = factory(TASK)
-    start = algorithm.init(KEY, DATA)
-
-    def simulate(state, rounds, devices=1, chunk_width=1):
-        return fj.simulate(algorithm, state, DATA, rounds=rounds, devices=devices, chunk_width=chunk_width, **OPTIONS)
-
-    trained, history = simulate(start, 3)
-    yield types.SimpleNamespace(**locals())
+    yield Trial(getattr(algorithms, request.param))
     jax.clear_caches()
 
 
-def cohort_of(clients, **options):
-    return fj.make_cohort(DATA, clients, key=KEY, **{"batch_size": 4, "chunk_width": 1, **options})
-
-
 def test_training_moves_the_state_and_keeps_its_types(method):
-    chex.assert_trees_all_equal_shapes_and_dtypes(method.start, method.trained)
-    chex.assert_tree_all_finite(method.trained)
-    assert distance(learned(method.start), learned(method.trained)) > 1e-3
+    for before, after in zip(method.entered, method.left, strict=True):
+        chex.assert_trees_all_equal_shapes_and_dtypes(before, after)
+        chex.assert_tree_all_finite(after)
+        assert distance(learned(before), learned(after)) > 1e-3
     assert list(method.history["round"]) == [1, 2, 3]
     assert method.history["applied"].all()
 
 
 def test_jit_equals_eager(method):
-    cohort = cohort_of([0, 1, 2])
-    eager = method.algorithm.round(method.trained, cohort)
-    assert_close(jax.jit(method.algorithm.round)(method.trained, cohort), eager)
+    for state in method.left:
+        assert_close(method.play(state, [0, 1, 2]), method.algorithm.round(state, method.cohort(state, [0, 1, 2])))
 
 
 def test_nothing_compiles_twice(method):
-    state = jax.jit(method.algorithm.round)(method.start, cohort_of([0, 1, 2]))
+    played = [method.play(state, [0, 1, 2]) for state in method.entered]
     with compilations() as compiled:
-        jax.jit(method.algorithm.round)(state, cohort_of([4, 3, 5]))
+        for state in played:
+            method.play(state, [4, 3, 5])
         method.simulate(method.trained, 2)
     assert compiled == []
 
 
 @pytest.mark.parametrize(("devices", "chunk_width"), [(4, 1), (1, 4)])
 def test_devices_and_chunks_change_only_rounding(method, devices, chunk_width):
-    state, history = method.simulate(method.start, 3, devices, chunk_width)
+    state, history = method.simulate(method.start, ROUNDS, devices, chunk_width)
     assert_close(learned(state), learned(method.trained), 1e-4)
-    assert_close(history, method.history, 1e-4)
+    # A metric is NaN in the stages that do not report it.
+    reported = {name: [name in each.metrics or name == "round" for each in method.left] for name in history}
+    stage_of_round = np.minimum(np.arange(ROUNDS), len(method.left) - 1)
+    for name, column in method.history.items():
+        rounds = np.array(reported[name])[stage_of_round]
+        assert_close({name: history[name][rounds]}, {name: column[rounds]}, 1e-4)
 
 
 def test_empty_clients_and_order_change_nothing(method):
-    play = jax.jit(method.algorithm.round)
-    assert_close(play(method.trained, cohort_of([0, 4, 1])), play(method.trained, cohort_of([6, 4, 0])))
+    for state in method.left:
+        assert_close(method.play(state, [0, 4, 1]), method.play(state, [6, 4, 0]))
 
 
 def test_padded_rows_change_nothing(method):
-    step, local = jax.jit(method.algorithm.step), method.algorithm.local_init(method.trained, 0, KEY)
-    batch = {name: column[:3] for name, column in DATA.train.client(0).items()}
-    junk = {"x": np.full((2, 4), 50, np.float32), "y": np.zeros(2, np.int32)}
+    batch = {name: column[:3] for name, column in method.data.train.client(0).items()}
+    junk = {"x": np.full_like(batch["x"][:2], 50), "y": np.zeros(2, np.int32)}
     padded = {name: np.concatenate([batch[name], junk[name]]) for name in batch}
 
     def numbers(local):
         return [leaf for leaf in jax.tree.leaves(local) if not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)]
 
-    stepped = numbers(step(local, batch))
-    assert distance([leaf for leaf in stepped if leaf.ndim], [leaf for leaf in numbers(local) if leaf.ndim]) > 1e-4
-    assert_close(numbers(step(local, {**padded, "mask": np.arange(5) < 3})), stepped)
-    chex.assert_trees_all_equal(numbers(step(local, {**padded, "mask": np.zeros(5, bool)})), numbers(local))
+    for state in method.left:
+        step, local = jax.jit(method.algorithm.step), method.algorithm.local_init(state, 0, KEY)
+        stepped = numbers(step(local, batch))
+        assert distance([leaf for leaf in stepped if leaf.ndim], [leaf for leaf in numbers(local) if leaf.ndim]) > 1e-4
+        assert_close(numbers(step(local, {**padded, "mask": np.arange(5) < 3})), stepped)
+        chex.assert_trees_all_equal(numbers(step(local, {**padded, "mask": np.zeros(5, bool)})), numbers(local))
 
 
 def test_an_empty_round_is_harmless(method):
-    cohort = cohort_of([0, 1, 2]).replace(clients=jnp.array([*EMPTY, 0]), present=jnp.array([True, True, False]))
-    state = jax.jit(method.algorithm.round)(method.trained, cohort)
-    chex.assert_trees_all_equal(learned(state), learned(method.trained))
-    chex.assert_tree_all_finite(state)
-    assert (state.round, state.metrics["applied"], state.metrics["diverged"]) == (4, False, False)
-    assert int(state.metrics["bytes_up"]) == 0
+    for before in method.left:
+        cohort = method.cohort(before, [*EMPTY, 0])
+        after = jax.jit(method.algorithm.round)(before, cohort.replace(present=cohort.present.at[2].set(False)))
+        chex.assert_trees_all_equal(learned(after), learned(before))
+        chex.assert_tree_all_finite(after)
+        assert (after.round, after.metrics["applied"], after.metrics["diverged"]) == (before.round + 1, False, False)
+        assert int(after.metrics["bytes_up"]) == 0
 
 
 def test_replies_that_are_not_finite_are_flagged_and_change_nothing(method):
-    examples = {**DATA.train.examples, "x": np.full_like(DATA.train.examples["x"], np.nan)}
-    poisoned = DATA.replace(train=DATA.train.replace(examples=examples))
-    cohort = fj.make_cohort(poisoned, [0, 1, 2], key=KEY, batch_size=4, chunk_width=1)
-    state = jax.jit(method.algorithm.round)(method.trained, cohort)
-    chex.assert_trees_all_equal(learned(state), learned(method.trained))
-    assert state.metrics["diverged"]
+    train = method.data.train
+    examples = {**train.examples, "x": np.full_like(train.examples["x"], np.nan)}
+    for before in method.left:
+        after = method.play(before, [0, 1, 2], method.data.replace(train=train.replace(examples=examples)))
+        chex.assert_trees_all_equal(learned(after), learned(before))
+        assert after.metrics["diverged"]
 
 
 def test_resuming_from_a_checkpoint_is_exact(method, tmp_path):
-    checkpoints = Checkpoints(tmp_path, Experiment(validate(Request({}, {})), method.algorithm, DATA))
-    checkpoints.save(method.trained)
-    resumed, _ = method.simulate(checkpoints.restore(method.start, pytest.fail), 1)
-    chex.assert_trees_all_equal(method.simulate(resumed, 2)[0], method.simulate(method.start, 6)[0])
+    checkpoints = Checkpoints(tmp_path, Experiment(validate(Request({}, {})), method.algorithm, method.data))
+    unbroken, _ = method.simulate(method.start, 2 * ROUNDS)
+    for state in method.left:
+        checkpoints.save(state)
+        resumed, _ = method.simulate(checkpoints.restore(method.start, pytest.fail), 1)
+        chex.assert_trees_all_equal(method.simulate(resumed, 2 * ROUNDS - int(resumed.round))[0], unbroken)
 
 
 def test_evaluation_scores_the_model_that_each_client_uses(method):
-    scores = fj.evaluate(method.algorithm, method.trained, DATA, key=KEY)
-    assert ("global_loss" in scores) == (method.algorithm.global_model(method.trained) is not None)
-    model = method.algorithm.client_model(method.trained, 3, DATA, KEY)
-    assert_close(scores["client_loss"][3], TASK.metrics(model, DATA.test.client(3))["loss"].mean())
+    for state in method.left:
+        scores = fj.evaluate(method.algorithm, state, method.data, key=KEY)
+        assert ("global_loss" in scores) == (method.algorithm.global_model(state) is not None)
+        task, model = method.algorithm.at(state).task, method.algorithm.client_model(state, 3, method.data, KEY)
+        assert_close(scores["client_loss"][3], task.metrics(model, method.data.test.client(3))["loss"].mean())
 
 
 @pytest.mark.parametrize("platform", ["tpu", "cuda"])
 def test_the_round_lowers_for_accelerators_without_the_host(method, platform):
-    algorithm = method.factory(dataclasses.replace(TASK, convolution="native"))
-    leaves, structure = jax.tree.flatten((method.start, cohort_of([0, 2, 3, 4, 5], devices=4, chunk_width=2)))
+    algorithm = method.factory(dataclasses.replace(method.task, convolution="native"))
 
-    @jax.jit
-    def flat_round(*leaves):
+    @functools.partial(jax.jit, static_argnums=0)
+    def flat_round(structure, *leaves):
         return jax.tree.leaves(algorithm.round(*structure.unflatten(leaves)))
 
-    exported = jax.export.export(flat_round, platforms=[platform])(*leaves)
-    assert (exported.platforms, exported.nr_devices) == ((platform,), 4)
-    assert not any(word in exported.mlir_module() for word in ("callback", "infeed", "outfeed", "host_transfer"))
+    for state in method.entered:
+        leaves, structure = jax.tree.flatten((state, method.cohort(state, [0, 2, 3, 4, 5], devices=4, chunk_width=2)))
+        exported = jax.export.export(flat_round, platforms=[platform])(structure, *leaves)
+        assert (exported.platforms, exported.nr_devices) == ((platform,), 4)
+        assert not any(word in exported.mlir_module() for word in ("callback", "infeed", "outfeed", "host_transfer"))
 
 
 def test_every_real_hyperparameter_can_be_traced(method):
@@ -155,8 +215,10 @@ def test_every_real_hyperparameter_can_be_traced(method):
     }
 
     def loss_after_training(reals):
-        algorithm = method.factory(TASK, **reals)
-        return fj.simulate(algorithm, algorithm.init(KEY, DATA), DATA, rounds=2, **OPTIONS)[1]["train_loss"][-1]
+        """Stage by stage, because the work between stages is the host's."""
+        algorithm = method.factory(method.task, **reals)
+        starts = [algorithm.init(KEY, method.data), *method.entered[1:]]
+        return sum(method.simulate(state, 2, None, None, algorithm.at(state))[1]["train_loss"][-1] for state in starts)
 
     assert jax.eval_shape(jax.grad(loss_after_training), reals).keys() == reals.keys()
     assert jax.eval_shape(jax.vmap(loss_after_training), jax.tree.map(lambda x: x.repeat(3), reals)).shape == (3,)
@@ -165,8 +227,9 @@ def test_every_real_hyperparameter_can_be_traced(method):
 @pytest.mark.parametrize("name", algorithms.__all__)
 def test_it_is_documented_has_a_recipe_and_refuses_bad_numbers(name):
     factory = getattr(algorithms, name)
+    task = first_accepted_problem(factory, start=False)[0]
     assert inspect.getdoc(factory)
-    assert factory(TASK).name == name
+    assert factory(task).name == name
     assert name in recipes()
     assert validate(Request.parse([name])).algorithm.name == name
     for key, setting in settings_of(factory).items():
@@ -174,4 +237,4 @@ def test_it_is_documented_has_a_recipe_and_refuses_bad_numbers(name):
         if isinstance(setting.default, float):
             for bad in (-1.0, float("nan")):
                 with pytest.raises(fj.UsageError, match=key):
-                    factory(TASK, **{key: bad})
+                    factory(task, **{key: bad})

@@ -1,6 +1,7 @@
 """Small problems whose answers are known, and ways to compare results."""
 
 import contextlib
+import math
 
 import jax
 import jax.numpy as jnp
@@ -56,10 +57,25 @@ class Awkward(nn.Module):
         return nn.Dense(3)(nn.Dropout(0.2, deterministic=not train)(nn.tanh(x)))
 
 
-def labelled_clients(sizes, seed=0):
-    rng = np.random.default_rng(seed)
+class Plain(nn.Module):
+    """`Awkward` without untrained state."""
+
+    @nn.compact
+    def __call__(self, x, train=False):
+        x = nn.Dropout(0.2, deterministic=not train)(nn.tanh(nn.Dense(6)(x)))
+        return nn.Dense(3)(x)
+
+
+# Models of three classes with the shape of an example, the most demanding first. The battery gives each method the
+# first that it does not refuse, so a method that needs a model of its own kind adds one at the end.
+MODELS = [(Awkward(), (4,)), (Plain(), (4,))]
+
+
+def labelled_clients(sizes, seed=0, shape=(4,)):
+    rng, features = np.random.default_rng(seed), math.prod(shape)
     labels = [rng.integers(3, size=size).astype(np.int32) for size in sizes]
-    return [{"x": (2 * np.eye(4)[y] + rng.normal(size=(len(y), 4))).astype(np.float32), "y": y} for y in labels]
+    inputs = [2 * np.eye(features)[y] + rng.normal(size=(len(y), features)) for y in labels]
+    return [{"x": x.reshape(-1, *shape).astype(np.float32), "y": y} for x, y in zip(inputs, labels, strict=True)]
 
 
 def play(algorithm, data, cohorts, state=None, **options):
