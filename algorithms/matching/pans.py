@@ -1,0 +1,59 @@
+"""PANs. Li et al., Federated Learning with Position-Aware Neurons, arXiv 2203.14666."""
+
+from typing import Unpack
+
+import jax
+import jax.numpy as jnp
+
+from fedjax_lib.algorithms.matching.chain import read_chain
+from fedjax_lib.core.algorithm import Algorithm
+from fedjax_lib.core.averaging import Options, averaging
+from fedjax_lib.core.messages import Weighting
+from fedjax_lib.core.optimizers import DEFAULT_RATE
+from fedjax_lib.core.task import Task, masked_mean
+from fedjax_lib.core.types import Batch, Key, PyTree, Rate, Scalar
+from fedjax_lib.models.position_aware import Encoding, PositionAware
+
+
+def pans(
+    task: Task,
+    learning_rate: Rate = DEFAULT_RATE,
+    *,
+    encoding: Encoding = "multiplicative",
+    amplitude: Scalar = 0.05,
+    periods: Scalar = 1.0,
+    weighting: Weighting = "examples",
+    **options: Unpack[Options],
+) -> Algorithm:
+    """FedAvg with position-aware neurons: a fixed wave over each hidden layer's units keeps them in their places.
+
+    For the `J` units or channels of a hidden layer, after any normalisation and before the activation:
+
+        s_j = amplitude sin(2 pi periods j / J)
+        multiplicative:  z_j (1 + s_j)
+        additive:        z_j + s_j
+
+    The wave is neither trained nor sent, so the weights need it to predict: use `algorithm.task`. Any other
+    method gets it from the task `models.PositionAware().added_to(task)`. The rule follows the authors' code.
+
+    Args:
+        encoding: Whether the wave is "multiplicative" or "additive".
+        amplitude: The wave's height; 0 is FedAvg. The authors use 0.05 to 0.15, or 0.15 to 0.5 if it is additive.
+        periods: The wave's periods over one layer.
+    """
+    aware = PositionAware(encoding, amplitude, periods).added_to(task)
+    return averaging(aware, learning_rate, weighting=weighting, **options).build("pans")
+
+
+def shuffle_error(task: Task, model: PyTree, batch: Batch, key: Key) -> jax.Array:
+    """How far the outputs move, in mean Euclidean distance, when every hidden layer's units are shuffled.
+
+    Weights move with their units, and position encodings stay. So it is 0 for a plain network. The model must
+    be a row of layers, without skip connections.
+    """
+    chain = read_chain(task, model, batch)
+    keys = jax.random.split(key, len(chain.hidden))
+    orders = [jax.random.permutation(key, layer.width) for key, layer in zip(keys, chain.hidden, strict=True)]
+    change = task.infer("predict", chain.pick(model, orders), batch) - task.infer("predict", model, batch)
+    distances = jnp.linalg.norm(change.reshape(len(change), -1), axis=1)
+    return masked_mean(distances, {"mask": batch.get("mask", jnp.ones(len(change), bool))})

@@ -1,0 +1,104 @@
+"""Position-aware neurons. Li et al., Federated Learning with Position-Aware Neurons, arXiv 2203.14666."""
+
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal, get_args
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+
+from fedjax_lib.core import checks
+from fedjax_lib.core.task import Task
+from fedjax_lib.core.tasks.intercept import Interceptor, intercepted
+from fedjax_lib.core.types import Batch, PyTree, Scalar
+from fedjax_lib.errors import UsageError
+
+Encoding = Literal["multiplicative", "additive"]
+_WEIGHTED = (nn.Dense, nn.Conv, nn.ConvTranspose)
+_NORMALISING = (nn.BatchNorm, nn.GroupNorm, nn.InstanceNorm, nn.LayerNorm, nn.RMSNorm)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class PositionAware:
+    """A layer that ties each unit to its place. It has no weights, so it fits linen, nnx and plain functions alike.
+
+    Call it on a hidden layer's outputs `z`, after any normalisation and before the activation. For the `J` units
+    on the last axis:
+
+        s_j = amplitude sin(2 pi periods j / J)
+        multiplicative:  z_j (1 + s_j)
+        additive:        z_j + s_j
+    """
+
+    encoding: Encoding = "multiplicative"
+    amplitude: Scalar = 0.05
+    periods: Scalar = 1.0
+
+    def __post_init__(self) -> None:
+        checks.choice("encoding", self.encoding, get_args(Encoding))
+        checks.number("periods", self.periods, above=0)
+        # At 1 a factor reaches zero, and silences its unit.
+        checks.number("amplitude", self.amplitude, at_least=0, below=jnp.inf if self.encoding == "additive" else 1)
+
+    def __call__(self, z: jax.Array) -> jax.Array:
+        if checks.is_exactly(self.amplitude, 0):
+            return z
+        units = z.shape[-1]
+        if not checks.is_traced(self.periods) and (2 * float(self.periods) / units).is_integer():
+            raise UsageError(
+                f"periods is {self.periods:g}, which gives all {units} units of a layer an encoding of zero. "
+                "Choose it so that twice its value is no multiple of a layer's width."
+            )
+        wave = (self.amplitude * jnp.sin(2 * jnp.pi * self.periods * jnp.arange(units) / units)).astype(z.dtype)
+        return z + wave if self.encoding == "additive" else z * (1 + wave)
+
+    def added_to(self, task: Task) -> Task:
+        """`task` with this layer after every hidden dense or convolutional layer of its linen module.
+
+        Where a normalisation reads such a layer, it goes after that. The parameters stay as they are.
+        """
+        if not isinstance(task, Task):
+            raise UsageError(f"task must be a Task, such as fj.classification(module); got {task!r:.60}.")
+        task.require("predict")
+        sites: set[tuple[str, ...]] = set()
+
+        def encode(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+            outputs = call(*args, **kwargs)
+            return self(outputs) if _calls(context, _WEIGHTED + _NORMALISING) in sites else outputs
+
+        def interceptor_for(model: PyTree, batch: Batch) -> Interceptor:
+            if not sites:
+                sites.update(_hidden_sites(task, model, batch))
+            return encode
+
+        return intercepted(task, interceptor_for)
+
+
+def _hidden_sites(task: Task, model: PyTree, batch: Batch) -> list[tuple[str, ...]]:
+    """The paths of the layers whose outputs get an encoding."""
+    calls: list[tuple[tuple[str, ...], jax.Array]] = []
+
+    def note(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+        outputs = call(*args, **kwargs)
+        if (path := _calls(context, _WEIGHTED)) is not None and not isinstance(context.module.parent, nn.RNNCellBase):
+            calls.append((path, outputs))
+        elif (path := _calls(context, _NORMALISING)) and calls and calls[-1][1] is (args or [kwargs["x"]])[0]:
+            calls[-1] = path, outputs
+        return outputs
+
+    with nn.intercept_methods(note):
+        jax.eval_shape(partial(task.predict), model, batch)  # type: ignore[arg-type]
+    if not (hidden := [path for path, _ in calls if path != calls[-1][0]]):
+        raise UsageError(
+            "Position-aware neurons follow the hidden Dense and Conv layers of a linen module, and this model has "
+            "none. In any other model, call models.PositionAware() on each hidden layer's outputs yourself."
+        )
+    return hidden
+
+
+def _calls(context: Any, kinds: tuple[type, ...]) -> tuple[str, ...] | None:
+    """The layer's path, if this is a call of a layer of one of these kinds."""
+    layer: Any = context.module
+    return context.module.path if context.method_name == "__call__" and isinstance(layer, kinds) else None
