@@ -2,7 +2,7 @@
 
 import dataclasses
 from functools import partial
-from typing import Any, Literal, Unpack, get_args
+from typing import Literal, Unpack, get_args
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ from fedjax_lib.core.client import Client, Work
 from fedjax_lib.core.cohort import Cohort
 from fedjax_lib.core.exchange import Inbox, settle
 from fedjax_lib.core.local import LocalOptions, local_solver
-from fedjax_lib.core.messages import Channel
+from fedjax_lib.core.messages import Channel, Role
 from fedjax_lib.core.method import Method, Setup
 from fedjax_lib.core.optimizers import DEFAULT_RATE
 from fedjax_lib.core.randomness import Purpose, derive
@@ -61,7 +61,7 @@ def fedma(
 
     The model must be a row of dense, convolutional, embedding and LSTM layers. The global one has spare units of
     zeros: `algorithm.task` runs it, and `algorithms.matching.trimmed` removes them. A client that misses a round
-    sits out the rest of the pass. `local_init` and `step` are those of a pass's first round.
+    sits out the rest of the pass. `local_init`, `step` and the hooks are those of a pass's first round.
 
     Args:
         gamma: A larger one opens more new units. By default 7, or 0.001 for a model with an LSTM.
@@ -111,7 +111,7 @@ def fedma(
         if independent_init:
             own, _ = task.layout.split(task.init(derive(client.key, Purpose.MODEL), state.server["blank_batch"]))
             params = trees.select(current.finished == 0, own, params)
-        return {"params": params, "model_state": None}
+        return {"params": params, "model_state": None, "chain": current.chain}
 
     def fuse(index: int, state: State, inbox: Inbox) -> State:
         current: Pass = state.server["current"]
@@ -130,12 +130,12 @@ def fedma(
 
     def play_layer(method: Method, index: int, cohort: Cohort, state: State) -> State:
         current: Pass = state.server["current"]
-        chain, is_head = current.chain, index == len(current.fused)
-        hooks: dict[str, Any] = retraining(head_solver if is_head else middle_solver, chain, index) if index else {}
-        if index and is_head and head_epochs is not None:
+        is_head = index == len(current.fused)
+        hooks = retraining(head_solver if is_head else middle_solver if index else method.solver, current.chain, index)
+        if is_head and head_epochs is not None:
             cohort = cohort.replace(work=Work(cohort.work.batch_size, head_epochs))
         cohort = cohort.replace(present=cohort.present & trees.take(current.members, cohort.clients))
-        inbox = method.extend(reply=partial(upload, task, chain, index), **hooks).exchange(state, cohort)
+        inbox = method.extend(reply=partial(upload, task, index), **hooks).exchange(state, cohort)
         inbox = with_true_traffic(inbox, current, index, independent_init)
         return settle(state, fuse(index, state, inbox), inbox)
 
@@ -146,7 +146,7 @@ def fedma(
         metrics = {**played.metrics, "layer": current.layer, **played.server["current"].growth()}
         return played.replace(metrics=trees.cast_like(metrics, played.metrics))
 
-    method = dataclasses.replace(averaging(task, learning_rate, **options), server_state={})
+    method = dataclasses.replace(averaging(task, learning_rate, **options), server_state={}, uploads=frozenset())
     blank_batch = {"blank_batch": lambda setup: trees.zeros_like(setup.data.sample())} if independent_init else {}
     return method.extend(
         server_model=lambda setup: (start(setup)[0], None),
@@ -155,6 +155,9 @@ def fedma(
         metrics=("layer", "model_size", "free_units"),
         channel=Channel("uniform", keep_replies=True),
         sampler=everyone(),
+        uploads=(Role.AUXILIARY, Role.STATISTICS),
         send=send,
+        reply=partial(upload, task, 0),
+        server_update=partial(fuse, 0),
         play=play,
     ).build("fedma")

@@ -22,13 +22,15 @@ from fedjax_lib.core.types import Batch, Key, PyTree
 
 def retraining(solver: Solver, chain: Chain, index: int) -> dict[str, Any]:
     """The hooks of a client that trains above the fused layers, which are the first `index`."""
+    if index == 0:
+        return {"solver": solver, "local_init": solver.start, "step": solver.step}
     solver = _freezing(solver, chain, index)
 
     def send(state: State, client: Client) -> dict[str, PyTree]:
         current: Pass = state.server["current"]
         layers = current.below_own(index, client.memory["layers"][index - 1 :], client.id)
         active = current.matchings[index - 1].active
-        return {"params": chain.join(layers, state.params), "model_state": None, "active": active}
+        return {"params": chain.join(layers, state.params), "model_state": None, "chain": chain, "active": active}
 
     def step(local: Local, batch: Batch) -> Local:
         local, gradient = solver.gradient(local, batch)
@@ -40,8 +42,9 @@ def retraining(solver: Solver, chain: Chain, index: int) -> dict[str, Any]:
     return {"solver": solver, "send": send, "local_init": solver.start, "step": step}
 
 
-def upload(task: Task, chain: Chain, index: int, local: Local, client: Client) -> tuple[Reply, Memory]:
+def upload(task: Task, index: int, local: Local, client: Client) -> tuple[Reply, Memory]:
     """Layer `index` travels, with the class counts if it is the last. The client keeps those above."""
+    chain: Chain = local.received["chain"]
     layers = chain.split(local.params)
     counts = _class_counts(task, local.params, client) if index == len(chain.hidden) else None
     reply = Reply(auxiliary=layers[index], statistics=counts, metrics={"train_loss": local.mean_loss})
