@@ -1,0 +1,1 @@
+"""Methods whose model changes as they learn: its architecture, or its classes."""
