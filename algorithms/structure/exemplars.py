@@ -1,0 +1,129 @@
+"""A client's memory of old classes: a fixed number of examples, chosen by herding (Rebuffi et al., iCaRL)."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fedjax_lib.algorithms.structure.active_classes import labels_of
+from fedjax_lib.core import trees, views
+from fedjax_lib.core.client import Client
+from fedjax_lib.core.loops import repeat
+from fedjax_lib.core.task import Task
+from fedjax_lib.core.types import Batch, PyTree, Record
+
+_SURVEY_ROWS = 128
+_TIE = 1e-5  # Two examples are equally far from their mean, and rounding should not choose between them.
+UNPICKED = 2**31 - 1
+
+
+class Exemplars(Record):
+    """The examples that a client keeps, in the first of a fixed number of places.
+
+    Attributes:
+        examples: As the data stores them.
+        labels: The class of each.
+        ranks: Its position in its class's list; `UNPICKED` in an empty place.
+        classes: For each class, whether it is an old one.
+    """
+
+    examples: Batch
+    labels: jax.Array
+    ranks: jax.Array
+    classes: jax.Array
+
+    @classmethod
+    def none(cls, example: Batch, places: int, classes: int) -> "Exemplars":
+        examples = jax.tree.map(lambda column: jnp.zeros((places, *column.shape[1:]), column.dtype), example)
+        return cls(
+            examples, jnp.zeros(places, jnp.int32), jnp.full(places, UNPICKED, jnp.int32), jnp.zeros(classes, bool)
+        )
+
+    @property
+    def size(self) -> jax.Array:
+        return jnp.sum(self.ranks != UNPICKED, dtype=jnp.int32)
+
+
+class Survey(Record):
+    """What a model makes of a client's examples, one row each. The rows after them have the label -1."""
+
+    labels: jax.Array
+    features: jax.Array
+    entropies: jax.Array
+
+    def members(self, classes: int) -> jax.Array:
+        """For each class, which rows belong to it."""
+        return self.labels == jnp.arange(classes)[:, None]
+
+
+def survey(task: Task, model: PyTree, client: Client) -> Survey:
+    """One pass of inference over a client's examples."""
+    model, rows = jax.lax.stop_gradient(model), min(_SURVEY_ROWS, client.data.train.largest)
+
+    @jax.jit
+    def of_batch(batch: Batch) -> Survey:
+        features = task.infer("features", model, batch)
+        logs = jax.nn.log_softmax(task.head(model, features, batch))  # type: ignore[misc]
+        entropies = jnp.where(batch["mask"], -jnp.sum(jnp.exp(logs) * logs, axis=-1), 0)
+        return Survey(jnp.where(batch["mask"], labels_of(batch), -1), features.reshape(len(features), -1), entropies)
+
+    def add_batch(carry: tuple[jax.Array, Survey], batch: Batch) -> tuple[jax.Array, Survey]:
+        return carry[0] + 1, trees.put(carry[1], carry[0], of_batch(batch))
+
+    batches, one = -(-client.data.train.largest // rows), jax.eval_shape(lambda: of_batch(client.data.sample()))
+    blank = jax.tree.map(lambda leaf: jnp.zeros((batches, rows, *leaf.shape[1:]), leaf.dtype), one)
+    _, filled = client.visit(add_batch, (jnp.int32(0), blank.replace(labels=blank.labels - 1)), rows)
+    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), filled)
+
+
+def herd(features: jax.Array, members: jax.Array, picks: Any) -> jax.Array:
+    """Each row's position in its class's list of `picks` examples, or `UNPICKED`.
+
+    Pick `j` brings the mean of the picks' unit-length features nearest to the class's mean. All classes pick at once.
+    """
+    features = trees.safe_divide(features, jnp.linalg.norm(features, axis=1, keepdims=True))
+    sizes, labels = members.sum(axis=1), members.argmax(axis=0)
+    means = trees.safe_divide(members @ features, sizes[:, None])
+
+    def pick(rank: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        ranks, wanted = carry
+        free = members & (ranks == UNPICKED)
+        distances = jnp.where(free, jnp.sum((wanted[labels] - features) ** 2, axis=1), jnp.inf)
+        rows = jnp.argmax(distances <= distances.min(axis=1, keepdims=True) + _TIE, axis=1)
+        ranks = trees.put(ranks, jnp.where(free.any(axis=1), rows, len(ranks)), rank)
+        return ranks, wanted + means - features[rows]
+
+    start = jnp.full(len(features), UNPICKED, jnp.int32), means
+    return repeat(jnp.minimum(picks, sizes.max()), len(features), pick, start)[0]
+
+
+def remember(memory: Exemplars, seen: Survey, client: Client) -> Exemplars:
+    """The memory once the client's present classes are old too. All share it equally, so old lists lose their ends."""
+    places, members = len(memory.ranks), seen.members(len(memory.classes))
+    present = members.any(axis=1)
+    share = places // jnp.maximum(jnp.sum(memory.classes | present), 1)
+    ranks = jnp.concatenate(
+        [jnp.where(present[memory.labels], UNPICKED, memory.ranks), herd(seen.features, members, share)]
+    )
+    (kept,) = jnp.nonzero(ranks < share, size=places)
+    ranks = jnp.where(jnp.arange(places) < jnp.sum(ranks < share), ranks[kept], UNPICKED)
+    labels = jnp.concatenate([memory.labels, seen.labels])[kept]
+    return Exemplars(_gather(memory, places, client, kept), labels, ranks, memory.classes | present)
+
+
+def replaying(memory: Exemplars, client: Client) -> Client:
+    """`client`, with its exemplars shuffled among its examples."""
+    size, largest = memory.size + client.size, len(memory.ranks) + client.data.train.largest
+    return views.view(
+        client, size, largest, lambda at: views.prepared(client, _gather(memory, memory.size, client, at))
+    )
+
+
+def _gather(memory: Exemplars, first: Any, client: Client, positions: jax.Array) -> Batch:
+    """Rows of a list that begins with the memory's `first` places, and goes on with the client's examples."""
+
+    def choose(old: jax.Array, new: jax.Array) -> jax.Array:
+        return jnp.where((positions < first).reshape(-1, *[1] * (old.ndim - 1)), old, new)
+
+    own = views.stored(client, jnp.maximum(positions - first, 0))
+    return jax.tree.map(choose, trees.take(memory.examples, positions), own)

@@ -1,0 +1,69 @@
+"""Samples that travel as gradients of a random network, and are rebuilt from them (Zhu, Liu and Han, Deep Leakage)."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import linen as nn
+from jax.flatten_util import ravel_pytree
+
+from fedjax_lib.core import kernels, trees
+from fedjax_lib.core.types import PyTree
+
+KEPT_ITERATES = 20
+_RATE = 0.1
+
+
+class _EncoderNetwork(nn.Module):
+    classes: int
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = x.reshape(1, *(*x.shape, 1, 1)[:2], -1)  # Whatever is not an image is read as a narrow or a grey one.
+        for stride in (2, 2, 1):
+            x = nn.sigmoid(nn.Conv(12, (5, 5), stride, padding=2)(x))
+        return nn.Dense(self.classes, name="head")(x.ravel())
+
+
+@dataclasses.dataclass(frozen=True)
+class Encoder:
+    """The fixed random network that everyone shares, known by its seed. A sample travels as a gradient of it."""
+
+    network: nn.Module
+    params: PyTree
+    convolution: kernels.Strategy
+
+    @classmethod
+    def of(cls, seed: jax.Array, sample: jax.Array, classes: int, convolution: kernels.Strategy = "auto") -> "Encoder":
+        network, key = _EncoderNetwork(classes), jax.random.key(seed)
+        flat, unflatten = ravel_pytree(trees.zeros_like(jax.eval_shape(network.init, key, sample)["params"]))
+        return cls(network, unflatten(jax.random.uniform(key, flat.shape, flat.dtype, -0.5, 0.5)), convolution)
+
+    def gradient(self, sample: jax.Array, label: jax.Array) -> PyTree:
+        def loss(params: PyTree, sample: jax.Array) -> jax.Array:
+            return -jax.nn.log_softmax(self.network.apply({"params": params}, sample))[label]  # type: ignore[arg-type]
+
+        return jax.grad(kernels.accelerate(loss, self.convolution))(self.params, sample)
+
+    def label(self, gradient: PyTree) -> jax.Array:
+        """The head's inputs are positive, and only the true class has a negative error."""
+        return gradient["head"]["kernel"].sum(axis=0).argmin().astype(jnp.int32)
+
+    def rebuild(self, gradient: PyTree, start: jax.Array, iterations: int) -> jax.Array:
+        """The last iterates of L-BFGS on the squared distance between a sample's gradient and the given one."""
+        label, kept = self.label(gradient), min(KEPT_ITERATES, iterations)
+        optimizer = optax.lbfgs(_RATE, linesearch=None)
+
+        def mismatch(sample: jax.Array) -> jax.Array:
+            difference = trees.subtract(self.gradient(sample, label), gradient)
+            return trees.dot(difference, difference)
+
+        def iterate(index: jax.Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
+            sample, state, last = carry
+            step, state = optimizer.update(jax.grad(mismatch)(sample), state, sample)
+            sample = jnp.where(trees.all_finite(step), sample + step, sample)
+            return sample, state, last.at[index % kept].set(sample)
+
+        return jax.lax.fori_loop(0, iterations, iterate, (start, optimizer.init(start), jnp.stack([start] * kept)))[2]
