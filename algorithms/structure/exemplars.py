@@ -12,7 +12,7 @@ from fedjax_lib.core.loops import repeat
 from fedjax_lib.core.task import Task
 from fedjax_lib.core.types import Batch, PyTree, Record
 
-_SURVEY_ROWS = 128
+INFERENCE_ROWS = 128
 _TIE = 1e-5  # Two examples are equally far from their mean, and rounding should not choose between them.
 UNPICKED = 2**31 - 1
 
@@ -45,11 +45,10 @@ class Exemplars(Record):
 
 
 class Survey(Record):
-    """What a model makes of a client's examples, one row each. The rows after them have the label -1."""
+    """A client's labels, and a model's features of its examples. The rows after them have the label -1."""
 
     labels: jax.Array
     features: jax.Array
-    entropies: jax.Array
 
     def members(self, classes: int) -> jax.Array:
         """For each class, which rows belong to it."""
@@ -58,14 +57,12 @@ class Survey(Record):
 
 def survey(task: Task, model: PyTree, client: Client) -> Survey:
     """One pass of inference over a client's examples."""
-    model, rows = jax.lax.stop_gradient(model), min(_SURVEY_ROWS, client.data.train.largest)
+    rows = min(INFERENCE_ROWS, client.data.train.largest)
 
     @jax.jit
     def of_batch(batch: Batch) -> Survey:
         features = task.infer("features", model, batch)
-        logs = jax.nn.log_softmax(task.head(model, features, batch))  # type: ignore[misc]
-        entropies = jnp.where(batch["mask"], -jnp.sum(jnp.exp(logs) * logs, axis=-1), 0)
-        return Survey(jnp.where(batch["mask"], labels_of(batch), -1), features.reshape(len(features), -1), entropies)
+        return Survey(jnp.where(batch["mask"], labels_of(batch), -1), features.reshape(len(features), -1))
 
     def add_batch(carry: tuple[jax.Array, Survey], batch: Batch) -> tuple[jax.Array, Survey]:
         return carry[0] + 1, trees.put(carry[1], carry[0], of_batch(batch))
@@ -97,8 +94,9 @@ def herd(features: jax.Array, members: jax.Array, picks: Any) -> jax.Array:
     return repeat(jnp.minimum(picks, sizes.max()), len(features), pick, start)[0]
 
 
-def remember(memory: Exemplars, seen: Survey, client: Client) -> Exemplars:
+def remember(memory: Exemplars, task: Task, model: PyTree, client: Client) -> Exemplars:
     """The memory once the client's present classes are old too. All share it equally, so old lists lose their ends."""
+    seen = survey(task, model, client)
     places, members = len(memory.ranks), seen.members(len(memory.classes))
     present = members.any(axis=1)
     share = places // jnp.maximum(jnp.sum(memory.classes | present), 1)

@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 
 from fedjax_lib.algorithms.structure.active_classes import binary_cross_entropy, labels_of, one_hot, with_active_classes
-from fedjax_lib.algorithms.structure.exemplars import Exemplars, remember, replaying, survey
+from fedjax_lib.algorithms.structure.exemplars import INFERENCE_ROWS, Exemplars, remember, replaying
 from fedjax_lib.algorithms.structure.proxy_server import with_proxy
 from fedjax_lib.core import checks, trees, views
 from fedjax_lib.core.algorithm import Algorithm
 from fedjax_lib.core.averaging import Options, averaging
+from fedjax_lib.core.branches import when
 from fedjax_lib.core.client import Client
 from fedjax_lib.core.cohort import Cohort
 from fedjax_lib.core.data import NOBODY
@@ -24,7 +25,7 @@ from fedjax_lib.core.optimizers import DEFAULT_RATE
 from fedjax_lib.core.spread import store
 from fedjax_lib.core.state import State
 from fedjax_lib.core.task import Task
-from fedjax_lib.core.types import PyTree, Rate, Scalar
+from fedjax_lib.core.types import Batch, PyTree, Rate, Scalar
 from fedjax_lib.errors import UsageError
 
 
@@ -48,6 +49,16 @@ def against_forgetting(task: Task, distillation: Scalar, objective: Objective) -
     share = jnp.where(old_model["active"].any(), distillation, 0)
     distilled = binary_cross_entropy(forward.outputs, targets, active)
     return ((1 - share) * weights - 1) * forward.losses + share * distilled
+
+
+def mean_entropy(task: Task, model: PyTree, client: Client) -> jax.Array:
+    """Of the softmax of the model's outputs, over a client's examples, in nats."""
+
+    def add_batch(total: jax.Array, batch: Batch) -> jax.Array:
+        logs = jax.nn.log_softmax(task.infer("predict", model, batch))
+        return total - jnp.sum(jnp.exp(logs) * logs, where=batch["mask"][:, None])
+
+    return client.visit(add_batch, jnp.zeros((), float), INFERENCE_ROWS) / client.size
 
 
 def glfc(
@@ -75,12 +86,11 @@ def glfc(
         local:   (L_gc + L_rd) / 2 on the data and the exemplars; L_gc alone until there is an old model
         proxy:   rebuilds samples of new classes from gradients, and keeps each task's best w on them
 
-    The losses are the authors' code's: means over the classes so far, which want larger steps than cross-entropy.
-    Clients report which classes they hold, and other outputs are masked: the global model is
-    `{"model": ..., "active": flags}`, for use with `algorithm.task`. A task's data may be gone when its end is noticed,
-    so each visit chooses the exemplars that would be kept. Unlike in the code, a first visit detects nothing, herding
-    never repeats an example, the best score restarts with each task, and a late detection keeps the old model.
-    The proxy sees likenesses of clients' examples: it is no privacy mechanism.
+    Make the data with `datasets.arriving_classes`. The losses are those of the authors' code: means over the classes
+    so far, which want larger steps than cross-entropy. Clients report which classes they hold, and other outputs are
+    masked: the global model is `{"model": ..., "active": flags}`, for use with `algorithm.task`. Unlike in that code, a
+    first visit detects nothing, herding never repeats an example, the best score restarts with each task, and a late
+    detection keeps the old model. The proxy sees likenesses of clients' examples: it is no privacy mechanism.
 
     Args:
         memory_size: The exemplars that a client keeps, shared equally among its old classes.
@@ -117,16 +127,17 @@ def glfc(
 
     def watch(message: dict[str, PyTree], client: Client) -> tuple[jax.Array, Memory]:
         """Whether the client detects a new task, and its next memory."""
-        seen, memory = survey(task, task.layout.join(message["params"], message["model_state"]), client), client.memory
-        entropy = seen.entropies.sum() / client.size
+        model, memory = task.layout.join(message["params"], message["model_state"]), client.memory
+        model, visited = jax.lax.stop_gradient(model), memory["visited"]
         if boundaries is None:
+            entropy = mean_entropy(task, model, client)
             changed = entropy - memory["entropy"] >= entropy_jump
         else:
-            changed = jnp.any((memory["visited"] < (begin := jnp.array(boundaries, int))) & (begin <= client.round))
-        detected = changed & (memory["visited"] >= 0)
-        exemplars = trees.select(detected, memory["next_exemplars"], memory["exemplars"])
-        lists = {"exemplars": exemplars, "next_exemplars": remember(exemplars, seen, client)}
-        return detected, {**lists, "entropy": entropy, "visited": client.round}
+            entropy, starts = memory["entropy"], jnp.array(boundaries, int)
+            changed = jnp.any((visited < starts) & (starts <= client.round))
+        detected, before = changed & (visited >= 0), client.replace(data=client.data.at(jnp.maximum(visited, 0)))
+        exemplars = when(detected, lambda old: remember(old, task, model, before), memory["exemplars"])
+        return detected, {"exemplars": exemplars, "entropy": entropy, "visited": client.round}
 
     def local_init(message: dict[str, PyTree], client: Client) -> Local:
         return base.local_init(message, client).with_scratch(old_model=message["previous"])
@@ -170,7 +181,6 @@ def glfc(
         },
         client_state={
             "exemplars": no_exemplars,
-            "next_exemplars": no_exemplars,
             "entropy": lambda _: jnp.zeros((), float),
             "visited": lambda setup: setup.round - 1,
         },

@@ -10,6 +10,7 @@ from fedjax_lib.algorithms.structure.active_classes import binary_cross_entropy,
 from fedjax_lib.algorithms.structure.exemplars import herd, survey
 from fedjax_lib.algorithms.structure.gradient_encoder import KEPT_ITERATES, Encoder
 from fedjax_lib.core import trees, views
+from fedjax_lib.core.branches import when
 from fedjax_lib.core.client import Client
 from fedjax_lib.core.cohort import Cohort
 from fedjax_lib.core.data import FederatedData
@@ -111,13 +112,12 @@ def with_proxy(
         encoder = encoder_of(local.received["encoder_seed"], model, client.data)
         places = min(capacity, len(model["active"]))
 
-        def encode(*_: object) -> dict[str, PyTree]:
+        def encode(_: PyTree) -> dict[str, PyTree]:
             batch, count = prototypes(task, model, client, places, steps, rate, spread)
             return {"gradients": jax.vmap(encoder.gradient)(batch["x"], labels_of(batch)), "prototypes": count}
 
         blank = jax.tree.map(lambda leaf: jnp.zeros((places, *leaf.shape), leaf.dtype), encoder.params)
-        # A loop of no turns costs nothing under vmap, where both sides of a branch would run.
-        encoded = repeat(local.scratch["detected"], 1, encode, {"gradients": blank, "prototypes": jnp.int32(0)})
+        encoded = when(local.scratch["detected"], encode, {"gradients": blank, "prototypes": jnp.int32(0)})
         reply, memory = method.reply(local, client)
         return reply.replace(statistics={**reply.statistics, **encoded}), memory
 

@@ -13,6 +13,7 @@ from fedjax_lib.core import checks
 from fedjax_lib.core.types import Key
 from fedjax_lib.errors import UsageError
 from fedjax_lib.models.genotype import INPUTS, LOGITS, NONE, OPERATIONS, POOLS, Edge, Genotype, bundles
+from fedjax_lib.models.layers import as_images
 
 SPACES = {"small": OPERATIONS[:5], "full": tuple(name for name in OPERATIONS if name != "conv_3")}
 _STEM_WIDTH = 3
@@ -70,12 +71,9 @@ class DARTS(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
-        x = x[..., None] if x.ndim == 3 else x
-        if x.ndim != 4:
-            raise UsageError(f"DARTS needs images of (height, width, channels); the examples have shape {x.shape[1:]}.")
         genotype = self.get_variable("derived", "genotype", self.genotype)  # `prune` leaves one in the variables.
         logits = None if genotype else self.param(LOGITS, self._initial_logits)
-        x = _Conv(_STEM_WIDTH * self.channels, (3, 3), self.stem_stride, 1, name="stem")(x)
+        x = _Conv(_STEM_WIDTH * self.channels, (3, 3), self.stem_stride, 1, name="stem")(as_images(x, 1))
         normalise = partial(_normalise, self.norm, train)
         earlier = x = normalise(x, affine=True)
         channels = self.channels

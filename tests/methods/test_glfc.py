@@ -26,15 +26,20 @@ def clients_of(first_class):
 
 
 TASKS = [clients_of(first) for first in (0, 2, 4)]
-DATA = [datasets.from_clients(clients) for clients in TASKS]
-# Each round's task and cohort. Client 2 sits out the first change of task, and client 0 the second.
-ROUNDS = [(0, [0, 1]), (0, [1, 2]), (0, [2, 0]), (1, [0, 1]), (1, [2, 0]), (1, [1, 2]), (2, [1, 2]), (2, [0, 2])]
+WHOLE = [{name: np.concatenate([part[name] for part in parts]) for name in "xy"} for parts in zip(*TASKS, strict=True)]
+DATA = datasets.arriving_classes(datasets.from_clients(WHOLE), tasks=3, every=3)
+# Client 2 sits out the first change of task, and client 0 the second.
+COHORTS = [[0, 1], [1, 2], [2, 0], [0, 1], [2, 0], [1, 2], [1, 2], [0, 2]]
 
 
-def states_of(algorithm, rounds=ROUNDS):
-    states = [algorithm.init(KEY, DATA[0])]
-    for task, cohort in rounds:
-        states.append(play(algorithm, DATA[task], [cohort], states[-1], steps=STEPS, chunk_width=2))
+def one_round(algorithm, state, cohort):
+    return play(algorithm, DATA.at(state.round), [cohort], state, steps=STEPS, chunk_width=2)
+
+
+def states_of(algorithm):
+    states = [algorithm.init(KEY, DATA)]
+    for cohort in COHORTS:
+        states.append(one_round(algorithm, states[-1], cohort))
     return states
 
 
@@ -58,7 +63,8 @@ def reference(w, jump):
         return np.c_[x, np.ones(len(x))] @ w
 
     lists, entropies, last_data, old, latest, detections = [{}, {}, {}], {}, {}, None, None, []
-    for task, cohort in ROUNDS:
+    for index, cohort in enumerate(COHORTS):
+        task = index // 3
         classes, detected, returned = 2 * task + 2, set(), []
         for k, client in enumerate(TASKS[task]):
             p = np.exp(logits(w[:, :classes], client["x"]))
@@ -196,11 +202,11 @@ def test_the_old_model_is_the_best_on_the_proxys_samples_not_the_last(proxied):
     good = states[6]
     assert good.server["best_score"] == 1
     flipped = good.replace(round=jnp.int32(5), params=fj.trees.scale(good.params, -10))
-    bad = play(algorithm, DATA[1], [[0, 1]], flipped, steps=STEPS, chunk_width=2)
+    bad = one_round(algorithm, flipped, [0, 1])
     assert bad.metrics["proxy_accuracy"] < 1
     assert distance(bad.server["best"], good.server["best"]) == 0
 
-    moved_on = play(algorithm, DATA[2], [[0, 1]], bad, steps=STEPS, chunk_width=2)
+    moved_on = one_round(algorithm, bad, [0, 1])
     assert distance(moved_on.server["previous"], good.server["best"]) == 0
     assert moved_on.server["best_score"] == moved_on.metrics["proxy_accuracy"]
     assert distance(moved_on.server["best"], algorithm.global_model(moved_on)) == 0
@@ -218,15 +224,15 @@ TOKENS = datasets.from_clients([{"x": np.ones((2, 3), np.int32), "y": np.zeros(2
 @pytest.mark.parametrize(
     ("task", "settings", "data", "message"),
     [
-        (TASK, {"memory_size": 0}, DATA[0], "memory_size"),
-        (TASK, {"distillation": 1.5}, DATA[0], "distillation"),
-        (TASK, {"boundaries": [3, -1]}, DATA[0], "boundaries"),
-        (TASK, {"watchers": "some"}, DATA[0], "watchers"),
-        (TASK, {"aggregator": aggregators.median()}, DATA[0], "does not cover the statistics"),
-        (TASK, {}, fj.on_host(DATA[0]), 'watchers="cohort"'),
+        (TASK, {"memory_size": 0}, DATA, "memory_size"),
+        (TASK, {"distillation": 1.5}, DATA, "distillation"),
+        (TASK, {"boundaries": [3, -1]}, DATA, "boundaries"),
+        (TASK, {"watchers": "some"}, DATA, "watchers"),
+        (TASK, {"aggregator": aggregators.median()}, DATA, "does not cover the statistics"),
+        (TASK, {}, fj.on_host(DATA), 'watchers="cohort"'),
         (TASK, {}, TOKENS, "proxy=True"),
-        (fj.classification(models.Linear(1)), {}, DATA[0], "one output a class"),
-        (fj.Task(TASK.init, TASK.loss), {}, DATA[0], "predict and features and head"),
+        (fj.classification(models.Linear(1)), {}, DATA, "one output a class"),
+        (fj.Task(TASK.init, TASK.loss), {}, DATA, "predict and features and head"),
     ],
 )
 def test_bad_settings_are_refused(task, settings, data, message):
