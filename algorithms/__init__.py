@@ -2,14 +2,28 @@
 
 from fedjax_lib.algorithms.baselines.centralized import centralized
 from fedjax_lib.algorithms.baselines.local import local
+from fedjax_lib.algorithms.distillation.feddf import feddf
+from fedjax_lib.algorithms.distillation.fedgen import fedgen
+from fedjax_lib.algorithms.distillation.fedproto import fedproto
+from fedjax_lib.algorithms.matching.fedma import fedma
+from fedjax_lib.algorithms.matching.pans import pans
 from fedjax_lib.algorithms.optimisation.fedavg import fedavg
 from fedjax_lib.algorithms.optimisation.feddyn import feddyn
+from fedjax_lib.algorithms.optimisation.fedl import fedl
+from fedjax_lib.algorithms.optimisation.fednova import fednova
+from fedjax_lib.algorithms.optimisation.fedntd import fedntd
 from fedjax_lib.algorithms.optimisation.fedopt import fedadagrad, fedadam, fedavgm, fedyogi
+from fedjax_lib.algorithms.optimisation.fedproc import fedproc
 from fedjax_lib.algorithms.optimisation.fedprox import fedprox
 from fedjax_lib.algorithms.optimisation.fedsgd import fedsgd
+from fedjax_lib.algorithms.optimisation.local_sgd import local_sgd
+from fedjax_lib.algorithms.optimisation.moon import moon
+from fedjax_lib.algorithms.optimisation.post_local_sgd import post_local_sgd
 from fedjax_lib.algorithms.optimisation.scaffold import scaffold
 from fedjax_lib.algorithms.personalisation.ditto import ditto
 from fedjax_lib.algorithms.personalisation.pfedhn import pfedhn
+from fedjax_lib.algorithms.structure.fednas import fednas
+from fedjax_lib.algorithms.structure.glfc import glfc
 
 # The command line, the docs' catalogue and the test battery all find methods through this list.
 __all__ = [
@@ -19,11 +33,25 @@ __all__ = [
     "fedadam",
     "fedavg",
     "fedavgm",
+    "feddf",
     "feddyn",
+    "fedgen",
+    "fedl",
+    "fedma",
+    "fednas",
+    "fednova",
+    "fedntd",
+    "fedproc",
+    "fedproto",
     "fedprox",
     "fedsgd",
     "fedyogi",
+    "glfc",
     "local",
+    "local_sgd",
+    "moon",
+    "pans",
     "pfedhn",
+    "post_local_sgd",
     "scaffold",
 ]

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from fedjax_lib import aggregators, algorithms, augment, datasets, models, samplers  # noqa: F401
+    from fedjax_lib import aggregators, algorithms, augment, datasets, models, samplers, terms  # noqa: F401
     from fedjax_lib.core.public import *  # noqa: F403
 
-_MODULES = ("aggregators", "algorithms", "augment", "datasets", "models", "samplers")
+_MODULES = ("aggregators", "algorithms", "augment", "datasets", "models", "samplers", "terms")
 
 
 def __getattr__(name: str) -> Any:

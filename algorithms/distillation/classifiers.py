@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from fedjax_lib.core import trees
-from fedjax_lib.core.task import Task
+from fedjax_lib.core.task import Task, labels_of
 from fedjax_lib.core.types import Batch
 from fedjax_lib.errors import UsageError
 
@@ -20,10 +20,6 @@ def as_logits(outputs: jax.Array) -> jax.Array:
     """One logit a class, also for a binary classifier with a single output."""
     logits = trees.widen(outputs if outputs.ndim > 1 else outputs[:, None])
     return logits if logits.shape[-1] > 1 else jnp.concatenate([jnp.zeros_like(logits), logits], axis=-1)
-
-
-def labels_of(batch: Batch) -> jax.Array:
-    return jnp.ravel(batch["y"]).astype(jnp.int32)
 
 
 def memberships(batch: Batch, classes: int) -> jax.Array:

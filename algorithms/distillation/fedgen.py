@@ -12,7 +12,6 @@ from fedjax_lib.algorithms.distillation.classifiers import (
     classes_and_features,
     cross_entropy,
     divergence,
-    labels_of,
     memberships,
     shares_of,
 )
@@ -29,7 +28,7 @@ from fedjax_lib.core.messages import Reply, Role, Weighting
 from fedjax_lib.core.method import Setup
 from fedjax_lib.core.randomness import Purpose, derive
 from fedjax_lib.core.state import State
-from fedjax_lib.core.task import Task, masked_mean
+from fedjax_lib.core.task import Task, labels_of, masked_mean
 from fedjax_lib.core.types import Batch, PyTree, Rate, Scalar
 
 _LEAST_WEIGHT = 1e-4

@@ -7,7 +7,7 @@ from typing import Literal, Unpack
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.algorithms.distillation.classifiers import classes_and_features, labels_of, memberships
+from fedjax_lib.algorithms.distillation.classifiers import classes_and_features, memberships
 from fedjax_lib.algorithms.distillation.prototypes import ClassSums, PrototypeModel, Prototypes, by_prototypes
 from fedjax_lib.core import checks
 from fedjax_lib.core.algorithm import Algorithm
@@ -20,7 +20,7 @@ from fedjax_lib.core.messages import Reply, Role, Uplink
 from fedjax_lib.core.method import Method, Setup
 from fedjax_lib.core.randomness import Purpose, derive
 from fedjax_lib.core.state import State
-from fedjax_lib.core.task import Task
+from fedjax_lib.core.task import Task, labels_of
 from fedjax_lib.core.types import Batch, PyTree, Rate, Scalar
 
 _LEAST_INFERENCE_BATCH = 32

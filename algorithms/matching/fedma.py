@@ -103,7 +103,7 @@ def fedma(
 
     def start(setup: Setup) -> tuple[PyTree, Pass]:
         chain = read_chain(task, task.layout.join(**setup.model), setup.data.sample())
-        return Pass.first(chain, setup.params, setup.data.num_clients, spare_units)
+        return Pass.first(chain, setup.params, setup.data.participants, spare_units)
 
     def send(state: State, client: Client) -> dict[str, PyTree]:
         current: Pass = state.server["current"]

@@ -87,8 +87,8 @@ def _freezing(solver: Solver, chain: Chain, index: int) -> Solver:
         layers = chain.split(model)
         return task.loss(chain.join([*jax.lax.stop_gradient(layers[:index]), *layers[index:]], model), batch, key)
 
-    def optimizer(round_index: jax.Array) -> optax.GradientTransformation:
-        return optax.partition({False: solver.optimizer(round_index), True: optax.set_to_zero()}, frozen)
+    def optimizer(*moment: Any) -> optax.GradientTransformation:
+        return optax.partition({False: solver.optimizer(*moment), True: optax.set_to_zero()}, frozen)
 
     return dataclasses.replace(solver, task=dataclasses.replace(task, loss=loss), optimizer=optimizer)
 

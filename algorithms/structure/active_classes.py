@@ -7,15 +7,11 @@ import jax.numpy as jnp
 import optax
 
 from fedjax_lib.core import trees
-from fedjax_lib.core.task import Forward, Layout, Task
+from fedjax_lib.core.task import Forward, Layout, Task, labels_of
 from fedjax_lib.core.types import Batch, Key, PyTree
 from fedjax_lib.errors import UsageError
 
 _MASKED = -1e9
-
-
-def labels_of(batch: Batch) -> jax.Array:
-    return batch["y"].reshape(len(batch["y"])).astype(jnp.int32)
 
 
 def one_hot(batch: Batch, active: jax.Array) -> jax.Array:

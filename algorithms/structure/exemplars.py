@@ -5,11 +5,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.algorithms.structure.active_classes import labels_of
 from fedjax_lib.core import trees, views
 from fedjax_lib.core.client import Client
 from fedjax_lib.core.loops import repeat
-from fedjax_lib.core.task import Task
+from fedjax_lib.core.task import Task, labels_of
 from fedjax_lib.core.types import Batch, PyTree, Record
 
 INFERENCE_ROWS = 128

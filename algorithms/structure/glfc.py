@@ -7,7 +7,7 @@ from typing import Literal, Unpack
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.algorithms.structure.active_classes import binary_cross_entropy, labels_of, one_hot, with_active_classes
+from fedjax_lib.algorithms.structure.active_classes import binary_cross_entropy, one_hot, with_active_classes
 from fedjax_lib.algorithms.structure.exemplars import INFERENCE_ROWS, Exemplars, remember, replaying
 from fedjax_lib.algorithms.structure.proxy_server import with_proxy
 from fedjax_lib.core import checks, trees, views
@@ -24,7 +24,7 @@ from fedjax_lib.core.method import Method, Setup
 from fedjax_lib.core.optimizers import DEFAULT_RATE
 from fedjax_lib.core.spread import store
 from fedjax_lib.core.state import State
-from fedjax_lib.core.task import Task
+from fedjax_lib.core.task import Task, labels_of
 from fedjax_lib.core.types import Batch, PyTree, Rate, Scalar
 from fedjax_lib.errors import UsageError
 

@@ -6,7 +6,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.algorithms.structure.active_classes import binary_cross_entropy, labels_of, one_hot
+from fedjax_lib.algorithms.structure.active_classes import binary_cross_entropy, one_hot
 from fedjax_lib.algorithms.structure.exemplars import herd, survey
 from fedjax_lib.algorithms.structure.gradient_encoder import KEPT_ITERATES, Encoder
 from fedjax_lib.core import trees, views
@@ -21,7 +21,7 @@ from fedjax_lib.core.messages import Reply
 from fedjax_lib.core.method import Method, Setup
 from fedjax_lib.core.randomness import Purpose, derive
 from fedjax_lib.core.state import State
-from fedjax_lib.core.task import Task
+from fedjax_lib.core.task import Task, labels_of
 from fedjax_lib.core.traffic import ByteCount
 from fedjax_lib.core.types import Batch, Key, PyTree, Rate, Record, Scalar
 from fedjax_lib.errors import UsageError

@@ -6,9 +6,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.custom_batching import custom_vmap
 
 from fedjax_lib.core import checks, trees
+from fedjax_lib.core.branches import most
 from fedjax_lib.core.data import FederatedData, Split
 from fedjax_lib.core.loops import repeat
 from fedjax_lib.core.randomness import Purpose, derive, permute
@@ -102,20 +102,11 @@ class Client(Record):
             return data.batch(split, start + positions, mask)
 
         if self.chunked:  # The chunk moves in step until its busiest client is done.
-            step, longest = skipping_padding(step), _most_in_chunk(steps)
+            step, longest = skipping_padding(step), most(steps)
         else:
             longest = steps
         bound = work.total_steps(split, split.largest)
         return repeat(longest, bound, lambda index, now: step(now, batch_at(index)), carry)
-
-
-@custom_vmap
-def _most_in_chunk(steps: jax.Array) -> jax.Array:
-    """Under `vmap`, one maximum for all. A loop of that length needs no selects to hold finished clients back."""
-    return steps
-
-
-_most_in_chunk.def_vmap(lambda size, batched, steps: (steps.max(axis=0), False))
 
 
 def skipping_padding(step: Callable[[T, Batch], T]) -> Callable[[T, Batch], T]:

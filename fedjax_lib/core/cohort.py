@@ -87,7 +87,7 @@ class Cohort(Record):
         clients = _as_ids(clients)
         if clients.shape != (size,):
             raise UsageError(f"The sampler {sampler.name!r} must return {size} ids; got shape {clients.shape}.")
-        return self.replace(data=data, clients=clients, present=present, drawn_by=sampler.name, repeats=sampler.repeats)
+        return self.replace(clients=clients, present=present, drawn_by=sampler.name, repeats=sampler.repeats)
 
     def pooled(self, round_index: jax.Array) -> "Cohort":
         """A cohort of one client that holds everyone's examples. It is present if this one meets its quorum."""

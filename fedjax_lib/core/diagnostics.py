@@ -11,6 +11,7 @@ from fedjax_lib.core import trees
 from fedjax_lib.core.algorithm import Algorithm
 from fedjax_lib.core.client import Client
 from fedjax_lib.core.local import Local
+from fedjax_lib.core.method import Method
 from fedjax_lib.core.task import Task
 from fedjax_lib.core.types import Batch, PyTree
 from fedjax_lib.errors import UsageError
@@ -72,8 +73,10 @@ def measuring_drift(algorithm: Algorithm) -> Algorithm:
     """
     if algorithm.stages:
         raise UsageError(f"{algorithm.name} has several stages, so client drift cannot be measured for it.")
-    method = algorithm.method
+    return algorithm.varied(_measuring_drift)
 
+
+def _measuring_drift(method: Method) -> Method:
     def local_init(message: dict[str, PyTree], client: Client) -> Local:
         local = method.local_init(message, client)
         return local.with_scratch(origin=local.params)
@@ -83,7 +86,7 @@ def measuring_drift(algorithm: Algorithm) -> Algorithm:
         drift = trees.safe_sqrt(trees.dot(moved, moved))
         return reply.replace(metrics={**reply.metrics, "client_drift": drift}), memory
 
-    return method.extend(metrics=("client_drift",), local_init=local_init, reply=reply).build(algorithm.name)
+    return method.extend(metrics=("client_drift",), local_init=local_init, reply=reply)
 
 
 def forgetting(history: Mapping[str, Any]) -> np.ndarray:

@@ -159,7 +159,7 @@ def settle(state: State, proposed: State, *inboxes: Inbox) -> State:
     if undeclared := sorted(set(metrics) - set(state.metrics)):
         raise UsageError(f"The method reports {undeclared} without declaring them. Add them to its `metrics`.")
     metrics = trees.cast_like(metrics, state.metrics)
-    return State(params, model_state, server, clients, state.round + 1, metrics, state.stage)
+    return State(params, model_state, server, clients, state.round + 1, metrics, state.stage, state.design)
 
 
 def initial_metrics(*names: str) -> dict[str, Any]:

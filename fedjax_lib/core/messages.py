@@ -145,9 +145,10 @@ class Channel:
         return trees.take(jnp.asarray(self.weighting, float), client.id)
 
     def total_weight(self, data: FederatedData) -> Any:
-        """The weight of the whole population. Empty clients have none."""
+        """The weight of the whole population. Empty and held-out clients have none."""
         if isinstance(self.weighting, str):
-            return data.train.num_examples if self.weighting == "examples" else data.population
+            return data.train.offsets[data.participants] if self.weighting == "examples" else data.population
         if len(self.weighting) != data.num_clients:
             raise UsageError(f"weighting has {len(self.weighting)} weights for {data.num_clients} clients.")
-        return jnp.sum(jnp.asarray(self.weighting, float), where=data.train.sizes > 0)
+        weights, sizes = (each[: data.participants] for each in (jnp.asarray(self.weighting, float), data.train.sizes))
+        return jnp.sum(weights, where=sizes > 0)

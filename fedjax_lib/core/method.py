@@ -12,7 +12,7 @@ from fedjax_lib.core import trees
 from fedjax_lib.core.algorithm import Algorithm, client_of
 from fedjax_lib.core.client import Client, skipping_padding
 from fedjax_lib.core.cohort import Cohort
-from fedjax_lib.core.data import FederatedData
+from fedjax_lib.core.data import FederatedData, require_federation
 from fedjax_lib.core.devices import EVERYWHERE, without_host_rows
 from fedjax_lib.core.exchange import Inbox, Memory, exchange, initial_metrics, settle
 from fedjax_lib.core.local import Local, LossTerm, Objective, Solver
@@ -172,8 +172,7 @@ class Method:
         first_state, guarded_step = jax.jit(self._first_state), skipping_padding(self.step)
 
         def init(key: Key, data: FederatedData, params: PyTree = None) -> State:
-            if not isinstance(data, FederatedData):
-                raise UsageError(f"data must be built by fedjax_lib.datasets; got a {type(data).__name__}.")
+            require_federation(data)
             if self.task.check is not None:
                 self.task.check(self.task, data)
             state = first_state(as_key(key), without_host_rows(data), jax.tree.map(jnp.array, params))
@@ -185,7 +184,8 @@ class Method:
                     f"{name} holds only for cohorts drawn by {self.sampler.name!r}; this one was drawn by "
                     f"{cohort.drawn_by!r}. Use simulate, or cohort.redraw(algorithm.sampler, state)."
                 )
-            return (self.play or Method.play_once)(self, state, with_width(cohort, self.task))
+            cohort = with_width(cohort.replace(data=cohort.data.at(state.round)), self.task)
+            return (self.play or Method.play_once)(self, state, cohort)
 
         def local_init(state: State, client: Any, key: Key) -> Local:
             known = client_of(state, client, key)

@@ -12,7 +12,9 @@ from fedjax_lib.core.evaluate import evaluate
 from fedjax_lib.core.exchange import Inbox, exchange, settle
 from fedjax_lib.core.local import Local, LocalOptions, LossTerm, Objective, Solver, local_solver, proximal
 from fedjax_lib.core.messages import Aggregator, Channel, Reply, Role, Uplink
-from fedjax_lib.core.method import Method, Setup, zero_params
+from fedjax_lib.core.method import Method, Setup, StatefulTerm, zero_params
+from fedjax_lib.core.opening import with_opening
+from fedjax_lib.core.precision import quantized
 from fedjax_lib.core.sampling import Draw, Sampler, Sampling
 from fedjax_lib.core.simulate import simulate
 from fedjax_lib.core.stages import Stage, advance, staged
@@ -53,6 +55,7 @@ __all__ = [
     "Split",
     "Stage",
     "State",
+    "StatefulTerm",
     "Task",
     "Uplink",
     "UsageError",
@@ -70,6 +73,7 @@ __all__ = [
     "next_token",
     "on_host",
     "proximal",
+    "quantized",
     "regression",
     "settle",
     "shard",
@@ -77,5 +81,6 @@ __all__ = [
     "staged",
     "trees",
     "use_all_cores",
+    "with_opening",
     "zero_params",
 ]

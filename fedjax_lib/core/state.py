@@ -19,6 +19,8 @@ class State(Record):
         round: The number of rounds played.
         metrics: Figures of the last round.
         stage: Which stage of a method of several this state belongs to.
+        design: What the stage before chose for this one's structure, as text. A checkpoint is restored by entering
+            the stage from a state that already has it.
     """
 
     params: PyTree
@@ -28,6 +30,7 @@ class State(Record):
     round: jax.Array
     metrics: dict[str, Any]
     stage: int = static(default=0)
+    design: str | None = static(default=None)
 
     def with_server(self, **entries: PyTree) -> "State":
         """A copy with some entries of `server` replaced."""

@@ -164,3 +164,12 @@ def _require_one_value_an_example(what: str, values: Any, batch: Batch) -> None:
             f"The task's {what} must give one value an example, shape {batch['mask'].shape}; got {shape}. "
             "Leave the mean over the batch to the engine, which must skip padding."
         )
+
+
+def labels_of(batch: Batch, shape: tuple[int, ...] | None = None) -> jax.Array:
+    """`batch["y"]` as integers of `shape`: by default, one an example."""
+    found = jnp.shape(batch["y"]) if "y" in batch else None
+    shape = shape or (found or ())[:1]
+    if found not in (shape, (*shape, 1)):
+        raise UsageError(f'This needs class labels in batch["y"], of shape {shape}; got {found}. Use a classifier.')
+    return batch["y"].reshape(shape).astype(jnp.int32)

@@ -29,6 +29,7 @@ class Checkpoints:
     def save(self, state: State) -> None:
         """Save atomically, and only then delete the oldest. A failure to write is an `OSError`."""
         about = {"format": FORMAT, "stage": state.stage, "data_sha256": self._experiment.data_sha256}
+        about["design"] = state.design
         _delete(self._folder.glob("*.orbax-checkpoint-tmp*"))
         try:
             with ocp.StandardCheckpointer() as checkpointer:
@@ -65,6 +66,7 @@ class Checkpoints:
                 raise UsageError(f"{path} has format {about['format']}; this version reads up to {FORMAT}. Upgrade it.")
             if about["data_sha256"] != experiment.data_sha256:
                 raise UsageError(f"{path} was trained on other data. Restore the data and config.toml as they were.")
+            template = template.replace(design=about.get("design"))
             for _ in range(about["stage"]):
                 template = enter_next_stage(experiment.algorithm, template, experiment.data, experiment.key)
             expected = _arrays(template)

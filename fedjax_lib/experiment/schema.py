@@ -85,6 +85,15 @@ class AugmentKeys(Section):
     """Blanks a square of this side in each training image."""
 
 
+class PanKeys(Section):
+    encoding: Literal["none", "multiplicative", "additive"] = "none"
+    """Adds position-aware neurons of this kind to the model's hidden layers, under any method."""
+    amplitude: Annotated[float, Field(ge=0)] = 0.05
+    """The height of their wave."""
+    periods: Annotated[float, Field(gt=0)] = 1.0
+    """Its periods over one layer."""
+
+
 class EvaluationKeys(Section):
     every: Count | None = None
     """Rounds between evaluations. By default 1, or 10 with over 2,000 examples to score."""
@@ -148,6 +157,7 @@ class Config(TopKeys):
     algorithm: Named
     aggregator: Named
     model: Named
+    pans: PanKeys
     data: Named
     partition: PartitionKeys
     shift: ShiftKeys

@@ -78,8 +78,11 @@ def _toml_part(annotation: Any) -> Any:
     for member in typing.get_args(annotation) if is_union else (annotation,):
         if member in (bool, int, float, str, type(None)) or typing.get_origin(member) is typing.Literal:
             kept.append(member)
-        elif typing.get_origin(member) is collections.abc.Sequence and typing.get_args(member) == (int,):
-            kept.append(list[int])
+        elif typing.get_origin(member) is collections.abc.Sequence and (item := typing.get_args(member)[0]) in (
+            int,
+            str,
+        ):
+            kept.append(list[item])  # type: ignore[valid-type]
     return None if kept in ([], [type(None)]) else functools.reduce(operator.or_, kept)
 
 

@@ -27,6 +27,7 @@ def summarise(experiment: Experiment, state: State, rows: list[Row], status: str
         "status": status,
         "algorithm": config.algorithm.name,
         "rounds": int(state.round),
+        **({"design": state.design} if state.design else {}),
         "clients": data.num_clients,
         "held_out_clients": data.held_out,
         "train_examples": data.train.num_examples,

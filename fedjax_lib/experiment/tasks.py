@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from functools import partial
 
-from fedjax_lib import augment, datasets
+from fedjax_lib import augment, datasets, models
 from fedjax_lib.core.task import Task
 from fedjax_lib.core.tasks.supervised import classification, next_token, regression
 from fedjax_lib.errors import UsageError
 from fedjax_lib.experiment.config import is_next_token
-from fedjax_lib.experiment.factories import build
+from fedjax_lib.experiment.factories import blaming, build
 from fedjax_lib.experiment.schema import Config
 
 
@@ -31,9 +31,15 @@ def build_task(config: Config, source: datasets.Source) -> Task:
     if is_next_token(source):
         kind = partial(next_token, pad_id=0)
     dtype = config.execution.compute_dtype
-    return kind(
+    task = kind(
         module,
         augment=augment.chain(*augments) if augments else None,
         convolution=config.execution.convolution,
         compute_dtype=None if dtype == "float32" else dtype,
     )
+    if config.pans.encoding == "none":
+        return task
+    if config.algorithm.name == "pans":
+        raise UsageError("pans.encoding would add a second encoding to the method's. Set algorithm.encoding instead.")
+    with blaming(config, "pans"):
+        return models.PositionAware(**config.pans.model_dump()).added_to(task)

@@ -4,7 +4,9 @@ Each ends in a layer named "head", whose input is its features.
 """
 
 from fedjax_lib.models.basic import MLP, Linear
+from fedjax_lib.models.darts import DARTS
 from fedjax_lib.models.hypernetwork import Hypernetwork, mlp_hypernetwork
+from fedjax_lib.models.position_aware import PositionAware
 from fedjax_lib.models.sequence import CNN1D, CharLSTM, TextClassifier
 from fedjax_lib.models.vision import CNN, VGG9, LeNet, ResNet
 
@@ -15,6 +17,7 @@ MODELS = {
     "lenet": LeNet,
     "vgg9": VGG9,
     "resnet": ResNet,
+    "darts": DARTS,
     "cnn1d": CNN1D,
     "char_lstm": CharLSTM,
     "text": TextClassifier,
@@ -23,6 +26,7 @@ MODELS = {
 __all__ = [
     "CNN",
     "CNN1D",
+    "DARTS",
     "MLP",
     "MODELS",
     "VGG9",
@@ -30,6 +34,7 @@ __all__ = [
     "Hypernetwork",
     "LeNet",
     "Linear",
+    "PositionAware",
     "ResNet",
     "TextClassifier",
     "mlp_hypernetwork",

@@ -23,6 +23,7 @@ class CNN(nn.Module):
         norm: The normalisation after each convolution.
         dropout: The share of each hidden dense layer's units that is dropped in training.
         padding: Whether a convolution keeps the image's size ("same") or trims its edge ("valid").
+        projection: The width of a linear layer before the head, as in MOON. At 0 there is none.
     """
 
     outputs: int
@@ -32,10 +33,12 @@ class CNN(nn.Module):
     norm: Norm = "none"
     dropout: float = 0.0
     padding: Literal["same", "valid"] = "same"
+    projection: int = 0
 
     def __post_init__(self) -> None:
         check_layers(self.dropout, self.norm, channels=self.channels, hidden=self.hidden, kernel_size=self.kernel_size)
         checks.choice("padding", self.padding, ("same", "valid"))
+        checks.count("projection", self.projection, at_least=0)
         super().__post_init__()
 
     @nn.compact
@@ -46,7 +49,8 @@ class CNN(nn.Module):
             x = nn.Conv(channels, (self.kernel_size, self.kernel_size), padding=self.padding.upper())(x)
             x = _pool(normalise(x, self.norm, train))
             x = nn.relu(x)  # The same as ReLU first, on a quarter as much.
-        return nn.Dense(self.outputs, name="head")(dense_layers(x, self.hidden, self.dropout, train))
+        x = dense_layers(x, self.hidden, self.dropout, train)
+        return nn.Dense(self.outputs, name="head")(nn.Dense(self.projection)(x) if self.projection else x)
 
 
 class LeNet(CNN):
@@ -60,6 +64,7 @@ class LeNet(CNN):
         norm: The normalisation after each convolution.
         dropout: The share of each hidden dense layer's units that is dropped in training.
         padding: Whether a convolution keeps the image's size ("same") or trims its edge ("valid").
+        projection: The width of a linear layer before the head, as in MOON. At 0 there is none.
     """
 
     channels: Sequence[int] = (6, 16)

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 
 from fedjax_lib.core import checks
 from fedjax_lib.core.local import LossTerm, Objective
+from fedjax_lib.core.task import labels_of
 from fedjax_lib.core.types import Scalar
 from fedjax_lib.terms.formulas import not_true_divergence
-from fedjax_lib.terms.labels import labels_of
 
 
 def not_true_distillation(beta: Scalar = 1.0, temperature: Scalar = 1.0, *, rescale: bool = False) -> LossTerm:
@@ -27,7 +27,7 @@ def not_true_distillation(beta: Scalar = 1.0, temperature: Scalar = 1.0, *, resc
         logits, teacher = objective.outputs, objective.infer("predict", objective.local.received)
         if logits.ndim == 1 or logits.shape[-1] == 1:  # A single logit stands for two classes.
             return jnp.zeros(())
-        labels = labels_of(objective.batch, logits.shape[:-1], "Not-true distillation")
+        labels = labels_of(objective.batch, logits.shape[:-1])
         divergences = not_true_divergence(logits, teacher, labels, temperature)
         return beta * (temperature**2 if rescale else 1) * divergences.reshape(len(logits), -1).mean(axis=1)
 

@@ -15,13 +15,11 @@ from fedjax_lib.core.messages import Reply, Role
 from fedjax_lib.core.method import Method, Setup, StatefulTerm
 from fedjax_lib.core.opening import with_opening
 from fedjax_lib.core.state import State
-from fedjax_lib.core.task import Task
+from fedjax_lib.core.task import Task, labels_of
 from fedjax_lib.core.types import Batch, PyTree, Scalar
 from fedjax_lib.terms.formulas import prototype_contrast
-from fedjax_lib.terms.labels import labels_of
 
 PrototypeWeighting = Literal["uniform", "examples"]
-_NAME = "The prototype term"
 _PAPER_ROUNDS = 100
 
 
@@ -54,7 +52,7 @@ def prototype_contrastive(
     def loss(objective: Objective) -> jax.Array:
         local, losses = objective.local, objective.forward.losses
         share = jnp.maximum(1 - local.round / (horizon or _PAPER_ROUNDS), 0) if alpha is None else alpha
-        prototypes, labels = local.received["prototypes"], labels_of(objective.batch, losses.shape, _NAME)
+        prototypes, labels = local.received["prototypes"], labels_of(objective.batch)
         contrast = prototype_contrast(objective.features, prototypes["means"], prototypes["known"], labels, temperature)
         return share * (contrast - losses)
 
@@ -111,7 +109,7 @@ def _class_sums(task: Task, model: PyTree, client: Client) -> tuple[jax.Array, j
     classes, width = _table_shape(task, model, client.data.sample())
 
     def add_batch(totals: PyTree, batch: Batch) -> PyTree:
-        members = jax.nn.one_hot(labels_of(batch, batch["mask"].shape, _NAME), classes) * batch["mask"][:, None]
+        members = jax.nn.one_hot(labels_of(batch), classes) * batch["mask"][:, None]
         features = task.infer("features", model, batch).reshape(len(members), width)
         return trees.add(totals, (members.T @ features, members.sum(axis=0)))
 
@@ -120,6 +118,6 @@ def _class_sums(task: Task, model: PyTree, client: Client) -> tuple[jax.Array, j
 
 def _table_shape(task: Task, model: PyTree, batch: Batch) -> tuple[int, int]:
     """The number of classes and of features. A single logit stands for two classes."""
-    labels_of(batch, batch["mask"].shape, _NAME)
+    labels_of(batch)
     logits, features = (jax.eval_shape(function, model, batch) for function in (task.predict, task.features))  # type: ignore[arg-type]
     return max(2, math.prod(logits.shape[1:])), math.prod(features.shape[1:])

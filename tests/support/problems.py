@@ -9,7 +9,7 @@ import numpy as np
 from flax import linen as nn
 
 import fedjax_lib as fj
-from fedjax_lib import datasets
+from fedjax_lib import datasets, models
 
 KEY = jax.random.key(0)
 
@@ -68,7 +68,8 @@ class Plain(nn.Module):
 
 # Models of three classes with the shape of an example, the most demanding first. The battery gives each method the
 # first that it does not refuse, so a method that needs a model of its own kind adds one at the end.
-MODELS = [(Awkward(), (4,)), (Plain(), (4,))]
+SUPERNET = models.DARTS(3, channels=1, nodes=1, operations=("none", "skip", "conv_3"), norm="batch")
+MODELS = [(Awkward(), (4,)), (Plain(), (4,)), (SUPERNET, (5, 5, 1))]
 
 
 def labelled_clients(sizes, seed=0, shape=(4,)):

@@ -1,0 +1,83 @@
+"""Every method's time to compile and to play a round, relative to FedAvg on the same work and to its own arithmetic.
+
+The work is 10 clients of 600 examples, all in every round, for one epoch at batch 32, on an MLP of 784-200-200-10.
+Arguments are the methods to run; by default, all.
+"""
+
+import statistics
+import sys
+import time
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+import fedjax_lib as fj
+from fedjax_lib import algorithms, datasets, models
+
+ROUNDS, TURNS = 3, 5
+FORWARD = 0.45
+"""The share of a training step's arithmetic that is inference: this MLP's first layer needs no input gradient."""
+
+
+class Case(NamedTuple):
+    """A method's arithmetic in rounds of FedAvg, and its settings. `examples` are those of each client."""
+
+    arithmetic: float = 1
+    settings: dict = {}  # noqa: RUF012
+    model: object = models.MLP(10)
+    examples: int = 600
+
+
+POOL = {"x": np.random.default_rng(0).random((1000, 28, 28, 1), np.float32)}
+CASES = {
+    "centralized": Case(2),  # One client, so one of the two cores.
+    "ditto": Case(2),
+    "feddf": Case(1 + (100 * 128 + 10 * 1000 * FORWARD) / 6000, {"pool": POOL, "distillation_steps": 100}),
+    "fedgen": Case(1.3),  # The generator: once a client's step, and 50 steps of its own.
+    "fedl": Case(3),  # A full gradient before and after.
+    "fedma": Case(1.1),  # Over a pass, 0.8 of training as layers freeze, and the products of matching.
+    "fednas": Case(0.8 * 3, model=models.DARTS(10, stem_stride=2), examples=160),  # While it searches.
+    "fedntd": Case(1 + FORWARD),
+    "fedproc": Case(1 + FORWARD),
+    "fedproto": Case(1 + FORWARD),
+    "glfc": Case(1 + 2 * FORWARD),  # Between tasks' boundaries: the old model, and the entropy.
+    "moon": Case(1 + 2 * FORWARD),
+    "pfedhn": Case(1.25),  # The hypernetwork has 20 million weights.
+    "post_local_sgd": Case(1, {"switch_step": 0}),
+}
+
+
+def prepare(name, case):
+    """The seconds that compiling took, and a function that times a round."""
+    rng, key = np.random.default_rng(0), jax.random.key(0)
+    x, y = rng.random((10 * case.examples, 28, 28, 1), np.float32), rng.integers(10, size=10 * case.examples)
+    data = datasets.from_flat({"x": x, "y": y}, [case.examples] * 10)
+    algorithm = getattr(algorithms, name)(fj.classification(case.model), 0.01, **case.settings)
+    state = algorithm.init(key, data)
+
+    def seconds():
+        nonlocal state
+        started = time.perf_counter()
+        state, history = fj.simulate(algorithm, state, data, rounds=ROUNDS, batch_size=32, key=key, donate=True)
+        assert history["applied"].all()
+        return (time.perf_counter() - started) / ROUNDS
+
+    return ROUNDS * (seconds() - seconds()), seconds
+
+
+if __name__ == "__main__":
+    fj.use_all_cores()
+    prepare("fedavg", Case(model=models.Linear(10)))  # The first compilation also starts the compiler.
+    baselines = {}
+    print("| Method | Round | Arithmetic | Round over arithmetic | Compiling |\n|---|---|---|---|---|")
+    for name in sys.argv[1:] or sorted({*algorithms.__all__} - {"fedavg"}):
+        case = CASES.get(name, Case())
+        if case.model not in baselines:
+            baselines[case.model] = prepare("fedavg", case._replace(settings={}))
+        (usual_compiling, usual_round), (compiling, one_round) = baselines[case.model], prepare(name, case)
+        ratio = statistics.median(one_round() / usual_round() for _ in range(TURNS))
+        cells = ratio, case.arithmetic, ratio / case.arithmetic, compiling / usual_compiling
+        print(f"| `{name}` | {' | '.join(f'{cell:.1f}' for cell in cells)} |", flush=True)
+    for model, (compiling, one_round) in baselines.items():
+        print(f"FedAvg on {type(model).__name__}: {one_round():.3f} s a round, {compiling:.1f} s to compile")
