@@ -7,13 +7,15 @@ import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
 
 from fedjax_lib.core import trees
-from fedjax_lib.core.loops import repeat
+from fedjax_lib.core.loops import varying
 from fedjax_lib.core.types import T
 
 
 def when(condition: jax.Array, change: Callable[[T], T], carry: T) -> T:
     """`change(carry)` if `condition` holds, or else `carry`. It runs only if some member of a `vmap` needs it."""
-    return repeat(most(condition.astype(jnp.int32)), 1, lambda _, now: trees.select(condition, change(now), now), carry)
+    # Not a loop of one turn or none: the compiler moves out of a loop whatever does not depend on its carry.
+    anyone = most(condition.astype(jnp.int32)) > 0
+    return jax.lax.cond(anyone, lambda now: varying(trees.select(condition, change(now), now)), varying, carry)
 
 
 @custom_vmap

@@ -33,7 +33,7 @@ def mlp_hypernetwork(hidden: Sequence[int] = (100, 100, 100, 100)) -> Hypernetwo
         leaves, structure = jax.tree.flatten(target)
         trunk_key, *keys = jax.random.split(key, len(leaves) + 1)
         heads = [
-            jax.random.normal(key, (hidden[-1], *leaf.shape), leaf.dtype) / hidden[-1]
+            jax.random.normal(key, (hidden[-1], leaf.size), leaf.dtype).T / hidden[-1]
             for key, leaf in zip(keys, leaves, strict=True)
         ]
         return {
@@ -46,7 +46,7 @@ def mlp_hypernetwork(hidden: Sequence[int] = (100, 100, 100, 100)) -> Hypernetwo
         code = jnp.ravel(trunk.apply(weights["trunk"], embedding[None]))  # type: ignore[arg-type]
 
         def head(kernel: jax.Array, bias: jax.Array) -> jax.Array:
-            return (bias + jnp.tensordot(code, kernel, 1)).astype(bias.dtype)
+            return (bias + (kernel @ code).reshape(bias.shape)).astype(bias.dtype)
 
         return jax.tree.map(head, weights["heads"], weights["biases"])
 
