@@ -188,6 +188,19 @@ def test_shuffled_copies_of_one_network_fuse_into_that_network(task, data):
     assert_close(fused, jax.jit(task.predict)(original, batch))
 
 
+def test_layers_are_read_in_the_order_of_use_with_flattened_positions():
+    def layers(task, batch):
+        chain = read_chain(task, jax.eval_shape(task.init, KEY, batch), batch)
+        return [(layer.name, layer.width, layer.positions) for layer in chain.layers]
+
+    assert layers(fj.classification(models.VGG9(3, width=1)), {"x": np.zeros((1, 16, 16, 1)), "y": None})[5:] == [
+        ("Conv_5", 8, 1), ("Dense_0", 16, 4), ("Dense_1", 16, 1), ("head", 3, 1),
+    ]  # fmt: skip
+    assert layers(fj.next_token(models.CharLSTM(7, 2, (3, 4))), texts().train.client(0)) == [
+        ("Embed_0", 2, 1), ("OptimizedLSTMCell_0", 3, 1), ("OptimizedLSTMCell_1", 4, 1), ("head", 7, 1),
+    ]  # fmt: skip
+
+
 class Residual(nn.Module):
     @nn.compact
     def __call__(self, x):
