@@ -1,5 +1,6 @@
 """A table as its file holds it, with enough about each row to say where a fault is."""
 
+import contextlib
 import csv
 import dataclasses
 import gzip
@@ -7,6 +8,7 @@ import io
 import itertools
 import statistics
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +50,14 @@ class Sheet:
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))
 
+    def find(self, name: str) -> str | None:
+        """The column of that name, letter case and stray spaces aside."""
+        return self._by_plain_name.get(plain_name(name))
+
+    @cached_property
+    def _by_plain_name(self) -> dict[str, str]:
+        return {plain_name(name): name for name in self.columns}
+
     @classmethod
     def of(cls, name: str, table: pa.Table, place: Callable[[int], str] | None = None) -> "Sheet":
         names = _column_names(table.column_names, name)
@@ -83,11 +93,11 @@ def stack(sheets: Sequence[Sheet]) -> Sheet:
     """Sheets one below another. Their columns are matched by name."""
     first, starts = sheets[0], np.cumsum([0, *map(len, sheets)])
     for sheet, other in itertools.chain.from_iterable(((first, each), (each, first)) for each in sheets[1:]):
-        if lacking := [name for name in other.columns if find_name(name, sheet.columns) is None]:
+        if lacking := [name for name in other.columns if sheet.find(name) is None]:
             raise UsageError(f"{sheet.name} lacks the column {lacking[0]!r}, which {other.name} has.")
 
     def joined(name: str) -> Any:
-        parts = [sheet.columns[find_name(name, sheet.columns) or name] for sheet in sheets]
+        parts = [sheet.columns[sheet.find(name) or name] for sheet in sheets]
         if len({part.type for part in parts}) > 1:
             parts = [part.cast(pa.string()) for part in parts]
         return pa.chunked_array([chunk for part in parts for chunk in part.chunks], parts[0].type)
@@ -164,7 +174,9 @@ def _find_header(name: str, opening: str, label: str) -> tuple[str, list[str], i
     """The delimiter, the header's cells, and the lines up to its end. A header is about as wide as the rows below."""
     candidates = []
     for delimiter in _DELIMITERS:
-        rows = list(itertools.islice(_rows(opening, delimiter), _OPENING_ROWS))
+        rows: list[tuple[int, int, list[str]]] = []
+        with contextlib.suppress(csv.Error):  # Under a wrong delimiter, a wide row is one overlong cell.
+            rows.extend(itertools.islice(_rows(opening, delimiter), _OPENING_ROWS))
         for index, (_, last, cells) in enumerate(rows):
             below = statistics.mode([len(row[2]) for row in rows[index + 1 :]] or [0])
             if (named := sum(map(bool, cells))) > 1:

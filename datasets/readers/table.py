@@ -13,7 +13,7 @@ from fedjax_lib.datasets.readers.cells import as_categories, interpret, refuse
 from fedjax_lib.datasets.readers.roles import Roles
 from fedjax_lib.datasets.readers.sheet import Sheet, stack
 from fedjax_lib.datasets.records import Categories, Column, Records, as_target
-from fedjax_lib.datasets.source import find_name, plain_name
+from fedjax_lib.datasets.source import plain_name
 from fedjax_lib.errors import UsageError, unknown
 
 C = TypeVar("C", bound=Column)
@@ -26,7 +26,7 @@ def read_table(train: Sequence[Sheet], test: Sequence[Sheet], roles: Roles, clie
     training_rows, sheet, notes = sum(map(len, train)), stack(train), list[str]()
 
     def find(role: str, name: str) -> str:
-        if (found := find_name(name, sheet.columns)) is None:
+        if (found := sheet.find(name)) is None:
             raise UsageError(f"{role}={name}: {unknown(f'column of {sheet.name}', name, sheet.columns)}")
         return found
 
@@ -37,7 +37,7 @@ def read_table(train: Sequence[Sheet], test: Sequence[Sheet], roles: Roles, clie
     if label in (client, *chosen):
         raise UsageError(f"The label, {label!r}, cannot also be the client or a feature.")
     if client:
-        has_clients = bool(test) and all(find_name(client, each.columns) for each in test)
+        has_clients = bool(test) and all(each.find(client) for each in test)
         owners = stack([_only(each, [client]) for each in (*train, *(test if has_clients else ()))])
         clients = _complete(owners, client, as_categories(owners.columns[client]), "client")
     features = chosen or [name for name in sheet.columns if name not in (label, client)]
@@ -45,11 +45,12 @@ def read_table(train: Sequence[Sheet], test: Sequence[Sheet], roles: Roles, clie
     sheet = stack([_only(each, wanted) for each in (*train, *test)])
 
     unreadable = {name for name in wanted if not _has_plain_cells(sheet.columns[name].type)}
-    if needed := unreadable & {label, sensitive, *chosen}:
+    if needed := unreadable & {label, sensitive, *chosen, *categorical}:
         raise UsageError(f"Column {min(needed)!r} holds {sheet.columns[min(needed)].type}, not numbers or text.")
     ids = {name for name in {*features} - {*chosen, *unreadable} if _is_id(name, sheet.columns[name])}
-    named = [name for name in wanted if name in categorical | ids]
-    columns = interpret(sheet, [name for name in wanted if name not in {*named, *unreadable}], roles.decimal, notes)
+    named = (categorical | ids) & {*wanted}
+    others = [name for name in wanted if name not in named and name not in unreadable]
+    columns = interpret(sheet, others, roles.decimal, notes)
     columns |= {name: as_categories(sheet.columns[name]) for name in named}
     target = as_target(f"Column {label!r}", _labels(sheet, label, columns[label]), roles.kind, notes)
 
@@ -72,7 +73,7 @@ def read_table(train: Sequence[Sheet], test: Sequence[Sheet], roles: Roles, clie
 
 
 def _only(sheet: Sheet, names: Sequence[str]) -> Sheet:
-    found = {name: find_name(name, sheet.columns) for name in names}
+    found = {name: sheet.find(name) for name in names}
     if lacking := [name for name in names if found[name] is None]:
         raise UsageError(f"{sheet.name} lacks the column {lacking[0]!r}. It has: {', '.join(sheet.columns)}.")
     return dataclasses.replace(sheet, columns={name: sheet.columns[own] for name, own in found.items() if own})

@@ -182,3 +182,9 @@ def test_limits_are_enforced_before_reading_or_encoding(read, monkeypatch):
 def test_what_is_no_table_is_refused_by_name(read, content):
     with pytest.raises(fj.UsageError, match=r"data\.csv"):
         read(content)
+
+
+def test_a_row_longer_than_a_cell_may_be(read):
+    names = [f"{'a long name ' * 100}{index}" for index in range(120)]
+    rows = [["site", "outcome", *names], ["a", "x", *["1"] * 120], ["a", "y", *["2"] * 120]]
+    assert read("\n".join(map(",".join, rows))).train["x"].tolist() == [[-1] * 120, [1] * 120]
