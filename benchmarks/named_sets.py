@@ -11,6 +11,12 @@ from results import run
 from fedjax_lib import datasets
 from fedjax_lib.experiment.request import recipes
 
+# Centralised training takes ten times as many steps an epoch. On the two costliest sets it anneals sooner.
+CENTRALISED = {
+    "cifar10": ["rounds=20", "algorithm.learning_rate_decay=0.93", "cohort.batch_size=50"],
+    "shakespeare": ["rounds=30", "algorithm.learning_rate_decay=0.94"],
+}
+
 
 def trivial(source):
     """The test score of always predicting the commonest training label, or the training mean."""
@@ -29,7 +35,8 @@ if __name__ == "__main__":
     for name in names or [name for name in datasets.SOURCES if name in recipes()]:
         source = datasets.load(name)
         score, style = ("global_accuracy", ".1%") if source.classes else ("global_loss", ".3f")
-        summaries = [run(name, f"algorithm.name={method}", *settings)[0] for method in ("fedavg", "centralized")]
+        methods = [], ["algorithm.name=centralized", *CENTRALISED.get(name, [])]
+        summaries = [run(name, *method, *settings)[0] for method in methods]
         test, validation = ([summary[split][score] for summary in summaries] for split in ("test", "validation"))
         print(
             f"| `{name}` | {' | '.join(format(x, style) for x in (*test, trivial(source), *validation))} |", flush=True
