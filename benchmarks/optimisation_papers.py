@@ -1,6 +1,7 @@
-"""Published setups: `python -P benchmarks/optimisation_papers.py fedprox|fedl [SEED ...]`. Nothing here is tuned."""
+"""Published setups: `python -P benchmarks/optimisation_papers.py fedprox|fedl|fedl_baseline [SEED ...]`, untuned."""
 
 import sys
+from functools import partial
 
 import jax
 import numpy as np
@@ -49,7 +50,7 @@ def three_digits_each(source, rng):
     return datasets.Assignment(100, owners)
 
 
-def fedl(seed):
+def fedl(seed, baseline=False):
     """Dinh et al., arXiv 1910.13067, at batch 40. Pooled test accuracy at the end, and over the last 100 rounds."""
     mnist, key = datasets.mnist(), jax.random.key(seed)
     x, y = (np.concatenate([mnist.train[field], mnist.test[field]]) for field in "xy")
@@ -58,11 +59,11 @@ def fedl(seed):
     data = datasets.federate(datasets.Source({"x": x, "y": y}, classes=10), three_digits_each, seed=seed, test=0.25)
     task = fj.classification(models.Linear(10))
     work = {"rounds": 800, "cohort_size": 10, "batch_size": 40, "epochs": 20, "key": key, **EXECUTION}
-    for algorithm in (algorithms.fedl(task, 0.003, eta=0.2, first_round="fedavg"), algorithms.fedavg(task, 0.003)):
-        accuracy = fj.simulate(algorithm, algorithm.init(key, data), data, eval_every=10, **work)[1]["global_accuracy"]
-        print(f"{seed=} {algorithm.name}: {accuracy[-1]:.2%} {np.nanmean(accuracy[-100:]):.2%}", flush=True)
+    algorithm = algorithms.fedavg(task, 0.003) if baseline else algorithms.fedl(task, 0.003, first_round="fedavg")
+    accuracy = fj.simulate(algorithm, algorithm.init(key, data), data, eval_every=10, **work)[1]["global_accuracy"]
+    print(f"{seed=} {algorithm.name}: {accuracy[-1]:.2%} {np.nanmean(accuracy[-100:]):.2%}", flush=True)
 
 
 if __name__ == "__main__":
     for seed in sys.argv[2:] or (0, 1, 2):
-        {"fedprox": fedprox, "fedl": fedl}[sys.argv[1]](int(seed))
+        {"fedprox": fedprox, "fedl": fedl, "fedl_baseline": partial(fedl, baseline=True)}[sys.argv[1]](int(seed))
