@@ -1,4 +1,4 @@
-"""The tables of docs/results/matching.md: `python benchmarks/matching.py fedma` or `pans`, which needs Fashion-MNIST.
+"""The tables of docs/results/matching.md. Give `fedma`, or with Fashion-MNIST `pans_centralised` or `pans_federated`.
 
 Every row chooses its learning rate on a validation fifth of seed 0's data, and is then tested on three seeds.
 """
@@ -97,9 +97,9 @@ def share_in_place(global_features, client_features):
     return np.mean(rows == columns)
 
 
-def pans():
+def pans(federated):
     @functools.cache
-    def program(federated, seed, split):
+    def program(seed, split):
         plain, data, key = problem(FASHION, seed, split)
 
         @jax.jit
@@ -119,16 +119,14 @@ def pans():
 
         return functools.partial(figures, data)
 
-    def run(federated, amplitude, seed, split, rate):
-        figures, features = jax.device_get(program(federated, seed, split)(amplitude, rate))
+    def run(amplitude, seed, split, rate):
+        figures, features = jax.device_get(program(seed, split)(amplitude, rate))
         if features is not None and split == "test":
             figures["in place"] = 100 * np.mean([share_in_place(features[0], own) for own in features[1]])
         return figures
 
-    for federated in (False, True):
-        for amplitude in (0.0, 0.05, 0.25):
-            row = tuned(functools.partial(run, federated, amplitude), (0.01, 0.03, 0.1))
-            print(f"| {'federated' if federated else 'centralised'} | {amplitude} | {row} |", flush=True)
+    for amplitude in (0.0, 0.05, 0.25):
+        print(f"| {amplitude} | {tuned(functools.partial(run, amplitude), (0.01, 0.03, 0.1))} |", flush=True)
 
 
-{"fedma": fedma, "pans": pans}[sys.argv[1]]()
+{"fedma": fedma, "pans_centralised": lambda: pans(False), "pans_federated": lambda: pans(True)}[sys.argv[1]]()

@@ -82,7 +82,8 @@ def match(units: jax.Array, present: jax.Array, slots: int, prior: Prior, sweeps
         counts=jnp.zeros(slots, jnp.int32),
         changed=clients > 1,
     ).adding(units[founder], places)
-    return lax.while_loop(lambda now: (now[0] <= sweeps) & now[1].changed, sweep, (0, found))[1].assignments
+    _, found = lax.while_loop(lambda now: (now[0] <= sweeps) & now[1].changed, sweep, (jnp.zeros((), int), found))
+    return found.assignments
 
 
 class _Found(NamedTuple):

@@ -103,7 +103,7 @@ class Chain:
         """The model of these weights, with the structure of `like`."""
         places = jax.tree.leaves([layer.leaves for layer in self.layers])
         leaves = dict(zip(places, jax.tree.leaves(list(layers)), strict=True))
-        return jax.tree.structure(like).unflatten(leaves[place] for place in range(len(leaves)))
+        return jax.tree.unflatten(jax.tree.structure(like), [leaves[place] for place in range(len(leaves))])
 
     def pick(self, model: PyTree, units: Sequence[Any]) -> PyTree:
         """The model that has `units[i]` of each hidden layer `i`, with their weights in and out."""

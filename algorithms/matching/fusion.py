@@ -2,7 +2,6 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from fedjax_lib.algorithms.matching.bbp_map import Prior, match
 from fedjax_lib.algorithms.matching.chain import Weights
@@ -38,7 +37,7 @@ def fuse_hidden(
     clients, width = len(present), layers.kernels[0].shape[-1]
     kernels = [kernel.reshape(clients, -1, width) for kernel in trees.widen(layers.kernels)]
     units = jnp.concatenate([*kernels, *(bias[:, None] for bias in layers.biases)], axis=1).swapaxes(1, 2)
-    is_bias = np.arange(units.shape[2]) >= units.shape[2] - len(layers.biases)
+    is_bias = jnp.arange(units.shape[2]) >= units.shape[2] - len(layers.biases)
     assignments = match(units, present, slots, prior._replace(mean=prior.mean * is_bias), sweeps, key)
     counts = jnp.zeros(slots, jnp.int32).at[assignments].add(1, mode="drop")
     matching = Matching(assignments, counts > 0)

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable
-from functools import partial
 from typing import Any, Literal, get_args
 
 import jax
@@ -88,8 +87,8 @@ def _hidden_sites(task: Task, model: PyTree, batch: Batch) -> list[tuple[str, ..
             calls[-1] = path, outputs
         return outputs
 
-    with nn.intercept_methods(note):
-        jax.eval_shape(partial(task.predict), model, batch)  # type: ignore[arg-type]
+    with nn.intercept_methods(note):  # A new function, because a cached trace would call no layer.
+        jax.eval_shape(lambda *inputs: task.predict(*inputs), model, batch)  # type: ignore[misc]
     if not (hidden := [path for path, _ in calls if path != calls[-1][0]]):
         raise UsageError(
             "Position-aware neurons follow the hidden Dense and Conv layers of a linen module, and this model has "

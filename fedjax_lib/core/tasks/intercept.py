@@ -26,5 +26,7 @@ def intercepted(task: Task, interceptor_for: Callable[[PyTree, Batch], Intercept
 
         return wrapped
 
-    functions: dict[str, Any] = {name: getattr(task, name) for name in _BATCH_AT}
-    return dataclasses.replace(task, **{name: f and wrap(f, _BATCH_AT[name]) for name, f in functions.items()})
+    functions: dict[str, Any] = {
+        name: wrap(function, place) for name, place in _BATCH_AT.items() if (function := getattr(task, name))
+    }
+    return dataclasses.replace(task, **functions)
