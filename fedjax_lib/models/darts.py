@@ -81,7 +81,7 @@ class DARTS(nn.Module):
             channels *= (stride := 2 if kind == "reducing" else 1)
             edges = Genotype(genotype).edges(kind) if genotype else self._all_edges()
             cell = Cell(tuple(edges), channels, stride, normalise, name=f"{kind}_{index}")
-            earlier, x = x, cell(earlier, x, logits and logits[kind])
+            earlier, x = x, cell(earlier, x, logits[kind] if logits else None)
         features = x.mean(axis=(1, 2)) if self.readout == "mean" else x.reshape(len(x), -1)
         return nn.Dense(self.outputs, kernel_init=_initial_kernel, name="head")(features)
 
@@ -170,8 +170,8 @@ class Operation(nn.Module):
 
     @nn.nowrap
     def _convolve(self, x: jax.Array, size: int, stride: int = 1, dilation: int = 1, groups: int = 1) -> jax.Array:
-        settings = {"padding": dilation * (size // 2), "kernel_dilation": dilation, "feature_group_count": groups}
-        return _Conv(self.copies * self.channels, (size, size), stride, **settings)(x)
+        layer = partial(_Conv, kernel_dilation=dilation, feature_group_count=groups)
+        return layer(self.copies * self.channels, (size, size), stride, dilation * (size // 2))(x)
 
     @nn.nowrap
     def _separable(self, x: jax.Array, size: int, stride: int, dilation: int) -> jax.Array:
