@@ -145,8 +145,8 @@ def test_a_supernet_with_decided_logits_is_the_derived_network(settings, genotyp
 def test_the_full_supernet_has_the_size_that_the_darts_code_prints():
     module = DARTS(10, channels=16, cells=8, nodes=4, operations="full", norm="batch")
     params = jax.eval_shape(module.init, KEY, np.zeros((1, 32, 32, 3), "f"))["params"]
-    assert optax.tree.size(params.pop("architecture")) == 2 * 14 * 8
-    assert optax.tree.size(params) == 1_930_618
+    assert sum(leaf.size for leaf in jax.tree.leaves(params.pop("architecture"))) == 2 * 14 * 8
+    assert sum(leaf.size for leaf in jax.tree.leaves(params)) == 1_930_618
 
 
 def test_retraining_is_fedavg_on_the_derived_network_from_new_weights():
