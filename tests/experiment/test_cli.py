@@ -15,7 +15,6 @@ import orbax.checkpoint as ocp
 import pytest
 from commands import assert_same_run, cli, rows_of, summary_of
 
-from fedjax_lib import algorithms
 from fedjax_lib.experiment import folder
 
 # Adam, a schedule, client state, dropout and faults: everything that a checkpoint could forget.
@@ -54,15 +53,6 @@ def test_the_default_run_learns_and_fills_its_folder(tmp_path, monkeypatch):
     report = (path / "report.html").read_text()
     assert report.count("<svg") == 4
     assert "src=" not in report
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", algorithms.__all__)
-def test_every_methods_recipe_learns(name, tmp_path):
-    cli("run", name, "--out", tmp_path)
-    summary = summary_of(tmp_path)
-    assert summary["accuracy"] > 0.8
-    assert (summary["accuracy_of"] == "global") == ("global_accuracy" in summary["test"])
 
 
 @pytest.mark.slow

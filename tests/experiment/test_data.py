@@ -7,9 +7,6 @@ import numpy as np
 import pytest
 from commands import assert_same_run, cli, rows_of, summary_of
 
-from fedjax_lib.experiment.config import validate
-from fedjax_lib.experiment.request import Request, recipes
-
 OPTIMISED = True
 
 
@@ -111,8 +108,3 @@ def test_each_named_set_trains_with_a_model_and_a_partition_that_suit_it(tmp_pat
     assert (config["model"]["name"], config["partition"]["name"]) == (model, partition)
     assert rows[-1]["train_loss"] < rows[0]["train_loss"]
     assert "personal_loss_mean" in summary_of(tmp_path)["test"]
-
-
-@pytest.mark.parametrize("recipe", recipes())
-def test_every_recipe_is_valid(recipe):
-    assert validate(Request.parse([recipe])).rounds == tomllib.loads(recipes()[recipe]).get("rounds", 100)

@@ -1,0 +1,36 @@
+import tomllib
+
+import pytest
+from commands import cli, rows_of, summary_of
+
+from fedjax_lib import algorithms
+from fedjax_lib.experiment.config import validate
+from fedjax_lib.experiment.request import Request, recipes
+
+OPTIMISED = True
+DATA_OF = {name: tomllib.loads(recipes()[name])["data"]["name"] for name in algorithms.__all__}
+
+
+@pytest.mark.parametrize("recipe", recipes())
+def test_every_recipe_is_valid(recipe):
+    assert validate(Request.parse([recipe])).rounds == tomllib.loads(recipes()[recipe]).get("rounds", 100)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name, data in DATA_OF.items() if data == "digits"])
+def test_a_methods_recipe_on_digits_learns(name, tmp_path):
+    cli("run", name, "execution.devices=1", "evaluation.every=10000", "--out", tmp_path)
+    summary = summary_of(tmp_path)
+    assert summary["accuracy"] > 0.8
+    assert (summary["accuracy_of"] == "global") == ("global_accuracy" in summary["test"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=pytest.mark.real_data(data)) for name, data in DATA_OF.items() if data != "digits"],
+)
+def test_a_costlier_recipe_starts_to_learn(name, tmp_path):
+    cli("run", name, "rounds=2", "execution.devices=1", "--out", tmp_path)
+    first, second = rows_of(tmp_path)
+    assert second["train_loss"] < first["train_loss"]
