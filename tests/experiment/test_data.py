@@ -91,8 +91,14 @@ def test_a_drifting_run_with_every_metric_resumes_to_the_same_bits(tmp_path):
         pytest.param(*case, marks=pytest.mark.real_data(folder))
         for folder, *case in [
             ("qmnist", "mnist_writers", "", "mlp", "natural"),
-            ("cifar10", "cifar10", "model.name=lenet algorithm.learning_rate=0.02", "lenet", "dirichlet"),
-            ("adult", "adult", "partition.by=sensitive", "mlp", "dirichlet"),
+            (
+                "cifar10",
+                "cifar10",
+                "model.name=lenet algorithm.learning_rate=0.02 cohort.steps=30",
+                "lenet",
+                "dirichlet",
+            ),
+            ("adult", "adult", "partition.by=sensitive cohort.steps=10", "mlp", "dirichlet"),
             ("shakespeare", "shakespeare", "model.hidden=16", "char_lstm", "natural"),
             ("hapt", "har", "model.name=cnn1d algorithm.learning_rate=0.01", "cnn1d", "natural"),
             ("sentiment", "sentiment", "", "text", "natural"),

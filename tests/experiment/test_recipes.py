@@ -4,6 +4,7 @@ import pytest
 from commands import cli, rows_of, summary_of
 
 from fedjax_lib import algorithms
+from fedjax_lib.experiment.assemble import assemble
 from fedjax_lib.experiment.config import validate
 from fedjax_lib.experiment.request import Request, recipes
 
@@ -34,3 +35,11 @@ def test_a_costlier_recipe_starts_to_learn(name, tmp_path):
     cli("run", name, "rounds=2", "execution.devices=1", "--out", tmp_path)
     first, second = rows_of(tmp_path)
     assert second["train_loss"] < first["train_loss"]
+
+
+def test_position_aware_neurons_join_any_method_from_the_config():
+    settings = [], ["pans.encoding=multiplicative"], ["algorithm.name=pans"]
+    plain, part, method = (assemble(validate(Request.parse(each))) for each in settings)
+    model, batch = plain.algorithm.global_model(plain.init()), plain.data.sample()
+    plain, part, method = (each.algorithm.task.predict(model, batch).tolist() for each in (plain, part, method))
+    assert plain != part == method
