@@ -11,9 +11,15 @@ from results import run
 from fedjax_lib import datasets
 from fedjax_lib.experiment.request import recipes
 
-# Centralised training takes ten times as many steps an epoch. On the two costliest sets it anneals sooner.
+# Centralised training takes ten times as many steps an epoch. On the two costliest sets it has its own schedule.
 CENTRALISED = {
-    "cifar10": ["rounds=20", "algorithm.learning_rate_decay=0.93", "cohort.batch_size=50"],
+    "cifar10": [
+        "rounds=20",
+        "cohort.batch_size=50",
+        "algorithm.learning_rate=0.02",
+        "algorithm.learning_rate_decay=0.93",
+        "algorithm.weight_decay=0.001",
+    ],
     "shakespeare": ["rounds=30", "algorithm.learning_rate_decay=0.94"],
 }
 
