@@ -4,6 +4,9 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 # The quick tier. `make test-all` adds the slow tests.
 MARKS ?= not slow
+PYTEST = $(BIN)/pytest -n auto --maxprocesses 4 --dist loadgroup -m "$(MARKS)"
+# The methods' tests mostly compile, and XLA's older code generator does that in two thirds of the time. jaxlib 0.11 lacks it.
+QUICK_COMPILER = $(shell $(BIN)/python -c 'import jaxlib.version as v; print("--xla_cpu_use_fusion_emitters=false" * v.__version__.startswith("0.10."))')
 
 .PHONY: demo test test-all lint wheel-check benchmark docs
 
@@ -11,7 +14,8 @@ demo: $(READY)
 	$(BIN)/fedjax-lib run
 
 test: $(READY)
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadgroup -m "$(MARKS)"
+	$(PYTEST) --ignore tests/methods
+	XLA_FLAGS="$(strip $(XLA_FLAGS) $(QUICK_COMPILER))" $(PYTEST) tests/methods
 
 test-all:
 	$(MAKE) test MARKS=
