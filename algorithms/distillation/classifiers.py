@@ -8,18 +8,12 @@ import jax.numpy as jnp
 import optax
 
 from fedjax_lib.core import trees
-from fedjax_lib.core.task import Task, labels_of
+from fedjax_lib.core.task import Task, as_logits, labels_of
 from fedjax_lib.core.types import Batch
 from fedjax_lib.errors import UsageError
 
 ADAM = optax.scale_by_adam(eps=0.0, eps_root=1e-16)
 """Adam's direction, with its 1e-8 under the root, where it keeps hypergradients finite at a gradient of zero."""
-
-
-def as_logits(outputs: jax.Array) -> jax.Array:
-    """One logit a class, also for a binary classifier with a single output."""
-    logits = trees.widen(outputs if outputs.ndim > 1 else outputs[:, None])
-    return logits if logits.shape[-1] > 1 else jnp.concatenate([jnp.zeros_like(logits), logits], axis=-1)
 
 
 def memberships(batch: Batch, classes: int) -> jax.Array:

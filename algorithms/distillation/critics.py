@@ -5,13 +5,13 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.algorithms.distillation.classifiers import as_logits, cross_entropy, shares_of
+from fedjax_lib.algorithms.distillation.classifiers import cross_entropy, shares_of
 from fedjax_lib.algorithms.distillation.generator import Critic
 from fedjax_lib.algorithms.distillation.heads import filled, head_of
 from fedjax_lib.core import trees
 from fedjax_lib.core.exchange import Inbox
 from fedjax_lib.core.state import State
-from fedjax_lib.core.task import Task
+from fedjax_lib.core.task import Task, as_logits
 from fedjax_lib.core.types import PyTree
 
 Ensemble = Literal["logits", "by_label"]

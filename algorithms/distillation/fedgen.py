@@ -8,7 +8,6 @@ import jax.numpy as jnp
 
 from fedjax_lib.algorithms.distillation.classifiers import (
     ADAM,
-    as_logits,
     classes_and_features,
     cross_entropy,
     divergence,
@@ -28,7 +27,7 @@ from fedjax_lib.core.messages import Reply, Role, Weighting
 from fedjax_lib.core.method import Setup
 from fedjax_lib.core.randomness import Purpose, derive
 from fedjax_lib.core.state import State
-from fedjax_lib.core.task import Task, labels_of, masked_mean
+from fedjax_lib.core.task import Task, as_logits, labels_of, masked_mean
 from fedjax_lib.core.types import Batch, PyTree, Rate, Scalar
 
 _LEAST_WEIGHT = 1e-4

@@ -9,11 +9,10 @@ import jax
 import jax.numpy as jnp
 
 from fedjax_lib.algorithms.distillation import holdings, teachers
-from fedjax_lib.algorithms.distillation.classifiers import as_logits
 from fedjax_lib.algorithms.distillation.students import Lesson
 from fedjax_lib.core.architectures import Group
 from fedjax_lib.core.randomness import Purpose, derive, permute
-from fedjax_lib.core.task import Task
+from fedjax_lib.core.task import Task, as_logits
 from fedjax_lib.core.types import Batch, Key, PyTree, Scalar
 
 

@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.algorithms.distillation.classifiers import as_logits, classes_and_features
+from fedjax_lib.algorithms.distillation.classifiers import classes_and_features
 from fedjax_lib.core import trees
-from fedjax_lib.core.task import Task, labels_of
+from fedjax_lib.core.task import Task, as_logits, labels_of
 from fedjax_lib.core.types import Batch, Key, PyTree, Record
 
 _RULED_OUT = -1e30

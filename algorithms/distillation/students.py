@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from fedjax_lib.algorithms.distillation.classifiers import ADAM, as_logits, divergence
+from fedjax_lib.algorithms.distillation.classifiers import ADAM, divergence
 from fedjax_lib.core import kernels, trees
 from fedjax_lib.core.loops import repeat
 from fedjax_lib.core.randomness import Purpose, derive
-from fedjax_lib.core.task import Task
+from fedjax_lib.core.task import Task, as_logits
 from fedjax_lib.core.types import Batch, Key, PyTree, Record, Scalar
 
 Model = tuple[PyTree, PyTree]

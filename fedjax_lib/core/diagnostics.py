@@ -12,7 +12,7 @@ from fedjax_lib.core.algorithm import Algorithm
 from fedjax_lib.core.client import Client
 from fedjax_lib.core.local import Local
 from fedjax_lib.core.method import Method
-from fedjax_lib.core.task import Task
+from fedjax_lib.core.task import Task, as_logits
 from fedjax_lib.core.types import Batch, PyTree
 from fedjax_lib.errors import UsageError
 
@@ -21,14 +21,12 @@ Extra = Literal["recall", "macro_f1", "gradient_dissimilarity"]
 
 def class_counts(task: Task, model: PyTree, batch: Batch) -> jax.Array:
     """Three rows with one count a class: its examples, the predictions of it, and the right ones."""
-    logits, labels = task.infer("predict", model, batch), batch.get("y")
-    logits = logits[:, None] if logits.ndim == 1 else logits
+    logits, labels = as_logits(task.infer("predict", model, batch)), batch.get("y")
     if labels is None or trees.is_float(labels) or labels.size != logits[..., 0].size:
         raise UsageError('Scores by class need a classifier, and whole-number labels in batch["y"].')
-    predicted = logits.argmax(axis=-1) if logits.shape[-1] > 1 else logits[..., 0] > 0
     true, said = (
-        jax.nn.one_hot(each.reshape(len(labels), -1).astype(jnp.int32), max(2, logits.shape[-1]), dtype=jnp.int32)
-        for each in (labels, predicted)
+        jax.nn.one_hot(each.reshape(len(labels), -1).astype(jnp.int32), logits.shape[-1], dtype=jnp.int32)
+        for each in (labels, logits.argmax(axis=-1))
     )
     return jnp.sum(jnp.stack([true, said, true * said]), (1, 2), jnp.int32, where=batch["mask"][:, None, None])
 

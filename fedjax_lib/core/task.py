@@ -173,3 +173,9 @@ def labels_of(batch: Batch, shape: tuple[int, ...] | None = None) -> jax.Array:
     if found not in (shape, (*shape, 1)):
         raise UsageError(f'This needs class labels in batch["y"], of shape {shape}; got {found}. Use a classifier.')
     return batch["y"].reshape(shape).astype(jnp.int32)
+
+
+def as_logits(outputs: jax.Array) -> jax.Array:
+    """One logit a class, also for a binary classifier with a single output."""
+    logits = trees.widen(outputs if outputs.ndim > 1 else outputs[:, None])
+    return logits if logits.shape[-1] > 1 else jnp.concatenate([jnp.zeros_like(logits), logits], axis=-1)

@@ -19,7 +19,7 @@ from flax import linen as nn
 
 from fedjax_lib.core import checks, kernels, trees
 from fedjax_lib.core.data import FederatedData
-from fedjax_lib.core.task import Forward, Task, Weighted
+from fedjax_lib.core.task import Forward, Task, Weighted, as_logits
 from fedjax_lib.core.tasks.cut import Cut
 from fedjax_lib.core.tasks.linen import linen_network
 from fedjax_lib.core.tasks.network import Network
@@ -146,16 +146,13 @@ def _network(module: Any, head: str | None) -> Network:
 
 def _label_scores(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The cross-entropy of each label, and whether it has the highest logit."""
-    if logits.ndim == 1:
-        logits = logits[:, None]
+    logits = as_logits(logits)
     if labels.shape not in (logits.shape[:-1], (*logits.shape[:-1], 1)):
         raise UsageError(
             f"Logits of shape {logits.shape} need integer labels of shape {logits.shape[:-1]}; got "
             f"{labels.shape}. If the labels are one-hot, take their argmax."
         )
     labels = labels.reshape(logits.shape[:-1]).astype(jnp.int32)
-    if logits.shape[-1] == 1:
-        logits = jnp.concatenate([jnp.zeros_like(logits), logits], axis=-1)
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
     return losses, (logits.argmax(axis=-1) == labels).astype(logits.dtype)
 
