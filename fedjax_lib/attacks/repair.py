@@ -64,9 +64,10 @@ def repaired(algorithm: Algorithm, after: int, *, tolerance: float = 0.02, share
 
     def prune(state: State, data: FederatedData, key: Key) -> State:
         everyone = make_cohort(data, np.arange(data.participants), key=key, steps=1)
-        places = algorithm.program(_places_by_activity)(state, everyone)
+        places = algorithm.program(_places_by_activity, execution=everyone.execution)(state, everyone)
         if share is None:
-            accuracy = algorithm.program(_accuracy_by_pruning)(state, everyone, places)
+            score = algorithm.program(_accuracy_by_pruning, execution=everyone.execution)
+            accuracy = score(state, everyone, places)
             count = jnp.cumprod(accuracy[1:] >= accuracy[0] - tolerance).sum()
         else:
             count = jnp.minimum(round(share * len(places)), len(places) - 1)

@@ -1,9 +1,11 @@
 """The record of pure functions that every method is."""
 
+import contextlib
 import dataclasses
+import itertools
 from collections.abc import Callable, Hashable, Mapping
-from functools import cached_property, partial
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +13,9 @@ import jax.numpy as jnp
 from fedjax_lib.core import checks, trees
 from fedjax_lib.core.client import Client
 from fedjax_lib.core.cohort import Cohort
+from fedjax_lib.core.compiling import Program
 from fedjax_lib.core.data import NOBODY, FederatedData
+from fedjax_lib.core.devices import Execution
 from fedjax_lib.core.randomness import Purpose, as_key, derive
 from fedjax_lib.core.sampling import Sampler
 from fedjax_lib.core.state import State
@@ -22,6 +26,16 @@ from fedjax_lib.errors import UsageError
 
 Journal = Callable[[State, str | None], str]
 """Host work after every round: `(state, previous line) -> line`. The first state has a line too, with none before."""
+
+NOT_TRACEABLE = (TypeError, ValueError, IndexError)
+"""What code raises that needs the value of a traced setting."""
+
+
+class Hyperparameters(NamedTuple):
+    """Real-valued settings that reach an algorithm's programs as arguments, and how to build it from other values."""
+
+    values: PyTree
+    build: Callable[[PyTree], "Algorithm"]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -55,6 +69,8 @@ class Algorithm:
     method: Any = dataclasses.field(default=None, repr=False)
     stages: tuple[Any, ...] = ()
     remake: Callable[[Callable[[Any], Any]], "Algorithm"] | None = dataclasses.field(default=None, repr=False)
+    # No variant inherits these, for they would build this algorithm in its place.
+    _hyperparameters: Hyperparameters | None = dataclasses.field(default=None, init=False, repr=False)
 
     def varied(self, change: Callable[[Any], Any]) -> "Algorithm":
         """This algorithm, built again with `change(method)` in place of its `Method`, or of each architecture's."""
@@ -105,11 +121,34 @@ class Algorithm:
 
         return client_model
 
-    def program(self, function: Callable[..., Any], *settings: Hashable, donate: bool = False) -> Any:
-        """`function(self, *settings, ...)` under `jax.jit`. It is kept here, and so is freed with the algorithm."""
-        if (signature := (function, settings, donate)) not in self._programs:
-            self._programs[signature] = jax.jit(partial(function, self, *settings), donate_argnums=(0,) * donate)
+    def program(
+        self, function: Callable[..., Any], *settings: Hashable, execution: Execution, donate: bool = False
+    ) -> Program:
+        """`function(self, *settings, ...)`, compiled. It is kept here, and so is freed with the algorithm."""
+        if (signature := (function, settings, execution, donate)) not in self._programs:
+            values, build = self._hyperparameters or Hyperparameters(None, lambda _: self)
+
+            def call(values: PyTree, *arguments: Any) -> Any:
+                if jax.tree.leaves(values):
+                    with contextlib.suppress(*NOT_TRACEABLE):  # A true fault shows again below.
+                        return function(build(values), *settings, *arguments)
+                return function(self, *settings, *arguments)
+
+            call.__name__ = function.__name__  # For profiles and logs.
+            options = {"donate_argnums": (1,) * donate}
+            self._programs[signature] = Program(call, execution.mesh, execution.deterministic, (values,), **options)
         return self._programs[signature]
+
+    def taking(self, hyperparameters: Hyperparameters) -> "Algorithm":
+        """This algorithm, with programs that are the same for any values of `hyperparameters`, and so are cached."""
+
+        def with_own(index: int, stage: Any) -> Any:
+            own = hyperparameters._replace(build=lambda values: hyperparameters.build(values).stages[index].algorithm)
+            return dataclasses.replace(stage, algorithm=stage.algorithm.taking(own))
+
+        copy = dataclasses.replace(self, stages=tuple(itertools.starmap(with_own, enumerate(self.stages))))
+        object.__setattr__(copy, "_hyperparameters", hyperparameters)
+        return copy
 
     @cached_property
     def _programs(self) -> dict[Any, Any]:

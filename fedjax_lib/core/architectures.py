@@ -14,7 +14,8 @@ import jax.numpy as jnp
 
 from fedjax_lib.core import checks, trees
 from fedjax_lib.core.algorithm import Algorithm, client_of
-from fedjax_lib.core.client import Client, skipping_padding
+from fedjax_lib.core.batches import skipping_padding
+from fedjax_lib.core.client import Client
 from fedjax_lib.core.cohort import Cohort
 from fedjax_lib.core.data import NOBODY, FederatedData
 from fedjax_lib.core.exchange import settle

@@ -9,7 +9,8 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from fedjax_lib.core import checks
+from fedjax_lib.core.compiling import Program
+from fedjax_lib.core.platforms import FORCED_PATH, code_path, device_of, is_transformed
 from fedjax_lib.errors import UsageError
 
 STORE_ELSEWHERE = (
@@ -17,6 +18,7 @@ STORE_ELSEWHERE = (
     "among devices with fj.shard(data) (execution.storage=sharded)."
 )
 _ASSUMED_BYTES = 16 * 10**9
+_DESCRIBED_BYTES = 60 * 10**9  # For an accelerator that is not there: what JAX would reserve of a card of 80 GB.
 
 
 def device_memory(mesh: Mesh | None) -> int:
@@ -26,10 +28,15 @@ def device_memory(mesh: Mesh | None) -> int:
             return int(float(given) * 1e9)
         except ValueError:
             raise UsageError(f"FEDJAX_LIB_DEVICE_GB must be a number of gigabytes; got {given!r}.") from None
-    devices = jax.local_devices()[:1] if mesh is None else mesh.local_devices
-    if devices[0].platform == "cpu":
-        return _host_memory() // len(devices)
-    return (devices[0].memory_stats() or {}).get("bytes_limit", _ASSUMED_BYTES)
+    device = device_of(mesh)
+    if device.platform == "cpu" and code_path.value == "accelerator" and not os.environ.get(FORCED_PATH):
+        return _DESCRIBED_BYTES
+    if device.platform == "cpu":
+        return _host_memory() // (1 if mesh is None else len(mesh.local_devices))
+    try:
+        return (device.memory_stats() or {}).get("bytes_limit", _ASSUMED_BYTES)
+    except jax.errors.JaxRuntimeError:  # It is only described to the compiler.
+        return _DESCRIBED_BYTES
 
 
 def require_room(needs: Mapping[str, int], mesh: Mesh | None, fix: str) -> None:
@@ -40,14 +47,9 @@ def require_room(needs: Mapping[str, int], mesh: Mesh | None, fix: str) -> None:
         raise UsageError(f"This needs {parts}, and a device has {available / 1e9:.3g} GB.\n{fix}")
 
 
-def require_room_to_run(program: Any, arguments: Any, mesh: Mesh | None) -> None:
-    """Refuse a jitted `program` by the compiler's own count. The compilation is the one that the call will use."""
-    if checks.is_traced((arguments, jax.numpy.zeros(()))):
-        return
-    traced = program.trace(*arguments)
-    if checks.is_traced(traced.jaxpr.consts):
-        return
-    if (usage := traced.lower().compile().memory_analysis()) is not None:
+def require_room_to_run(program: Program, arguments: Any, mesh: Mesh | None) -> None:
+    """Refuse a `program` by the compiler's own count. The compilation is the one that the call will use."""
+    if not is_transformed() and (usage := program.lower(*arguments).compile().memory_analysis()) is not None:
         held = usage.argument_size_in_bytes + usage.output_size_in_bytes - usage.alias_size_in_bytes
         working = usage.temp_size_in_bytes
         smaller = "Lower chunk_width or batch_size; if the method keeps every reply, lower the cohort's size."

@@ -2,14 +2,15 @@
 
 import dataclasses
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.core import checks, trees
+from fedjax_lib.core import checks
+from fedjax_lib.core.batches import Batches, fold
 from fedjax_lib.core.data import FederatedData, Split
-from fedjax_lib.core.loops import most, repeat
 from fedjax_lib.core.randomness import Purpose, derive, permute
 from fedjax_lib.core.types import Batch, Key, PyTree, Record, T, static
 from fedjax_lib.errors import UsageError
@@ -64,6 +65,7 @@ class Client(Record):
         work: The round's batch size and amount of training.
         steps: The steps that it takes, which for a straggler are fewer than `work` asks.
         chunked: Whether it runs under `vmap` beside other clients.
+        asked_steps: `steps` as the round gave them, before any method changed them.
     """
 
     id: jax.Array
@@ -74,6 +76,7 @@ class Client(Record):
     work: Work = static(default=Work())
     steps: Any = None
     chunked: bool = static(default=False)
+    asked_steps: Any = None
 
     @property
     def size(self) -> jax.Array:
@@ -92,36 +95,22 @@ class Client(Record):
     def _fold(self, step: Callable[[T, Batch], T], carry: T, split: Split, work: Work, steps: Any, shuffle: bool) -> T:
         data: FederatedData = self.data
         start, size = data.first_row(split, self.id), split.size_of(self.id)
-        steps = work.total_steps(split, size) if steps is None else steps
         rows, per_epoch = work.rows(split), jnp.maximum(work.batches_per_epoch(split, size), 1)
         key = derive(self.key, Purpose.SHUFFLING)
+        # Where a method cuts the steps short, or examples come and go, the clients' sizes say little of them.
+        as_asked = (steps is None or steps is self.asked_steps) and split.periods is None
+        typical = work.total_steps(split, min(split.largest, -(-split.num_examples // (len(split.offsets) - 1))))
+        steps = work.total_steps(split, size) if steps is None else steps
 
-        def batch_at(index: jax.Array) -> Batch:
+        def locate(index: jax.Array) -> tuple[jax.Array, jax.Array]:
             positions = index % per_epoch * rows + jnp.arange(rows, dtype=jnp.int32)
             mask = (positions < size) & (index < steps)
             # Padding repeats a real example: zeros could make a loss, and so its gradient, NaN.
             positions = jnp.where(positions < size, positions, 0)
             if shuffle and rows < split.largest:
                 positions = permute(key, positions, size, variant=index // per_epoch)
-            return data.batch(split, start + positions, mask)
+            return start + positions, mask
 
-        if self.chunked:  # The chunk moves in step until its busiest client is done.
-            step, longest = skipping_padding(step), most(steps)
-        else:
-            longest = steps
         bound = work.total_steps(split, split.largest)
-        return repeat(longest, bound, lambda index, now: step(now, batch_at(index)), carry, innermost=True)
-
-
-def skipping_padding(step: Callable[[T, Batch], T]) -> Callable[[T, Batch], T]:
-    """Make `step` change nothing on a batch that is all padding."""
-
-    def guarded(carry: T, batch: Batch) -> T:
-        if "mask" not in batch:
-            return step(carry, {**batch, "mask": jnp.ones(len(jax.tree.leaves(batch)[0]), bool)})
-        mask = jnp.asarray(batch["mask"], bool)
-        real = mask.any()
-        # The discarded step counts every row, because statistics of no rows are NaN.
-        return trees.select(real, step(carry, {**batch, "mask": mask | ~real}), carry)
-
-    return guarded
+        batches = Batches(locate, partial(data.batch, split), steps, bound, typical * as_asked, self.chunked)
+        return fold(step, carry, batches)

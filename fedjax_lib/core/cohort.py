@@ -189,4 +189,4 @@ def _earlier_draws(clients: jax.Array, present: jax.Array) -> jax.Array:
     clients = jnp.where(present, clients, -1)
     order = jnp.argsort(clients, stable=True)
     ranks = jnp.arange(len(order)) - jnp.searchsorted(clients[order], clients[order])
-    return jnp.zeros_like(clients).at[order].set(ranks.astype(clients.dtype))
+    return jnp.zeros_like(clients).at[order].set(ranks.astype(clients.dtype), unique_indices=True)

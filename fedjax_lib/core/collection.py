@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from fedjax_lib.core import trees
+from fedjax_lib.core.balancing import is_worth_moving
 from fedjax_lib.core.client import Client, Work
 from fedjax_lib.core.cohort import Cohort, Roll
 from fedjax_lib.core.data import FederatedData
@@ -146,12 +147,26 @@ def _after_collusion(
 
 
 def _spread(visit: Callable[..., Results], members: PyTree, roll: Roll, state: State, cohort: Cohort) -> Results:
-    homes = cohort.data.homes(cohort.clients)
-    return spread(visit, members, roll.steps, homes, state, cohort.data, cohort.execution)
+    """A client without a memory is free to train on any device."""
+    data, clients = cohort.data, cohort.clients
+    movable = clients if not jax.tree.leaves(state.clients) and is_worth_moving(data, cohort.size) else None
+    full = cohort.law.kind != "poisson" and cohort.faults is None
+    return spread(
+        visit,
+        members,
+        roll.steps,
+        data.homes(clients),
+        state,
+        data,
+        cohort.execution,
+        movable=movable,
+        mostly_present=full,
+    )
 
 
 def _client(member: Roll, state: State, data: FederatedData, work: Work, chunked: bool) -> tuple[Client, PyTree]:
     """A member as the method sees it, and its memory for the uplink's stages."""
     memory = trees.take(state.clients, data.slot(member.clients))
     for_stages = memory.pop(UPLINK, None)
-    return Client(member.clients, member.keys, state.round, memory, data, work, member.steps, chunked), for_stages
+    client = Client(member.clients, member.keys, state.round, memory, data, work, member.steps, chunked, member.steps)
+    return client, for_stages

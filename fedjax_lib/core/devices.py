@@ -28,10 +28,12 @@ class Execution:
     Attributes:
         mesh: The devices. None leaves the choice of one device to JAX, or to the caller's `shard_map`.
         chunk_width: Clients that run side by side on a device. None chooses when compiling.
+        deterministic: Whether a GPU is held to kernels that repeat bit for bit.
     """
 
     mesh: Mesh | None = None
     chunk_width: int | None = None
+    deterministic: bool = True
 
     @property
     def num_devices(self) -> int:

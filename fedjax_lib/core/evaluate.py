@@ -108,7 +108,7 @@ def evaluate(
     if data.storage == "host":
         tally = functools.partial(_tally_from_host, algorithm, execution, state, data, key)
         return _score(tally, algorithm, scoring, state, data, key)
-    program = algorithm.program(score, scoring, execution)
+    program = algorithm.program(score, scoring, execution, execution=execution)
     return program(place_state(state, data, execution), place_data(data, execution), key)
 
 
@@ -223,7 +223,7 @@ def _tally_from_host(
         unowned = _unowned_rows_as_clients(data, split)
         parts.append((unowned, dataclasses.replace(what, split="train"), np.arange(unowned.num_clients)))
     for data, what, clients in parts:
-        program = algorithm.program(_tally_last_played, what, execution)
+        program = algorithm.program(_tally_last_played, what, execution, execution=execution)
         windows = Windows(data, {what.split, *(["train"] * what.personal)}, state, _HOST_GROUP, execution)
         for window in windows.of(np.split(clients, range(_HOST_GROUP, len(clients), _HOST_GROUP))):
             placed = place_state(state.replace(clients=window.memory), window.data, execution)

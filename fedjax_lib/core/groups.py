@@ -32,7 +32,12 @@ def group_of(batch: Batch) -> jax.Array:
 
 def sum_by_group(rows: PyTree, batch: Batch, groups: int) -> PyTree:
     """Arrays with one row an example, and zeros on padding, as arrays with one row a group."""
-    return jax.tree.map(lambda values: jax.ops.segment_sum(values, group_of(batch), groups), rows)
+    members = group_of(batch) == jnp.arange(groups)[:, None]
+
+    def sums(values: jax.Array) -> jax.Array:  # A GPU's scatter would add in any order.
+        return jax.vmap(lambda own: jnp.sum(values.T, axis=-1, where=own, dtype=values.dtype).T)(members)
+
+    return jax.tree.map(sums, rows)
 
 
 def favoured_and_eligible(counts: jax.Array, criterion: Criterion) -> tuple[jax.Array, jax.Array]:

@@ -71,9 +71,10 @@ def repeat(
     Both spare a copy of the data set in each turn: the derivative of a `cond` copies whatever it must read again.
     """
     leaves, structure = jax.tree.flatten(varying(carry))
+    full = full or (isinstance(times, int) and times == bound)
 
     def flat_body(index: jax.Array, leaves: list[Any]) -> list[Any]:
-        return jax.tree.leaves(varying(_like(carry, body(index, jax.tree.unflatten(structure, leaves)))))
+        return jax.tree.leaves(varying(same_structure(carry, body(index, jax.tree.unflatten(structure, leaves)))))
 
     # A custom derivative cannot see values that the body closes over, so they become arguments.
     traced = jax.make_jaxpr(flat_body)(varying(np.int32(0)), leaves)
@@ -123,7 +124,8 @@ def _is_cheap_to_keep(small: int, primitive: Any, *operands: Any, **params: Any)
     return primitive.name == "gather"
 
 
-def _like(before: PyTree, after: PyTree) -> PyTree:
+def same_structure(before: PyTree, after: PyTree) -> PyTree:
+    """`after`, which a loop may carry in place of `before`."""
     if jax.tree.structure(after) != jax.tree.structure(before):  # type: ignore[operator]
         raise TypeError(
             f"A state must keep its structure: {jax.tree.structure(before)} became {jax.tree.structure(after)}."

@@ -10,9 +10,11 @@ from jax.sharding import NamedSharding
 
 from fedjax_lib.core import trees
 from fedjax_lib.core.algorithm import Algorithm, Journal, client_of
-from fedjax_lib.core.client import Client, skipping_padding
+from fedjax_lib.core.batches import skipping_padding
+from fedjax_lib.core.client import Client
 from fedjax_lib.core.cohort import Cohort
 from fedjax_lib.core.collection import Memory
+from fedjax_lib.core.compiling import Program
 from fedjax_lib.core.data import FederatedData, require_federation
 from fedjax_lib.core.devices import EVERYWHERE, without_host_rows
 from fedjax_lib.core.exchange import exchange, initial_metrics, settle
@@ -20,6 +22,7 @@ from fedjax_lib.core.inbox import Inbox
 from fedjax_lib.core.local import Local, LossTerm, Objective, Solver
 from fedjax_lib.core.loops import varying
 from fedjax_lib.core.messages import Channel, Reply
+from fedjax_lib.core.platforms import specialised
 from fedjax_lib.core.randomness import Purpose, as_key, derive
 from fedjax_lib.core.roles import Payload, Role
 from fedjax_lib.core.sampling import Sampler
@@ -183,7 +186,7 @@ class Method:
         for stage in self.channel.uplink:
             if stage.check is not None:
                 stage.check(self)
-        first_state, guarded_step = jax.jit(self._first_state), skipping_padding(self.step)
+        first_state, guarded_step = Program(self._first_state), specialised(skipping_padding(self.step))
 
         def init(key: Key, data: FederatedData, params: PyTree = None) -> State:
             require_federation(data)
@@ -198,6 +201,9 @@ class Method:
                     f"{name} holds only for cohorts drawn by {self.sampler.name!r}; this one was drawn by "
                     f"{cohort.drawn_by!r}. Use simulate, or cohort.redraw(algorithm.sampler, state)."
                 )
+            return specialised(play, cohort.execution.mesh)(state, cohort)
+
+        def play(state: State, cohort: Cohort) -> State:
             cohort = with_width(cohort.replace(data=cohort.data.at(state.round)), self.task)
             return (self.play or Method.play_once)(self, state, cohort)
 

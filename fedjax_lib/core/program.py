@@ -44,7 +44,7 @@ def run(
     """Play `rounds` rounds with cohorts like `cohort`, in one call."""
     if isinstance(state.clients, HostTable):
         raise UsageError("This state keeps its clients on the host, so it needs the data from fj.on_host too.")
-    program = algorithm.program(play_rounds, plan, donate=donate)
+    program = algorithm.program(play_rounds, plan, execution=cohort.execution, donate=donate)
     # The length is an argument, so the compiler cannot treat a short run differently from a long one.
     arguments = place_state(state, cohort.data, cohort.execution), cohort, np.int32(rounds)
     require_room_to_run(program, arguments, cohort.execution.mesh)
@@ -76,11 +76,13 @@ def play_rounds(
         row = {"round": state.round, **state.metrics}
         if plan.eval_every:
             row |= when(state.round % plan.eval_every == 0, lambda _: summary_scores(state), unscored)
-        return state, trees.put(history, index, row)
+        return state, trees.put(history, index, trees.packed(row)[0])
 
-    blank = {"round": state.round, **state.metrics, **unscored}
+    # A row is written by one kernel a dtype, and not one a metric.
+    blank, unpack = trees.packed({"round": state.round, **state.metrics, **unscored})
     history = jax.tree.map(lambda leaf: jnp.zeros((plan.capacity, *leaf.shape), leaf.dtype), blank)
-    return repeat(rounds, plan.capacity, play_round, (state, history), full=plan.full)
+    state, history = repeat(rounds, plan.capacity, play_round, (state, history), full=plan.full)
+    return state, jax.vmap(unpack)(history)
 
 
 def join(histories: list[History]) -> History:

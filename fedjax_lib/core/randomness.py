@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedjax_lib.core.loops import varying
+from fedjax_lib.core.platforms import on_accelerator
 from fedjax_lib.core.types import Key
 
 _SWAPS = 24
@@ -79,7 +80,10 @@ def permute(key: Key, positions: jax.Array, size: Any, variant: Any = 0) -> jax.
 
     # Fully unrolled, the swaps take jax 0.11 a time to compile that is exponential in their number.
     draws = words[:_SWAPS] % size, words[_SWAPS:]
-    return jax.lax.scan(swap_or_not, varying(positions.astype(jnp.uint32)), draws, unroll=3)[0].astype(jnp.int32)
+    values, _ = jax.lax.scan(
+        swap_or_not, varying(positions.astype(jnp.uint32)), draws, unroll=8 if on_accelerator() else 3
+    )
+    return values.astype(jnp.int32)
 
 
 def _hash(words: jax.Array) -> jax.Array:

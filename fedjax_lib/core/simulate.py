@@ -1,5 +1,6 @@
 """Many rounds of a method, stage by stage, wherever its data is."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from fedjax_lib.core.data import FederatedData, require_federation
 from fedjax_lib.core.devices import Devices
 from fedjax_lib.core.diagnostics import Extra
 from fedjax_lib.core.evaluate import Scoring
+from fedjax_lib.core.platforms import is_transformed
 from fedjax_lib.core.program import History, Plan, join, run
 from fedjax_lib.core.sampling import Sampler, Sampling, uniform
 from fedjax_lib.core.stages import advance, rounds_left_in_stage
@@ -19,6 +21,8 @@ from fedjax_lib.core.state import State
 from fedjax_lib.core.streaming import stream
 from fedjax_lib.core.types import Key
 from fedjax_lib.errors import UsageError
+
+_ROUNDS_A_CALL = 1000
 
 
 def simulate(
@@ -43,6 +47,7 @@ def simulate(
     chunk_width: int | None = None,
     max_rounds: int | None = None,
     donate: bool = False,
+    deterministic: bool = True,
 ) -> tuple[State, History]:
     """Play `rounds` more rounds from `state.round`. It works under `jax.jit`, `jax.vmap` and `jax.grad`.
 
@@ -67,8 +72,10 @@ def simulate(
         devices: The devices that share the clients, or how many of them. By default, all. Sharded data
             brings its own.
         chunk_width: Clients that run side by side on a device. By default it suits the model and the device.
-        max_rounds: Compiles for up to this many rounds, so that calls of different lengths share one program.
+        max_rounds: The most rounds that the compiled program has room for. By default calls of any length share one
+            program, and a call under a transformation gets one of its own length.
         donate: Reuses the memory of `state`, which must then not be used again.
+        deterministic: Holds a GPU to kernels that repeat bit for bit. Without it XLA may choose faster ones.
 
     Returns:
         The new state, and the history: for each metric an array over rounds, with "round" counting from 1.
@@ -82,18 +89,22 @@ def simulate(
     if eval_every is not None:
         checks.count("eval_every", eval_every)
     scoring, histories = Scoring.of(eval_split, eval_clients, eval_extras), list[History]()
+    # A derivative pays for every round that there is room for.
+    capacity = max_rounds or (None if is_transformed() else _ROUNDS_A_CALL)
     while rounds > 0 or not histories:
         if rounds > 0:
             state = advance(algorithm, state, data, key)
         current = algorithm.at(state)
-        now = min(rounds, rounds_left_in_stage(algorithm, state) or rounds)
-        capacity = max(max_rounds or now, 1)
-        plan = Plan(choose_sampler(current, sampler), capacity, eval_every, scoring, full=not max_rounds and now > 0)
+        now = min(rounds, rounds_left_in_stage(algorithm, state) or rounds, capacity or rounds)
+        plan = Plan(
+            choose_sampler(current, sampler), capacity or max(now, 1), eval_every, scoring, not capacity and now > 0
+        )
         places = np.arange(plan.sampler.cohort_size(cohort_size, data.participants)) % data.participants
         cohort = make_cohort(
             data, places, key=key, batch_size=batch_size, epochs=epochs, steps=steps,
             faults=faults, quorum=quorum, devices=devices, chunk_width=chunk_width,
         )  # fmt: skip
+        cohort = cohort.replace(execution=dataclasses.replace(cohort.execution, deterministic=deterministic))
         if data.storage == "host":
             state, history = stream(current, plan, state, cohort, now, donate, data)
         else:

@@ -65,7 +65,8 @@ def _coming_cohorts(
     known = state.replace(clients={}) if sampler.reads_state else State(None, None, {}, {}, state.round, {})
     for start in range(first, first + count, ahead):
         indices = np.arange(start, start + ahead, dtype=np.int32)
-        drawn = jax.device_get(algorithm.program(_draw, sampler)(known.replace(round=None), cohort, indices))
+        program = algorithm.program(_draw, sampler, execution=cohort.execution)
+        drawn = jax.device_get(program(known.replace(round=None), cohort, indices))
         for clients, present in itertools.islice(zip(*drawn, strict=True), first + count - start):
             yield clients[present]
 

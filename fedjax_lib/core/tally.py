@@ -11,10 +11,11 @@ import numpy as np
 from fedjax_lib.core import trees
 from fedjax_lib.core.algorithm import Algorithm
 from fedjax_lib.core.client import Client
-from fedjax_lib.core.data import NOBODY, FederatedData
+from fedjax_lib.core.data import NOBODY, FederatedData, Split
 from fedjax_lib.core.devices import Execution
 from fedjax_lib.core.diagnostics import class_outcomes, gradient_moments
 from fedjax_lib.core.groups import sum_by_group
+from fedjax_lib.core.platforms import on_accelerator
 from fedjax_lib.core.randomness import Purpose, derive
 from fedjax_lib.core.spread import Results, spread
 from fedjax_lib.core.state import State
@@ -67,16 +68,17 @@ def tally_rows(
         scores = task.scores(model, batch, derive(key, Purpose.STEPS, start))
         return Results(_optional_sums(what, task, model, batch, scores), scores)
 
-    blocks, execution = (starts, bounds[homes], bounds[homes + 1]), _widen(execution, algorithm, data, size)
-    results = spread(visit, blocks, jnp.ones_like(starts), homes if split.bounds else None, state, data, execution)
-    owner_of_row = jnp.cumsum(jnp.zeros(split.num_examples, jnp.int32).at[split.offsets[1:]].add(1, mode="drop"))
-    owners = trees.take(owner_of_row, jnp.ravel(starts[:, None] + jnp.arange(size)))
+    blocks, costs = (starts, bounds[homes], bounds[homes + 1]), jnp.ones_like(starts)
+    execution = _widen(execution, algorithm, data, size, len(starts))
+    results = spread(visit, blocks, costs, homes if split.bounds else None, state, data, execution, mostly_present=True)
 
-    def by_owner(values: jax.Array) -> jax.Array:
-        return jax.ops.segment_sum(values.ravel(), owners, data.num_clients + 1)
-
-    rows = results.stacked.items()
-    return Tally({name: (by_owner(x * weights), by_owner(weights)) for name, (x, weights) in rows}, results.summed)
+    # A device's last block may reach past its share, so not every place in the blocks is a row.
+    padding = np.cumsum([0, *(-np.diff(bounds) % size)])
+    rows = jnp.arange(split.num_examples, dtype=jnp.int32)
+    places = rows + jnp.asarray(padding, jnp.int32)[jnp.searchsorted(bounds[1:], rows, "right", method="compare_all")]
+    columns = [column for x, weights in results.stacked.values() for column in (x * weights, weights)]
+    totals = iter(_by_owner(jnp.stack(columns).reshape(len(columns), -1)[:, places], split))
+    return Tally({name: (next(totals), next(totals)) for name in results.stacked}, results.summed)
 
 
 def tally_clients(
@@ -110,8 +112,27 @@ def tally_clients(
 
     clients = jnp.asarray(clients, jnp.int32)
     sizes = jnp.where(clients < (data.participants if what.gradients else NOBODY), split.size_of(clients), 0)
-    results = spread(visit, clients, sizes, data.homes(clients), state, data, _widen(execution, algorithm, data, size))
+    execution = _widen(execution, algorithm, data, size, len(clients))
+    results = spread(visit, clients, sizes, data.homes(clients), state, data, execution, mostly_present=True)
     return Tally(results.stacked, results.summed)
+
+
+def _by_owner(columns: jax.Array, split: Split) -> jax.Array:
+    """Each column's sum over the rows of each client, and last over the rows without one."""
+    rows, offsets = jnp.arange(split.num_examples, dtype=jnp.int32), jnp.asarray(split.offsets)
+    if not on_accelerator():
+        owners = jnp.cumsum(jnp.zeros_like(rows).at[offsets[1:]].add(1, mode="drop"))
+        return jax.ops.segment_sum(columns.T, owners, len(offsets)).T
+
+    # A scatter would add in any order. Here each row takes in twice as many of its client's earlier rows in each turn.
+    earlier = rows - offsets[jnp.searchsorted(offsets, rows, "right", method="scan_unrolled") - 1]
+
+    def double(turn: jax.Array, sums: jax.Array) -> jax.Array:
+        return sums + jnp.where(earlier >= 1 << turn, jnp.roll(sums, 1 << turn, axis=1), 0)
+
+    running = jax.lax.fori_loop(0, max(split.largest - 1, 0).bit_length(), double, columns)
+    owned = jnp.where(split.sizes > 0, running[:, offsets[1:] - 1], 0)
+    return jnp.concatenate([owned, jnp.sum(columns, axis=1, where=rows >= offsets[-1], keepdims=True)], axis=1)
 
 
 def _optional_sums(what: Pass, task: Task, model: PyTree, batch: Batch, scores: dict[str, Weighted]) -> PyTree:
@@ -123,6 +144,6 @@ def _optional_sums(what: Pass, task: Task, model: PyTree, batch: Batch, scores: 
     return sum_by_group(rows, batch, what.groups)
 
 
-def _widen(execution: Execution, algorithm: Algorithm, data: FederatedData, rows: int) -> Execution:
-    width = choose_width(algorithm.task, data, rows, Execution(execution.mesh))
+def _widen(execution: Execution, algorithm: Algorithm, data: FederatedData, rows: int, members: int) -> Execution:
+    width = choose_width(algorithm.task, data, rows, Execution(execution.mesh), members)
     return dataclasses.replace(execution, chunk_width=width)

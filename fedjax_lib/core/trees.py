@@ -1,12 +1,15 @@
 """Arithmetic on pytrees. A result keeps the dtypes of the first tree."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
+from jax.flatten_util import ravel_pytree
 
+from fedjax_lib.core.platforms import on_accelerator
 from fedjax_lib.core.types import PyTree, Scalar
 
 __all__ = [
@@ -26,6 +29,7 @@ __all__ = [
     "take",
     "zeros_like",
 ]
+_SMALL_LEAF = 2**16
 
 
 def zeros_like(tree: PyTree) -> PyTree:
@@ -82,19 +86,45 @@ def select(condition: jax.Array, chosen: PyTree, otherwise: PyTree) -> PyTree:
     return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), chosen, otherwise)
 
 
+def packed(tree: PyTree) -> tuple[dict[str, jax.Array], Callable[[dict[str, jax.Array]], PyTree]]:
+    """One vector for all the leaves of each dtype, and the function that makes such a tree of such vectors."""
+    leaves, structure = jax.tree.flatten(tree)
+    groups: dict[str, dict[int, Any]] = {}
+    for index, leaf in enumerate(leaves):
+        groups.setdefault(leaf.dtype.name, {})[index] = leaf
+    flat = {dtype: ravel_pytree(group) for dtype, group in groups.items()}
+
+    def unpack(vectors: dict[str, jax.Array]) -> PyTree:
+        found = {index: leaf for dtype, vector in vectors.items() for index, leaf in flat[dtype][1](vector).items()}
+        return jax.tree.unflatten(structure, [found[index] for index in range(len(leaves))])
+
+    return {dtype: vector for dtype, (vector, _) in flat.items()}, unpack
+
+
 def take(tree: PyTree, index: Any) -> PyTree:
     """Index the leading axis of every leaf."""
     return jax.tree.map(lambda leaf: jnp.asarray(leaf).at[index].get(mode="clip"), tree)
 
 
-def put(tree: PyTree, index: Any, rows: PyTree) -> PyTree:
-    """Write rows of every leaf. A row whose index is past the end is not written."""
-    return jax.tree.map(lambda leaf, new: jnp.asarray(leaf).at[index].set(new, mode="drop"), tree, rows)
+def put(tree: PyTree, index: Any, rows: PyTree, *, distinct: bool = False) -> PyTree:
+    """Write rows of every leaf. A row whose index is past the end is not written.
+
+    `distinct` promises that no row is written twice. Without that, a GPU must write them one by one to repeat itself.
+    """
+
+    def write(leaf: Any, new: Any) -> jax.Array:
+        places = jnp.where(index < len(leaf), index, len(leaf) + jnp.arange(len(index))) if distinct else index
+        return jnp.asarray(leaf).at[places].set(new, mode="drop", unique_indices=distinct)
+
+    return jax.tree.map(write, tree, rows)
 
 
 def all_finite(tree: PyTree) -> jax.Array:
     """Whether no entry is NaN or infinite. One sum is the fastest test; entries that overflow it fail too."""
-    return jnp.isfinite(sum(jnp.sum(widen(leaf)) for leaf in jax.tree.leaves(tree) if is_float(leaf)))
+    leaves = [widen(leaf) for leaf in jax.tree.leaves(tree) if is_float(leaf)]
+    if on_accelerator() and (small := [leaf.ravel() for leaf in leaves if leaf.size < _SMALL_LEAF]):
+        leaves = [jnp.concatenate(small), *(leaf for leaf in leaves if leaf.size >= _SMALL_LEAF)]  # One launch for all.
+    return jnp.isfinite(sum(map(jnp.sum, leaves)))
 
 
 def is_float(leaf: Any) -> bool:

@@ -11,6 +11,11 @@ from problems import KEY, assert_close
 from fedjax_lib.core.kernels import accelerate, accelerate_backward
 
 
+@pytest.fixture(autouse=True)
+def _cpu_path(monkeypatch):
+    monkeypatch.setenv("FEDJAX_LIB_CODE_PATH", "cpu")
+
+
 def normal(*shape):
     return np.random.default_rng(shape).normal(size=shape).astype(np.float32)
 

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fedjax_lib.core.platforms import on_accelerator
 from fedjax_lib.core.types import PyTree
 
 _BLOCK_ENTRIES = 2**15
@@ -21,7 +22,7 @@ def by_blocks(function: Callable[[jax.Array], PyTree], matrix: jax.Array) -> PyT
     An accelerator takes the whole matrix as one block.
     """
     rows, columns = matrix.shape
-    blocks = -(-matrix.size // _BLOCK_ENTRIES) if jax.default_backend() == "cpu" else 1
+    blocks = 1 if on_accelerator() else -(-matrix.size // _BLOCK_ENTRIES)
     width = -(-columns // blocks)
     padded = jnp.pad(matrix, ((0, 0), (0, blocks * width - columns)))
     return jax.lax.map(

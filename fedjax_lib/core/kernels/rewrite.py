@@ -7,6 +7,8 @@ from typing import Any
 import jax
 from jax.extend import core
 
+from fedjax_lib.core.platforms import on_accelerator, specialised
+
 Rule = Callable[..., Any]
 """Takes an operation's operands, its parameters, the types of its `results`, and `then_transposed`: whether a
 transpose reads them. Returns what the operation would, or None to leave the operation as it is."""
@@ -15,12 +17,19 @@ transpose reads them. Returns what the operation would, or None to leave the ope
 _CONTROL_FLOW = frozenset({"jit", "scan", "while", "cond"})
 
 
-def rewrite(function: Callable[..., Any], rules: Mapping[str, Rule]) -> Callable[..., Any]:
-    """`function` with `rules` applied, by primitive name, also inside its loops and nested calls."""
+def rewrite(
+    function: Callable[..., Any], for_cpu: Mapping[str, Rule], for_accelerator: Mapping[str, Rule]
+) -> Callable[..., Any]:
+    """`function` with the platform's rules applied, by primitive name, also inside its loops and nested calls."""
 
     def rewritten(*arguments: Any) -> Any:
         traced, shapes = jax.make_jaxpr(lambda *inputs: function(*inputs), return_shape=True)(*arguments)
-        results = _evaluate(rules, traced.jaxpr, traced.consts, *jax.tree.leaves(arguments))
+
+        def evaluate(*leaves: Any) -> list[Any]:
+            return _evaluate(for_accelerator if on_accelerator() else for_cpu, traced.jaxpr, traced.consts, *leaves)
+
+        differs = _mentions(traced.jaxpr, {**for_cpu, **for_accelerator})
+        results = (specialised(evaluate) if differs else evaluate)(*jax.tree.leaves(arguments))
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     return rewritten
@@ -42,11 +51,17 @@ class Values(dict[Any, Any]):
             self.update(zip(equation.outvars, results, strict=True))
 
 
+def apply(equation: Any, operands: Sequence[Any]) -> Sequence[Any]:
+    """The results of one equation."""
+    with equation.ctx.manager:
+        return _apply({}, equation, list(operands), then_transposed=False)
+
+
 def needed(equations: Sequence[Any], results: Sequence[Any]) -> list[Any]:
-    """The equations that `results` depend on, in order."""
+    """The equations that `results` depend on or that have an effect, in order."""
     read, found = set(map(id, results)), []
     for equation in reversed(equations):
-        if not read.isdisjoint(map(id, equation.outvars)):
+        if equation.effects or not read.isdisjoint(map(id, equation.outvars)):
             read.update(map(id, equation.invars))
             found.append(equation)
     return found[::-1]
@@ -70,7 +85,7 @@ def _apply(rules: Mapping[str, Rule], equation: Any, operands: list[Any], then_t
     if primitive.name == "remat2" and _mentions(params["jaxpr"], rules):
         body = partial(_evaluate, rules, params["jaxpr"], ())
         return jax.checkpoint(body, prevent_cse=params["prevent_cse"], policy=params["policy"])(*operands)
-    if primitive.name in _CONTROL_FLOW:
+    if rules and primitive.name in _CONTROL_FLOW:
         params = {name: _rewrite_parameter(rules, value) for name, value in params.items()}
     result = primitive.bind(*operands, **primitive.get_bind_params(params))
     return result if primitive.multiple_results else [result]

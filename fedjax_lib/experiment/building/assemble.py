@@ -27,6 +27,7 @@ from fedjax_lib.errors import UsageError
 from fedjax_lib.experiment import team
 from fedjax_lib.experiment.building.factories import blaming, build
 from fedjax_lib.experiment.building.federation import Federations
+from fedjax_lib.experiment.building.hyperparameters import taking_reals
 from fedjax_lib.experiment.building.methods import build_algorithm
 from fedjax_lib.experiment.config.schema import Config
 
@@ -82,6 +83,7 @@ class Experiment:
             sampler=self.sampler,
             max_rounds=LONGEST_CALL,
             donate=True,
+            deterministic=self.config.execution.deterministic,
             **cohort_options(self.config),
         )
 
@@ -110,6 +112,7 @@ def assemble(config: Config, federations: Federations | None = None) -> Experime
         cohort.execution.chunk_width or 1, -(-cohort.size // cohort.execution.num_devices)
     )
     _resolve_evaluation(config, data)
+    algorithm = taking_reals(algorithm, config, source, plain)
     return Experiment(config, algorithm, data, sha256(plain.splits()), sampler, source, plain)
 
 

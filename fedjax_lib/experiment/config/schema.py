@@ -189,6 +189,11 @@ class ExecutionKeys(Section):
     By default replicated, unless there are several processes or the data would fill a quarter of a device."""
     compute_dtype: Literal["float32", "bfloat16"] = "float32"
     """The type that the model computes in. Weights and sums stay float32."""
+    deterministic: bool = True
+    """Holds a GPU to kernels that repeat bit for bit. Without it XLA may choose faster ones."""
+    autotune: bool | None = None
+    """Times a few settings of chunk_width and convolution before the run starts, and takes the fastest. By default
+    a run on an accelerator does so if it would train for over two minutes."""
 
 
 class TopKeys(Section):

@@ -12,21 +12,22 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedjax_lib.core import trees
+from fedjax_lib.core.algorithm import NOT_TRACEABLE
 from fedjax_lib.core.capacity import require_room_to_run
 from fedjax_lib.core.cohort import make_cohort
+from fedjax_lib.core.compiling import Program
 from fedjax_lib.core.data import FederatedData
 from fedjax_lib.core.devices import replicate
 from fedjax_lib.core.evaluate import Scoring, score
+from fedjax_lib.core.platforms import on_accelerator
 from fedjax_lib.core.program import History, Plan, first_rounds, play_rounds
 from fedjax_lib.core.simulate import choose_sampler
 from fedjax_lib.core.state import State
 from fedjax_lib.core.types import PyTree
 from fedjax_lib.experiment.building.assemble import LONGEST_CALL, Experiment, Scores, cohort_options
-from fedjax_lib.experiment.building.methods import METHOD_SECTIONS, build_algorithm
+from fedjax_lib.experiment.building.hyperparameters import Reals, reals_of, traced_reals, with_reals
+from fedjax_lib.experiment.building.methods import build_algorithm
 from fedjax_lib.experiment.config.schema import Config
-
-Reals = dict[tuple[str, str], Any]
-"""Real-valued settings of a method, by section and key."""
 
 
 class Player(Protocol):
@@ -72,8 +73,10 @@ class Together:
 
     def __init__(self, experiments: Sequence[Experiment], states: Sequence[State]) -> None:
         self._first = first = experiments[0]
-        reals = [_reals(each.config) for each in experiments]
-        varied = [name for name in reals[0] if len({each[name] for each in reals}) > 1]
+        reals = [reals_of(each.config) for each in experiments]
+        # What a run alone takes as an argument is one here too, so that both round alike.
+        traced = traced_reals(first.config, first.source, first.plain_data)
+        varied = [name for name in reals[0] if name in traced or len({each[name] for each in reals}) > 1]
         federations = {id(each.data): each.data for each in experiments}
         members = _Member(
             {name: np.array([each[name] for each in reals]) for name in varied},
@@ -84,8 +87,9 @@ class Together:
         data = jax.tree.map(lambda *leaves: np.stack(leaves), *map(self._bounded, federations.values()))
         placed = jax.device_put((_stack(*states), members, data))
         self._states, self._members, self._data = replicate(placed, first.execution)
-        self._play_all = jax.jit(partial(self._for_each, self._play_one), donate_argnums=0)
-        self._score_all = jax.jit(self._score_each, static_argnums=0)
+        compiled_for = first.execution.mesh, first.config.execution.deterministic
+        self._play_all = Program(partial(self._for_each, self._play_one), *compiled_for, donate_argnums=0)
+        self._score_all = Program(self._score_each, *compiled_for, static_argnums=0)
 
     def is_faithful(self) -> bool:
         """Whether each experiment gets the arithmetic that it would get alone.
@@ -104,7 +108,7 @@ class Together:
         try:
             widest = programs(self._data)
             return self._bounds[min] == self._bounds[max] or widest == programs(self._bounded(self._data, min))
-        except (TypeError, ValueError, IndexError):  # A true fault shows again when they are played alone.
+        except NOT_TRACEABLE:  # A true fault shows again when they are played alone.
             return False
 
     def play(self, rounds: Sequence[int]) -> list[History]:
@@ -126,7 +130,7 @@ class Together:
     ) -> PyTree:
         def one(inputs: tuple[Any, ...]) -> PyTree:
             state, member, *rest = inputs
-            config, shared = _with_reals(self._first.config, member.reals), len(data.train.offsets) == 1
+            config, shared = with_reals(self._first.config, member.reals), len(data.train.offsets) == 1
             algorithm = build_algorithm(config, self._first.source, self._first.plain_data)
             own = jax.tree.map(lambda stacked: stacked[0 if shared else member.federation], data)
             return function(dataclasses.replace(self._first, algorithm=algorithm, data=own), state, member.key, *rest)
@@ -158,13 +162,13 @@ class Together:
 
 def side_by_side() -> bool:
     """A CPU is fastest with one experiment's weights in its cache."""
-    return jax.default_backend() != "cpu"
+    return on_accelerator()
 
 
 def kinship(config: Config) -> str:
     """Configs that agree in this differ only in the seed and in real-valued settings of the method."""
     seed = config.seed if config.attack.name != "none" else 0  # A method is built around its attackers.
-    blank = _with_reals(config, dict.fromkeys(_reals(config), 1.0)).model_copy(update={"seed": seed})
+    blank = with_reals(config, dict.fromkeys(reals_of(config), 1.0)).model_copy(update={"seed": seed})
     return json.dumps(blank.model_dump(serialize_as_any=True), default=str)
 
 
@@ -191,19 +195,6 @@ def players_for(
             yield from (([indices[i] for i in inner], player) for inner, player in players_for(*group, exact=True))
         else:
             yield from (([index], Alone(experiments[index], states[index])) for index in indices)
-
-
-def _reals(config: Config) -> Reals:
-    """A setting of 0 often leaves out some work and its state, so it is compiled in."""
-    settings = ((section, key, value) for section in METHOD_SECTIONS for key, value in getattr(config, section))
-    return {(section, key): value for section, key, value in settings if isinstance(value, float) and value != 0}
-
-
-def _with_reals(config: Config, reals: Reals) -> Config:
-    config = config.model_copy()
-    for (section, key), value in reals.items():
-        setattr(config, section, getattr(config, section).model_copy(update={key: value}))
-    return config
 
 
 def _largest_clients(federations: Sequence[FederatedData], pick: Any) -> dict[str, int]:
