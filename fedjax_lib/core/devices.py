@@ -42,8 +42,10 @@ def use_all_cores(count: int | None = None) -> int:
     """Make one CPU device a core (or `count` in all), so that clients train on all cores at once.
 
     Call it before JAX makes its first array. It does not affect GPUs and TPUs, and respects a number of
-    CPU devices that is already set. Returns the number of CPU devices.
+    CPU devices that is already set. Returns the number of CPU devices: 0 if `JAX_PLATFORMS` leaves the CPU out.
     """
+    if "cpu" not in (jax.config.values["jax_platforms"] or "cpu").split(","):
+        return 0
     already_set = jax.config.values["jax_num_cpu_devices"] > 0 or "device_count" in os.environ.get("XLA_FLAGS", "")
     if not already_set:
         try:

@@ -3,10 +3,8 @@
 import contextlib
 import json
 import logging
-import shlex
 import sys
 from collections.abc import Callable, Iterator
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,14 +14,13 @@ from rich.table import Table
 
 import fedjax_lib
 from fedjax_lib.errors import UsageError, unknown
-from fedjax_lib.experiment import workbench
+from fedjax_lib.experiment import exits, launch, workbench
 from fedjax_lib.experiment.config.request import Request, Tables, parse_overrides
-from fedjax_lib.experiment.stored.folder import Onlooker, RunFolder, fresh_path
+from fedjax_lib.experiment.exits import FAILED, INTERRUPTED, MISUSED
+from fedjax_lib.experiment.stored.folder import Onlooker, fresh_path, local_path
 from fedjax_lib.experiment.stored.results import Run, Study
 from fedjax_lib.experiment.stored.scores import headline
 from fedjax_lib.experiment.studies.plans import STUDY_FILE
-
-FAILED, MISUSED, INTERRUPTED = 1, 2, 130
 
 app = typer.Typer(
     help="Simulate federated learning in JAX.",
@@ -59,7 +56,8 @@ ProcessId = Annotated[int | None, typer.Option(min=0, help="With --coordinator: 
 
 def main() -> None:
     _quiet_orbax()
-    app(prog_name="fedjax-lib")
+    with exits.on_signals():
+        app(prog_name="fedjax-lib")
 
 
 def _quiet_orbax() -> None:
@@ -102,9 +100,7 @@ def run(
     Example: fedjax-lib run fedprox algorithm.mu=0.1 rounds=50
     """
     with _reporting_errors():
-        request, cluster = Request.parse(arguments or []), (coordinator, processes, process_id)
-        with _claim(partial(RunFolder.create, out, request), out, request, distributed, cluster) as folder:
-            _play(folder, {})
+        _play(out, Request.parse(arguments or []), {}, launch.Joining(distributed, coordinator, processes, process_id))
 
 
 @app.command()
@@ -117,14 +113,13 @@ def resume(
     process_id: ProcessId = None,
 ) -> None:
     """Continue a run, a sweep or a comparison, to the same result as if it had never stopped."""
-    cluster = coordinator, processes, process_id
-    if (directory / STUDY_FILE).is_file():
-        return _study(workbench.resume, directory, *changes or [])
-    with (
-        _reporting_errors(),
-        _claim(partial(RunFolder.open, directory), directory, None, distributed, cluster) as folder,
-    ):
-        return _play(folder, parse_overrides(changes or []))
+    joining = launch.Joining(distributed, coordinator, processes, process_id)
+    with _reporting_errors():
+        if (local_path(directory) / STUDY_FILE).is_file():
+            launch.refuse_study_on_several(joining)
+            _study(workbench.resume, directory, *changes or [])
+        else:
+            _play(directory, None, parse_overrides(changes or []), joining)
 
 
 @app.command()
@@ -203,12 +198,11 @@ def inspect(
     Example: fedjax-lib inspect data.name=mnist partition.alpha=0.1
     """
     with _reporting_errors():
-        request = Request.parse(arguments or [])
+        request, picture = Request.parse(arguments or []), _picture_path(out)
         from fedjax_lib.datasets import describe
         from fedjax_lib.experiment.building.federation import build_federation
         from fedjax_lib.experiment.config.validation import validate
 
-        picture = _picture_path(out)
         description = describe(build_federation(validate(request))[1])
         typer.echo(json.dumps(description.summary(), indent=2) if as_json else str(description))
         picture.parent.mkdir(parents=True, exist_ok=True)
@@ -219,7 +213,7 @@ def inspect(
 def _picture_path(out: Path | None) -> Path:
     if out is None:
         return fresh_path("federation", ".png")
-    if out.suffix.lower() in (".png", ".pdf", ".svg"):
+    if local_path(out).suffix.lower() in (".png", ".pdf", ".svg"):
         return out
     if out.is_file() or (out.suffix and not out.is_dir()):
         raise UsageError(f"--out must be a folder, or end in .png, .pdf or .svg; got {out}.")
@@ -269,41 +263,19 @@ def _print_table(entries: list[dict[str, Any]]) -> None:
     Console(markup=False, highlight=False).print(table)
 
 
-@contextlib.contextmanager
-def _claim(
-    opening: Callable[[], Any], path: Path | None, request: Request | None, distributed: bool, cluster: tuple[Any, ...]
-) -> Iterator[RunFolder]:
-    """Open the run folder. Of several processes the first does, and the others learn whether it could."""
-    if not distributed and set(cluster) == {None}:
-        with opening() as folder:
-            yield folder
-        return
-    if path is None:
-        raise UsageError("Several processes need --out, naming a folder that all of them can reach.")
-    from fedjax_lib.experiment import team
-
-    team.join(*cluster)
-    with contextlib.ExitStack() as stack:
-        folder = None
-        try:
-            folder = stack.enter_context(opening()) if team.leads() else Onlooker(path, request)
-        finally:
-            (failed,) = team.largest(folder is None)
-        if failed:
-            raise UsageError(f"Process 0 could not open {path}. Its output says why.")
-        yield folder
-
-
-def _play(folder: RunFolder, changes: Tables) -> None:
-    silent = isinstance(folder, Onlooker)
-    how_to_resume = f"Continue with: fedjax-lib resume {shlex.quote(str(folder.path))}"
+def _play(path: Path | None, request: Request | None, changes: Tables, joining: launch.Joining) -> None:
+    how_to_resume = ""
     try:
-        from fedjax_lib.experiment.running.runner import play
+        with launch.run_folder(path, request, joining) as folder:
+            silent, how_to_resume = isinstance(folder, Onlooker), launch.how_to_resume(folder.path)
+            from fedjax_lib.experiment.running.runner import play
 
-        ending = play(folder, changes, workbench.console_of(silent))
+            ending = play(folder, changes, workbench.console_of(silent))
     except KeyboardInterrupt:
         raise _exit(INTERRUPTED, f"Stopped. {how_to_resume}") from None
     except OSError as error:
+        if not how_to_resume:
+            raise
         raise _exit(FAILED, f"Could not write the run: {error}\nIs the disk full? Make room. {how_to_resume}") from None
     if silent:
         raise typer.Exit({"interrupted": INTERRUPTED, "diverged": FAILED}.get(ending, 0))

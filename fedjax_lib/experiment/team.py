@@ -6,27 +6,13 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from fedjax_lib.core.devices import use_all_cores
-from fedjax_lib.errors import UsageError
 
-
-def join(coordinator: str | None, processes: int | None, process_id: int | None) -> None:
-    """Meet the other processes. With no settings, JAX reads them from the TPU pod, Slurm or MPI."""
-    given = [setting is not None for setting in (coordinator, processes, process_id)]
-    if any(given) and not all(given):
-        raise UsageError("Give --coordinator, --processes and --process-id together, or only --distributed.")
-    explicit: dict[str, Any] = {"cluster_detection_method": "deactivate", "coordinator_bind_address": coordinator}
-    try:
-        jax.distributed.initialize(coordinator, processes, process_id, **(explicit if all(given) else {}))
-    except ValueError as error:
-        raise UsageError(
-            f"Cannot join the cluster: {error}\nCheck --coordinator, --processes and --process-id."
-        ) from None
-    use_all_cores()
+def index() -> int:
+    return jax.process_index()
 
 
 def leads() -> bool:
-    return jax.process_index() == 0
+    return index() == 0
 
 
 def largest(*numbers: float) -> list[float]:

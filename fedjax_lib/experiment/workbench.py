@@ -1,6 +1,7 @@
 """The commands as Python functions. JAX is imported only inside them."""
 
 import shutil
+import threading
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console
 
 from fedjax_lib.errors import UsageError
+from fedjax_lib.experiment import exits, launch
 from fedjax_lib.experiment.config.request import Request, Tables, flattened, parse_overrides
 from fedjax_lib.experiment.running.callbacks import AnyCallback, as_callbacks
-from fedjax_lib.experiment.stored.folder import Folder, PathLike, RunFolder, fresh_path
+from fedjax_lib.experiment.stored.folder import Folder, Onlooker, PathLike, RunFolder, fresh_path, local_path
 from fedjax_lib.experiment.stored.results import Run, Study, load
 from fedjax_lib.experiment.studies.plans import STUDY_FILE, Plan
 
@@ -30,9 +32,9 @@ def run(*config: Any, out: PathLike | None = None, callbacks: Sequence[AnyCallba
         callbacks: Functions of a `Progress`, or `Callback`s, that are called at every evaluation.
         quiet: Prints nothing.
     """
-    callbacks = as_callbacks(callbacks)
-    with RunFolder.create(None if out is None else Path(out), Request.parse(config)) as folder:
-        return _play_run(folder, {}, callbacks, quiet)
+    with launch.run_folder(out, Request.parse(config)) as folder:
+        played = _play_run(folder, {}, callbacks, quiet)
+    return _result(folder, *played)
 
 
 def sweep(
@@ -108,14 +110,16 @@ def resume(path: PathLike, *changes: Any, callbacks: Sequence[AnyCallback] = (),
         callbacks: As for `run`.
         quiet: Prints nothing.
     """
-    callbacks, path = as_callbacks(callbacks), Path(path)
+    path = local_path(path)
     if not (path / STUDY_FILE).is_file():
-        with RunFolder.open(path) as folder:
-            return _play_run(folder, parse_overrides(changes), callbacks, quiet)
+        with launch.run_folder(path, None) as folder:
+            played = _play_run(folder, parse_overrides(changes), callbacks, quiet)
+        return _result(folder, *played)
     if changes:
         raise UsageError(f"A sweep or a comparison resumes as it was planned; got {changes[0]!r}. Start a new one.")
+    launch.refuse_study_on_several()
     with Folder(path).locked():
-        return _play_study(path, Plan.read(path), callbacks, quiet)
+        return _play_study(path, Plan.read(path), as_callbacks(callbacks), quiet)
 
 
 def report(
@@ -129,7 +133,8 @@ def report(
         score: The score to rank by. By default the accuracy, or else the return or the loss.
         target: The level of that score to which rounds and bytes are counted.
     """
-    found = [each for path in paths for each in _found_in(Path(path))]
+    out = out and local_path(out)
+    found = [each for path in paths for each in _found_in(local_path(path))]
     if not found:
         raise UsageError("Name the folders to report on, as in: fedjax-lib report runs/first runs/second")
     alone = len(found) == 1 and score is None and target is None
@@ -154,11 +159,17 @@ def console_of(quiet: bool) -> Console:
     return Console(stderr=True, markup=False, highlight=False, soft_wrap=True, quiet=quiet)
 
 
-def _play_run(folder: RunFolder, changes: Tables, callbacks: Sequence[AnyCallback], quiet: bool) -> Run:
+def _play_run(folder: RunFolder, changes: Tables, callbacks: Sequence[AnyCallback], quiet: bool) -> tuple[str, bool]:
+    """How the run ended, and whether a signal came. One that comes in the last round must still end the caller."""
+    silent, stop = isinstance(folder, Onlooker), threading.Event()
+    callbacks = [] if silent else as_callbacks(callbacks)
     from fedjax_lib.experiment.running.runner import play
 
-    ending = play(folder, changes, console_of(quiet), callbacks)
-    if ending == "interrupted":
+    return play(folder, changes, console_of(quiet or silent), callbacks, stop), stop.is_set()
+
+
+def _result(folder: RunFolder, ending: str, signalled: bool) -> Run:
+    if signalled:
         raise KeyboardInterrupt(f"Stopped and saved. Continue with fj.resume({str(folder.path)!r}).")
     if ending == "diverged":
         warnings.warn(f"Training diverged in {folder.path}. Lower algorithm.learning_rate.", stacklevel=3)
@@ -166,7 +177,8 @@ def _play_run(folder: RunFolder, changes: Tables, callbacks: Sequence[AnyCallbac
 
 
 def _unused(out: PathLike | None, name: str) -> Folder:
-    folder = Folder(fresh_path(name) if out is None else Path(out))
+    folder = Folder(fresh_path(name) if out is None else local_path(out))
+    launch.refuse_study_on_several()
     folder.refuse_if_used()
     return folder
 
@@ -194,9 +206,10 @@ def _play_study(path: Path, plan: Plan, callbacks: Sequence[AnyCallback], quiet:
     if draws := (flattened(plan.request.base) | flattened(plan.request.overrides)).get("output.report", True):
         load_report_meanwhile()
     try:
-        refusals = play_study(path, plan, console_of(quiet), callbacks)
+        with exits.advising(launch.how_to_resume(path)):
+            refusals = play_study(path, plan, console_of(quiet), callbacks)
     except KeyboardInterrupt:
-        raise KeyboardInterrupt(f"Stopped. Continue with: fedjax-lib resume {path}") from None
+        raise KeyboardInterrupt(f"Stopped. {launch.how_to_resume(path)}") from None
     study = Study(path)
     if study.runs and draws:
         study.write_report()

@@ -24,7 +24,7 @@ class Progress:
         round: The number of rounds played.
         rows: The rows of metrics since the last call. At an evaluation, the last has the scores.
         algorithm: The method.
-        data: The federation.
+        data: The federation. With several processes it is whole, and not sharded.
     """
 
     path: Path
@@ -37,7 +37,7 @@ class Progress:
 
     @cached_property
     def state(self) -> "State":
-        """A copy of the state, which is made only if it is asked for during the call."""
+        """A copy of the state, which is made only if it is asked for during the call. It is whole on this process."""
         if self._copy_state is None:
             raise UsageError("Training has moved on. Read progress.state during the call, and keep that.")
         return self._copy_state()

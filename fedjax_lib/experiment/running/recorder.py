@@ -4,18 +4,15 @@ import enum
 from collections.abc import Callable, Sequence
 from functools import cache
 
-import jax
-import jax.numpy as jnp
-
 from fedjax_lib.core.diagnostics import forgetting
 from fedjax_lib.core.program import History
 from fedjax_lib.core.state import State
 from fedjax_lib.errors import UsageError
 from fedjax_lib.experiment import team
 from fedjax_lib.experiment.building.assemble import Experiment, Scores, summary_scores
-from fedjax_lib.experiment.config import plugins
 from fedjax_lib.experiment.config.validation import to_toml
-from fedjax_lib.experiment.running.callbacks import AnyCallback, Progress, TensorBoard, as_callbacks, notify
+from fedjax_lib.experiment.running.audience import Audience
+from fedjax_lib.experiment.running.callbacks import AnyCallback
 from fedjax_lib.experiment.running.journals import Journals
 from fedjax_lib.experiment.running.stopping import Watch
 from fedjax_lib.experiment.running.summary import describe_clients, summarise
@@ -38,11 +35,10 @@ class Recorder:
         self.folder, self.experiment, self.config = folder, experiment, experiment.config
         self.played, self.latest = 0, Row()
         self.ending: Ending | None = None
-        named = [plugins.resolve("output.callbacks", name) for name in self.config.output.callbacks]
-        self._callbacks = as_callbacks([*callbacks, *named, *[TensorBoard] * self.config.output.tensorboard])
+        self._audience = Audience(folder.path, experiment, callbacks)
         self._checkpoints, self._watch = Checkpoints(folder.checkpoints, experiment), Watch(experiment)
         self._scored_every, self._seconds = self.config.evaluation.every or 1, 0.0
-        self._unshown, self._recalls = list[Row](), list[Row]()
+        self._recalls = list[Row]()
 
     def begin(self, warn: Callable[[str], None]) -> State:
         """The latest saved state, or else the first. The folder is wound back to it."""
@@ -80,7 +76,7 @@ class Recorder:
         columns = {name: column.tolist() for name, column in history.items()}
         rows = [_row(dict(zip(columns, values, strict=True))) for values in zip(*columns.values(), strict=True)]
         self.played, self._seconds, self.latest = self.played + len(rows), self._seconds + seconds, rows[-1]
-        self._unshown += rows if self._callbacks else []
+        self._audience.add(rows)
         state, last, stop = cache(state), self.played == self.config.rounds, False
         if scored := last or self.played % self._scored_every == 0:
             self._score(rows[-1], state(), scores())
@@ -94,7 +90,7 @@ class Recorder:
             self.folder.append(self.folder.clock, [{"round": self.played, "seconds": round(self._seconds, 4)}])
         if due and not diverged:
             self._checkpoints.save(state())
-        if scored and self._notify(state, end=False):
+        if scored and self._audience.show(self.played, state, end=False):
             stop = True
             if not due and not diverged:
                 self.folder.append_metrics([], durable=True)
@@ -110,7 +106,7 @@ class Recorder:
             save_model(folder, experiment, state)
             folder.write_json(folder.clients, describe_clients(experiment, by_split), indent=None)
             folder.write_summary(summarise(experiment, state, by_split, folder.read_metrics(), str(self.ending)))
-        self._notify(lambda: state, end=True)
+        self._audience.show(self.played, lambda: state, end=True)
 
     def _score(self, row: Row, state: State, scores: Scores) -> None:
         row |= summary_scores(scores) | self.experiment.algorithm.report(state, self.experiment.data)
@@ -118,16 +114,6 @@ class Recorder:
             self._recalls.append(row)
             recall = {name: [each[name] for each in self._recalls] for name in row if "_recall_" in name}
             row["forgetting"] = float(forgetting(recall)[-1])
-
-    def _notify(self, state: Callable[[], State], *, end: bool) -> bool:
-        def copy() -> State:  # The next rounds reuse the state's memory.
-            return jax.tree.map(lambda leaf: jnp.copy(leaf) if isinstance(leaf, jax.Array) else leaf, state())
-
-        if not self._callbacks:
-            return False
-        rows, self._unshown, experiment = self._unshown, [], self.experiment
-        progress = Progress(self.folder.path, self.played, rows, experiment.algorithm, experiment.data, copy)
-        return bool(*team.largest(team.leads() and notify(self._callbacks, progress, end=end)))
 
 
 def _is_scored(row: Row) -> bool:

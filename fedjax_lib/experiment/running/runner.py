@@ -1,12 +1,9 @@
 """Play experiments, from their latest checkpoints to their last rounds."""
 
-import contextlib
 import importlib
-import signal
 import threading
 import time
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from typing import Any
@@ -14,15 +11,16 @@ from typing import Any
 import jax
 from rich.console import Console
 
-from fedjax_lib.core.devices import use_all_cores
 from fedjax_lib.core.simulate import choose_sampler
-from fedjax_lib.datasets.files import cache_folder
 from fedjax_lib.errors import UsageError
 from fedjax_lib.experiment import team
+from fedjax_lib.experiment.backends import start_backends
 from fedjax_lib.experiment.building.assemble import LONGEST_CALL, Experiment, assemble
 from fedjax_lib.experiment.config.request import Tables, flattened
 from fedjax_lib.experiment.config.schema import Config
 from fedjax_lib.experiment.config.validation import validate
+from fedjax_lib.experiment.exits import stop_requests
+from fedjax_lib.experiment.programs import keep_programs
 from fedjax_lib.experiment.running.callbacks import AnyCallback
 from fedjax_lib.experiment.running.players import Alone, Player
 from fedjax_lib.experiment.running.progress import Bar
@@ -35,8 +33,14 @@ _SECONDS_A_CALL = 1.0  # Bounds how long Ctrl-C and the progress bar wait.
 _CHANGEABLE = ("rounds", "checkpoint", "evaluation", "execution", "stopping", "output")
 
 
-def play(folder: RunFolder, changes: Tables, console: Console, callbacks: Sequence[AnyCallback] = ()) -> Ending:
-    """Run until the end, an early stop, a divergence or Ctrl-C, and return which it was."""
+def play(
+    folder: RunFolder,
+    changes: Tables,
+    console: Console,
+    callbacks: Sequence[AnyCallback] = (),
+    stop: threading.Event | None = None,
+) -> Ending:
+    """Run until the end, an early stop, a divergence or Ctrl-C, and return which it was. Ctrl-C also sets `stop`."""
     config = _read_config(folder, changes)
     start_jax(config, console, saved=folder.config.exists() and "execution" not in changes)
     experiment = assemble(config)
@@ -47,8 +51,8 @@ def play(folder: RunFolder, changes: Tables, console: Console, callbacks: Sequen
     console.print(_introduction(experiment) + (f", from round {recorder.played}" if recorder.played else ""))
     for note in experiment.data.about.notes:
         console.print(f"Note: {note}")
-    with stop_requests() as stop, Bar(console, config.rounds, recorder.played) as bar:
-        train([recorder], player, bar, stop)
+    with Bar(console, config.rounds, recorder.played) as bar:
+        train([recorder], player, bar, stop or threading.Event())
     if draws:
         Run(folder.path).write_report()
     assert recorder.ending is not None
@@ -57,9 +61,17 @@ def play(folder: RunFolder, changes: Tables, console: Console, callbacks: Sequen
 
 def train(recorders: Sequence[Recorder], player: Player, bar: Bar, stop: threading.Event) -> None:
     """Play until each of `recorders`, whose states `player` holds, has ended."""
-    keys, pace = recorders[0].config.evaluation, 1
     if not all(recorder.ending for recorder in recorders):
         player.play([0] * len(recorders))  # Compiles, which the runs' clocks leave out.
+    team.wait()
+    with stop_requests(stop):  # Until here there was nothing to save, and so no reason to put off a signal.
+        _play_and_record(recorders, player, bar, stop)
+        if any(team.largest(stop.is_set())):
+            stop.set()
+
+
+def _play_and_record(recorders: Sequence[Recorder], player: Player, bar: Bar, stop: threading.Event) -> None:
+    keys, pace = recorders[0].config.evaluation, 1
     while any(rounds := [min(pace, recorder.rounds_until_due) for recorder in recorders]):
         started = time.perf_counter()
         histories = player.play(rounds)
@@ -78,13 +90,8 @@ def train(recorders: Sequence[Recorder], player: Player, bar: Bar, stop: threadi
 
 def start_jax(config: Config, console: Console, saved: bool = False) -> None:
     """Keep compiled programs, and use every core, unless the caller has arranged otherwise."""
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        with contextlib.suppress(OSError):  # Without a cache, runs only start more slowly.
-            (programs := cache_folder() / "programs").mkdir(parents=True, exist_ok=True)
-            jax.config.update("jax_compilation_cache_dir", str(programs))
-            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
-    with warnings.catch_warnings(action="ignore"):  # A program that calls us may have started JAX.
-        use_all_cores(config.execution.devices)
+    keep_programs()
+    start_backends(config.execution.devices)
     if saved and (config.execution.devices or 0) > jax.device_count():
         console.print(f"The run had {config.execution.devices} devices, and has fewer now. Rounding will differ.")
         config.execution.devices = None
@@ -93,25 +100,6 @@ def start_jax(config: Config, console: Console, saved: bool = False) -> None:
 def load_report_meanwhile() -> None:
     """Matplotlib takes seconds to load for the first time, so it loads while the compiler works."""
     ThreadPoolExecutor(1).submit(importlib.import_module, "fedjax_lib.experiment.report")
-
-
-@contextlib.contextmanager
-def stop_requests() -> Iterator[threading.Event]:
-    """Ctrl-C or a scheduler's SIGTERM asks for a stop after the running rounds. A second one stops at once."""
-    stop = threading.Event()
-
-    def request(*_: Any) -> None:
-        if stop.is_set():
-            raise KeyboardInterrupt
-        stop.set()
-
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, request) for number in numbers}
-    try:
-        yield stop
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
 
 
 def _own(of_all: Any, index: int, *arguments: Any) -> Any:

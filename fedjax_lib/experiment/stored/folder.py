@@ -5,6 +5,7 @@ import itertools
 import json
 import math
 import os
+import re
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -20,7 +21,9 @@ FORMAT = 1
 
 Row = dict[str, Any]
 PathLike = str | os.PathLike[str]
+ROLL_CALL = ".roll-call-"
 _PARTIAL, _LOCK = ".partial", ".lock"
+_SCHEME = re.compile(r"[A-Za-z][\w+.:-]+:")  # One letter is a Windows drive.
 
 
 class Folder:
@@ -108,22 +111,27 @@ class RunFolder(Folder):
         self.summary = path / "summary.json"
         # Stands in for the config during the seconds that loading JAX and the data take.
         self._request = path / "request.json"
+        self._is_new = self._existed = False
 
     @classmethod
     @contextlib.contextmanager
     def create(cls, path: Path | None, request: Request) -> Iterator["RunFolder"]:
         """Claim a new or empty folder. If the request or its code fails before the first round, it is given back."""
         folder = cls(path or fresh_path(request.name))
-        existed = folder.path.exists()
+        folder._is_new, folder._existed = True, folder.path.exists()
         with folder.claimed():
             folder.write(folder._request, request.dumps())
             try:
                 yield folder
             except Exception as error:
-                if not isinstance(error, OSError) and not folder.read_metrics():
-                    written = folder._request, folder.config, folder.encoding, folder.metrics, folder.clock
-                    folder.give_back(written, keep_folder=existed)
+                if not isinstance(error, OSError):
+                    folder.abandon()
                 raise
+
+    def abandon(self) -> None:
+        """Give the folder back, if it is new and no round has been played."""
+        if self._is_new and not self.read_metrics():
+            self.give_back([self._request, self.config, self.encoding, self.metrics, self.clock], self._existed)
 
     @classmethod
     @contextlib.contextmanager
@@ -182,6 +190,17 @@ class Onlooker(RunFolder):
 
     def remove(self, path: Path) -> None:
         pass
+
+
+def local_path(path: PathLike) -> Path:
+    """`path`, unless it is a URL. pathlib reads gs://bucket as gs:/bucket, in a local folder called "gs:"."""
+    first, *rest = Path(path).parts or [""]
+    if _SCHEME.fullmatch(first):
+        advice = "Mount the bucket or server, as with gcsfuse or s3fs, and give the path of the mounted folder."
+        if first.lower() == "file:":
+            advice, rest = "Give the plain path.", ["", *rest]
+        raise UsageError(f"{first}//{'/'.join(rest)} is a URL, and only folders can be used. {advice}")
+    return Path(path)
 
 
 def read_json(path: Path) -> Any:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from fedjax_lib.errors import UsageError, unknown
 from fedjax_lib.experiment.config.request import Tables, read_toml
-from fedjax_lib.experiment.stored.folder import PathLike, Row, RunFolder, read_json, read_lines
+from fedjax_lib.experiment.stored.folder import PathLike, Row, RunFolder, local_path, read_json, read_lines
 from fedjax_lib.experiment.stored.scores import higher_is_better, main_score_among
 from fedjax_lib.experiment.studies.plans import STUDY_FILE, Plan
 
@@ -29,7 +29,7 @@ class Run:
     """
 
     def __init__(self, path: PathLike) -> None:
-        self.path = Path(path).absolute()
+        self.path = local_path(path).absolute()
         self._folder = RunFolder(self.path)
 
     def __repr__(self) -> str:
@@ -126,7 +126,7 @@ class Run:
         """Draw the report again, by default into the run's folder, and return its page."""
         from fedjax_lib.experiment.report import write_report
 
-        folder, split = Path(out or self.path), self.config["evaluation"]["split"]
+        folder, split = local_path(out or self.path), self.config["evaluation"]["split"]
         write_report({self.config["algorithm"]["name"]: [self]}, folder, title=self.label, split=split)
         return folder / "report.html"
 
@@ -146,7 +146,7 @@ class Study:
     """
 
     def __init__(self, path: PathLike) -> None:
-        self.path = Path(path).absolute()
+        self.path = local_path(path).absolute()
         self._plan = Plan.read(self.path)
         self.kind = self._plan.kind
 
@@ -226,7 +226,7 @@ class Study:
         """Draw the report and write the tables again, by default into the study's folder, and return its page."""
         from fedjax_lib.experiment.report import write_report
 
-        plan, folder, is_sweep = self._plan, Path(out or self.path), self.kind == "sweep"
+        plan, folder, is_sweep = self._plan, local_path(out or self.path), self.kind == "sweep"
         if not self.runs:
             raise UsageError(f"No run in {self.path} has begun. Play them with: fedjax-lib resume {self.path}")
         write_report(
@@ -243,9 +243,10 @@ class Study:
 
 def load(path: PathLike) -> Run | Study:
     """The run, sweep or comparison in a folder."""
-    if Path(path, STUDY_FILE).is_file():
+    path = local_path(path)
+    if (path / STUDY_FILE).is_file():
         return Study(path)
-    if RunFolder(Path(path)).config.is_file():
+    if RunFolder(path).config.is_file():
         return Run(path)
     raise UsageError(f"{path} holds no run, sweep or comparison: it has neither config.toml nor {STUDY_FILE}.")
 

@@ -21,7 +21,7 @@ from fedjax_lib.experiment.running.callbacks import AnyCallback
 from fedjax_lib.experiment.running.players import can_share, kinship, players_for, side_by_side
 from fedjax_lib.experiment.running.progress import Bar
 from fedjax_lib.experiment.running.recorder import Recorder
-from fedjax_lib.experiment.running.runner import start_jax, stop_requests, train
+from fedjax_lib.experiment.running.runner import start_jax, train
 from fedjax_lib.experiment.stored.folder import Folder, RunFolder
 from fedjax_lib.experiment.stored.results import Study
 from fedjax_lib.experiment.studies.plans import STUDY_FILE, Plan
@@ -32,8 +32,7 @@ _SHARE_OF_MEMORY = 1 / 8  # States are held one by one, stacked, and as a call's
 
 def play_study(path: Path, plan: Plan, console: Console, callbacks: Sequence[AnyCallback] = ()) -> list[str]:
     """Play whatever has not ended, tuning first. Returns why any run was refused; Ctrl-C saves and is raised."""
-    with stop_requests() as stop:
-        return _Study(console, callbacks, stop).play(path, plan)
+    return _Study(console, callbacks, threading.Event()).play(path, plan)
 
 
 class _Study:
@@ -58,15 +57,13 @@ class _Study:
             for family in map(collections.deque, families.values()):
                 while family:
                     refusals += self._play_some(family, bar)
-                    if self._stop.is_set():
-                        raise KeyboardInterrupt
         return refusals
 
     def _play_some(self, family: collections.deque[tuple[RunFolder, Request]], bar: Bar) -> list[str]:
         """Take as many runs from `family` as fit, and play them. One that is refused does not hold up the others."""
         recorders, states, refusals, share = list[Recorder](), list[State](), list[str](), 0.0
         with contextlib.ExitStack() as locks:
-            while family and len(recorders) < _MOST_TOGETHER and share < _SHARE_OF_MEMORY and not self._stop.is_set():
+            while family and len(recorders) < _MOST_TOGETHER and share < _SHARE_OF_MEMORY:
                 folder, request = family.popleft()
                 with _noting(refusals, folder):
                     config = validate(request)
@@ -78,14 +75,13 @@ class _Study:
                     share += _share_of_memory(recorder.experiment, states[-1], [each.experiment for each in recorders])
                     recorders.append(recorder)
             for indices, player in players_for([each.experiment for each in recorders], states):
-                if not self._stop.is_set():
-                    playing = [recorders[index] for index in indices]
-                    bar.advance_by(sum(each.played for each in playing))
-                    with _noting(refusals, playing[0].folder):
-                        train(playing, player, bar, self._stop)
-                    bar.advance_by(
-                        sum(each.config.rounds - each.played for each in playing) * (not self._stop.is_set())
-                    )
+                playing = [recorders[index] for index in indices]
+                bar.advance_by(sum(each.played for each in playing))
+                with _noting(refusals, playing[0].folder):
+                    train(playing, player, bar, self._stop)
+                if self._stop.is_set():
+                    raise KeyboardInterrupt
+                bar.advance_by(sum(each.config.rounds - each.played for each in playing))
         return refusals
 
 
