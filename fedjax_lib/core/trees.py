@@ -29,7 +29,8 @@ __all__ = [
     "take",
     "zeros_like",
 ]
-_SMALL_LEAF = 2**16
+SMALL_LEAF = 2**16
+"""With fewer entries than this, a pass over an array costs less than a further kernel."""
 
 
 def zeros_like(tree: PyTree) -> PyTree:
@@ -122,8 +123,8 @@ def put(tree: PyTree, index: Any, rows: PyTree, *, distinct: bool = False) -> Py
 def all_finite(tree: PyTree) -> jax.Array:
     """Whether no entry is NaN or infinite. One sum is the fastest test; entries that overflow it fail too."""
     leaves = [widen(leaf) for leaf in jax.tree.leaves(tree) if is_float(leaf)]
-    if on_accelerator() and (small := [leaf.ravel() for leaf in leaves if leaf.size < _SMALL_LEAF]):
-        leaves = [jnp.concatenate(small), *(leaf for leaf in leaves if leaf.size >= _SMALL_LEAF)]  # One launch for all.
+    if on_accelerator() and (small := [leaf.ravel() for leaf in leaves if leaf.size < SMALL_LEAF]):
+        leaves = [jnp.concatenate(small), *(leaf for leaf in leaves if leaf.size >= SMALL_LEAF)]  # One launch for all.
     return jnp.isfinite(sum(map(jnp.sum, leaves)))
 
 

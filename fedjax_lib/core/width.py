@@ -14,6 +14,7 @@ from fedjax_lib.core.capacity import device_memory
 from fedjax_lib.core.cohort import Cohort
 from fedjax_lib.core.data import FederatedData
 from fedjax_lib.core.devices import Execution
+from fedjax_lib.core.kernels.rewrite import mentions
 from fedjax_lib.core.platforms import code_path, device_of, path_for
 from fedjax_lib.core.task import Task, masked_mean
 from fedjax_lib.core.types import Batch, Key, PyTree
@@ -74,6 +75,10 @@ def compiled_footprint(task: Task, data: FederatedData, batch_rows: int, device:
         arguments = jax.tree.map(on_device, [traced.consts, *jax.tree.leaves(pair)])
         usage = jax.jit(partial(jax.core.eval_jaxpr, traced.jaxpr)).lower(*arguments).compile().memory_analysis()
     return _MODEL_COPIES * trees.size_in_bytes(model) + trees.size_in_bytes(batch) + usage.temp_size_in_bytes // 2
+
+
+def has_convolutions(task: Task, data: FederatedData) -> bool:
+    return mentions(jax.make_jaxpr(task.loss)(*_inputs(task, data)).jaxpr, ["conv_general_dilated"])
 
 
 def _inputs(task: Task, data: FederatedData) -> tuple[PyTree, Batch, Key]:

@@ -23,7 +23,6 @@ from fedjax_lib.core.kernels.lowrank import UNKNOWN, Formula, Interpreter, Produ
 from fedjax_lib.core.loops import same_structure, varying
 from fedjax_lib.core.types import Batch, PyTree
 
-_SMALLEST = 2**16  # A smaller matrix costs less than the form's further kernels.
 _SAVING = 2  # How many times smaller than its matrix the kept factors must be.
 
 
@@ -182,7 +181,7 @@ def summed_products(function: Callable[..., tuple[PyTree, PyTree]], *arguments: 
         if not isinstance(result, Formula) or result.is_formed or result.rounded:
             return formed(result), []
         matrices, products = interpreter.split(result.terms)
-        return sum(matrices, jnp.zeros(leaf.shape, leaf.dtype)), products
+        return sum(matrices, jnp.zeros(() if products else leaf.shape, leaf.dtype)), products
 
     parts = list(map(parted, results, summed))
     return jax.tree.unflatten(structure, [rest for rest, _ in parts]), [products for _, products in parts], others
@@ -227,4 +226,4 @@ def _products_in(formulas: Iterable[Terms]) -> list[int]:
 
 
 def _is_large_matrix(array: Any) -> bool:
-    return array.ndim == 2 and array.size >= _SMALLEST and array.dtype in (jnp.float32, jnp.float64)
+    return array.ndim == 2 and array.size >= trees.SMALL_LEAF and array.dtype in (jnp.float32, jnp.float64)

@@ -1,6 +1,6 @@
 """Evaluate a function with some of its primitive operations replaced."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -28,7 +28,7 @@ def rewrite(
         def evaluate(*leaves: Any) -> list[Any]:
             return _evaluate(for_accelerator if on_accelerator() else for_cpu, traced.jaxpr, traced.consts, *leaves)
 
-        differs = _mentions(traced.jaxpr, {**for_cpu, **for_accelerator})
+        differs = mentions(traced.jaxpr, {**for_cpu, **for_accelerator})
         results = (specialised(evaluate) if differs else evaluate)(*jax.tree.leaves(arguments))
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
@@ -68,7 +68,7 @@ def needed(equations: Sequence[Any], results: Sequence[Any]) -> list[Any]:
 
 
 def _evaluate(rules: Mapping[str, Rule], jaxpr: Any, constants: Sequence[Any], *arguments: Any) -> list[Any]:
-    if not _mentions(jaxpr, rules):
+    if not mentions(jaxpr, rules):
         return jax.core.eval_jaxpr(jaxpr, constants, *arguments)
     values = Values(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
     values.run(jaxpr.eqns, rules)
@@ -82,7 +82,7 @@ def _apply(rules: Mapping[str, Rule], equation: Any, operands: list[Any], then_t
         result = rules[primitive.name](*operands, **params, results=types, then_transposed=then_transposed)
         if result is not None:
             return result if primitive.multiple_results else [result.astype(types[0].dtype)]
-    if primitive.name == "remat2" and _mentions(params["jaxpr"], rules):
+    if primitive.name == "remat2" and mentions(params["jaxpr"], rules):
         body = partial(_evaluate, rules, params["jaxpr"], ())
         return jax.checkpoint(body, prevent_cse=params["prevent_cse"], policy=params["policy"])(*operands)
     if rules and primitive.name in _CONTROL_FLOW:
@@ -92,14 +92,15 @@ def _apply(rules: Mapping[str, Rule], equation: Any, operands: list[Any], then_t
 
 
 def _rewrite_parameter(rules: Mapping[str, Rule], value: Any) -> Any:
-    if isinstance(value, core.ClosedJaxpr) and _mentions(value.jaxpr, rules):
+    if isinstance(value, core.ClosedJaxpr) and mentions(value.jaxpr, rules):
         return jax.make_jaxpr(partial(_evaluate, rules, value.jaxpr, value.consts))(*value.in_avals)
     if type(value) is tuple:  # The branches of a `cond`.
         return tuple(_rewrite_parameter(rules, item) for item in value)
     return value
 
 
-def _mentions(jaxpr: Any, rules: Mapping[str, Rule]) -> bool:
-    return any(equation.primitive.name in rules for equation in jaxpr.eqns) or any(
-        _mentions(inner, rules) for inner in core.subjaxprs(jaxpr)
+def mentions(jaxpr: Any, primitives: Collection[str]) -> bool:
+    """Whether a traced function, or any that it calls, has an operation of one of these names."""
+    return any(equation.primitive.name in primitives for equation in jaxpr.eqns) or any(
+        mentions(inner, primitives) for inner in core.subjaxprs(jaxpr)
     )

@@ -15,6 +15,7 @@ from fedjax_lib.core.cohort import Cohort, Faults, make_cohort
 from fedjax_lib.core.data import FederatedData
 from fedjax_lib.core.devices import Execution, mesh_of, place_state, resolve_execution
 from fedjax_lib.core.evaluate import evaluate
+from fedjax_lib.core.kernels import Strategy
 from fedjax_lib.core.program import History
 from fedjax_lib.core.sampling import Sampler
 from fedjax_lib.core.simulate import choose_sampler, simulate
@@ -106,14 +107,20 @@ def assemble(config: Config, federations: Federations | None = None) -> Experime
     algorithm.check_horizon(0, config.rounds)
 
     data = _stored(config, plain)
-    cohort = with_width(_resolve_cohort(config, choose_sampler(algorithm, sampler), data), algorithm.task)
-    config.execution.devices = cohort.execution.num_devices
-    config.execution.chunk_width = min(
-        cohort.execution.chunk_width or 1, -(-cohort.size // cohort.execution.num_devices)
-    )
+    _resolve_execution(config, algorithm, sampler, data)
     _resolve_evaluation(config, data)
     algorithm = taking_reals(algorithm, config, source, plain)
     return Experiment(config, algorithm, data, sha256(plain.splits()), sampler, source, plain)
+
+
+def reassemble(experiment: Experiment, *, convolution: Strategy, chunk_width: int | None) -> Experiment:
+    """`experiment` on the same data, with other values for these keys of `execution`."""
+    config, source, plain = experiment.config.model_copy(deep=True), experiment.source, experiment.plain_data
+    config.execution.convolution = convolution
+    config.execution.chunk_width = chunk_width
+    algorithm = build_algorithm(config, source, plain)
+    _resolve_execution(config, algorithm, experiment.sampler, experiment.data)
+    return dataclasses.replace(experiment, config=config, algorithm=taking_reals(algorithm, config, source, plain))
 
 
 def sha256(tree: PyTree) -> str:
@@ -134,6 +141,12 @@ def _stored(config: Config, data: FederatedData) -> FederatedData:
     if not alone:
         raise UsageError(f"execution.storage is {keys.storage!r}, but several processes need 'sharded'. Set that.")
     return on_host(data) if keys.storage == "host" else data
+
+
+def _resolve_execution(config: Config, algorithm: Algorithm, sampler: Sampler | None, data: FederatedData) -> None:
+    cohort = with_width(_resolve_cohort(config, choose_sampler(algorithm, sampler), data), algorithm.task)
+    config.execution.devices = devices = cohort.execution.num_devices
+    config.execution.chunk_width = min(cohort.execution.chunk_width or 1, -(-cohort.size // devices))
 
 
 def _resolve_cohort(config: Config, sampler: Sampler, data: FederatedData) -> Cohort:

@@ -28,6 +28,11 @@ def with_reals(config: Config, reals: Reals) -> Config:
     return config
 
 
+def without_reals(config: Config) -> Config:
+    """The same for all configs that differ only in these settings."""
+    return with_reals(config, dict.fromkeys(reals_of(config), 1.0))
+
+
 def traced_reals(config: Config, source: Source, data: FederatedData) -> Reals:
     """Those settings from which the method can be built without their values.
 

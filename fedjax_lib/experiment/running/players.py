@@ -25,7 +25,7 @@ from fedjax_lib.core.simulate import choose_sampler
 from fedjax_lib.core.state import State
 from fedjax_lib.core.types import PyTree
 from fedjax_lib.experiment.building.assemble import LONGEST_CALL, Experiment, Scores, cohort_options
-from fedjax_lib.experiment.building.hyperparameters import Reals, reals_of, traced_reals, with_reals
+from fedjax_lib.experiment.building.hyperparameters import Reals, reals_of, traced_reals, with_reals, without_reals
 from fedjax_lib.experiment.building.methods import build_algorithm
 from fedjax_lib.experiment.config.schema import Config
 
@@ -168,7 +168,7 @@ def side_by_side() -> bool:
 def kinship(config: Config) -> str:
     """Configs that agree in this differ only in the seed and in real-valued settings of the method."""
     seed = config.seed if config.attack.name != "none" else 0  # A method is built around its attackers.
-    blank = with_reals(config, dict.fromkeys(reals_of(config), 1.0)).model_copy(update={"seed": seed})
+    blank = without_reals(config).model_copy(update={"seed": seed})
     return json.dumps(blank.model_dump(serialize_as_any=True), default=str)
 
 

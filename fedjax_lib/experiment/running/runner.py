@@ -21,6 +21,7 @@ from fedjax_lib.experiment.config.schema import Config
 from fedjax_lib.experiment.config.validation import validate
 from fedjax_lib.experiment.exits import stop_requests
 from fedjax_lib.experiment.programs import keep_programs
+from fedjax_lib.experiment.running.autotuning import autotuned
 from fedjax_lib.experiment.running.callbacks import AnyCallback
 from fedjax_lib.experiment.running.players import Alone, Player
 from fedjax_lib.experiment.running.progress import Bar
@@ -43,7 +44,7 @@ def play(
     """Run until the end, an early stop, a divergence or Ctrl-C, and return which it was. Ctrl-C also sets `stop`."""
     config = _read_config(folder, changes)
     start_jax(config, console, saved=folder.config.exists() and "execution" not in changes)
-    experiment = assemble(config)
+    experiment = autotuned(assemble(config), config, console.print)
     if draws := config.output.report and team.leads():
         load_report_meanwhile()
     recorder = Recorder(folder, experiment, callbacks)
