@@ -57,7 +57,7 @@ def run_folder(path: PathLike | None, request: Request | None, joining: Joining 
             refusal = error
         if any(team.largest(refusal is not None)):
             raise refusal or UsageError(f"Process 0 could not open {path}. Its output says why.")
-        stack.enter_context(exits.before_leaving(lambda status: status == exits.MISUSED and folder.abandon()))
+        stack.enter_context(exits.before_leaving(lambda status: folder.abandon() if status == exits.MISUSED else None))
         _require_shared(folder)
         with exits.advising(how_to_resume(path)):
             yield folder
