@@ -9,6 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 CLASSES = 10
+NORM_GROUPS = 32
+NORM_EPSILON = 1e-5
 TOLERANCE = 1e-3
 """For the distance between two simulators' weights, relative to how far training moved them."""
 
@@ -44,13 +46,30 @@ class Residual(NamedTuple):
     stride: int
 
 
+class Stem(NamedTuple):
+    """The start of a ResNet for small images: a 3x3 convolution, group norm and ReLU."""
+
+    channels: int
+
+
+class BasicBlock(NamedTuple):
+    """ResNet-18's block. Group norm follows both 3x3 convolutions, and the 1x1 shortcut that a stride brings."""
+
+    channels: int
+    stride: int
+
+
+class GlobalAverage(NamedTuple):
+    """The mean over an image's positions."""
+
+
 class Recurrent(NamedTuple):
     """An LSTM over the first axis, of which the last output is kept."""
 
     width: int
 
 
-Layer = Conv | Pool | Dense | Dropout | Residual | Recurrent
+Layer = Conv | Pool | Dense | Dropout | Residual | Stem | BasicBlock | GlobalAverage | Recurrent
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,7 +110,12 @@ class Workload:
                 shape = (side, side, layer.channels)
             elif isinstance(layer, Pool):
                 shape = (shape[0] // layer.size, shape[1] // layer.size, shape[2])
-            elif isinstance(layer, Residual):
+            elif isinstance(layer, Stem):
+                products.append(shape[0] ** 2 * 9 * shape[2] * layer.channels)
+                shape = (*shape[:2], layer.channels)
+            elif isinstance(layer, GlobalAverage):
+                shape = shape[2:]
+            elif isinstance(layer, Residual | BasicBlock):
                 side, inputs = shape[0] // layer.stride, shape[2]
                 products.append(
                     side**2 * layer.channels * (9 * (inputs + layer.channels) + inputs * (layer.stride > 1))
@@ -110,6 +134,8 @@ _MLP = (Dense(200), Dense(200), Dense(CLASSES))
 _CNN = (Conv(32, 5, True), Pool(), Conv(64, 5, True), Pool(), Dense(512), Dense(CLASSES))
 _CIFAR = (Conv(32, 3, False), Conv(64, 3, False), Pool(), Dropout(0.25), Dense(128), Dropout(0.5), Dense(CLASSES))
 _RESNET = (Conv(16, 3, True), Residual(16, 1), Residual(32, 2), Residual(64, 2), Pool(), Dense(CLASSES))
+_BLOCKS = ((64, 1), (64, 1), (128, 2), (128, 1), (256, 2), (256, 1), (512, 2), (512, 1))
+_RESNET18 = (Stem(64), *(BasicBlock(*block) for block in _BLOCKS), GlobalAverage(), Dense(CLASSES))
 _RAGGED = np.clip(np.round(np.random.default_rng(0).lognormal(3.5, 1, 1000)), 1, 1000).astype(int)
 
 WORKLOADS = {
@@ -120,9 +146,10 @@ WORKLOADS = {
     "cifar": Workload((32, 32, 3), _CIFAR, (50,) * 1000, cohort=50, batch=10, rounds=1, learning_rate=0.1),
 }
 STANDARD = tuple(WORKLOADS)
-"""The workloads that every peer can run. The others look for slow paths, beside the PyTorch loop alone."""
+"""The workloads that every peer can run. The others are timed beside PyTorch alone."""
 
 WORKLOADS |= {
     "resnet": Workload((32, 32, 3), _RESNET, (100,) * 100, cohort=10, batch=20, rounds=1),
+    "resnet18": Workload((32, 32, 3), _RESNET18, (500,) * 100, cohort=10, batch=50, rounds=1),
     "lstm": Workload((80, 8), (Recurrent(256), Dense(CLASSES)), (50,) * 100, cohort=10, batch=10, rounds=1),
 }

@@ -2,10 +2,28 @@
 
 import jax
 from flax import linen as nn
-from workloads import CLASSES, Conv, Dense, Dropout, Pool, Recurrent, Residual
+from workloads import (
+    CLASSES,
+    NORM_EPSILON,
+    NORM_GROUPS,
+    BasicBlock,
+    Conv,
+    Dense,
+    Dropout,
+    GlobalAverage,
+    Pool,
+    Recurrent,
+    Residual,
+    Stem,
+)
 
 import fedjax_lib as fj
 from fedjax_lib import algorithms, datasets, models
+
+
+def normed_convolution(x, channels, size, stride, name):
+    x = nn.Conv(channels, (size, size), stride, padding=size // 2, use_bias=False, name=name)(x)
+    return nn.GroupNorm(NORM_GROUPS, epsilon=NORM_EPSILON, name=f"{name}_norm")(x)
 
 
 class Stock(nn.Module):
@@ -27,6 +45,15 @@ class Stock(nn.Module):
                     inner = nn.relu(nn.BatchNorm(not train)(inner))
                     inner = nn.BatchNorm(not train)(nn.Conv(channels, (3, 3), use_bias=False)(inner))
                     x = nn.relu(inner + (nn.Conv(channels, (1, 1), stride)(x) if stride > 1 else x))
+                case Stem(channels):
+                    x = nn.relu(normed_convolution(x, channels, 3, 1, name))
+                case BasicBlock(channels, stride):
+                    inner = nn.relu(normed_convolution(x, channels, 3, stride, f"{name}_first"))
+                    inner = normed_convolution(inner, channels, 3, 1, f"{name}_second")
+                    shortcut = normed_convolution(x, channels, 1, stride, f"{name}_shortcut") if stride > 1 else x
+                    x = nn.relu(inner + shortcut)
+                case GlobalAverage():
+                    x = x.mean(axis=(1, 2))
                 case Recurrent(width):
                     x = nn.RNN(nn.OptimizedLSTMCell(width))(x)[:, -1]
                 case Dense(width):

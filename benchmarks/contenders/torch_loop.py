@@ -27,10 +27,11 @@ def play_round(model, clients, orders, workload):
         torch._foreach_copy_(params, change)
 
 
-def prepare(workload, clients, threads=None, device="cpu"):
+def prepare(workload, clients, threads=None, device="cpu", channels_last=True):
     if threads:
         torch.set_num_threads(threads)
-    model, clients, rng = Model(workload).to(device), as_tensors(clients, device), np.random.default_rng(0)
+    model = Model(workload, channels_last).to(device)
+    clients, rng = as_tensors(clients, device), np.random.default_rng(0)
 
     def play(rounds):
         for _ in range(rounds):
@@ -46,9 +47,11 @@ def replay(workload, clients, record, device="cpu"):
     model, clients = Model(workload).to(device), as_tensors(clients, device)
 
     def recorded(moment):
-        for index in model.layers:
-            kernel, bias = (torch.from_numpy(record[f"{moment}/layer{index}/{part}"]) for part in ("kernel", "bias"))
-            yield from (kernel.permute(3, 2, 0, 1) if kernel.ndim == 4 else kernel.T, bias)
+        for name, layer in model.layers.items():
+            flax_names = {"weight": "scale" if isinstance(layer, torch.nn.GroupNorm) else "kernel", "bias": "bias"}
+            for part, _ in layer.named_parameters():
+                array = torch.from_numpy(record[f"{moment}/{name}/{flax_names[part]}"])
+                yield array.permute(3, 2, 0, 1) if array.ndim == 4 else array.t()
 
     with torch.no_grad():
         torch._foreach_copy_(list(model.parameters()), [tensor.to(device) for tensor in recorded("start")])
