@@ -15,7 +15,7 @@ Linkage = Literal["single", "complete"]
 def similarities(updates: PyTree) -> jax.Array:
     """The cosine of each pair of rows. That of a row of zeros is 0."""
     rows = [leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(trees.widen(updates))]
-    products = jnp.asarray(sum(leaf @ leaf.T for leaf in rows))
+    products = jnp.asarray(sum(jnp.matmul(leaf, leaf.T, precision="highest") for leaf in rows))
     norms = trees.safe_sqrt(jnp.diagonal(products))
     return trees.safe_divide(products, jnp.outer(norms, norms))
 

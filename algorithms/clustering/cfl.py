@@ -154,7 +154,8 @@ def _by_cluster(inbox: Inbox, members: jax.Array) -> Inbox:
         combined = inbox.only(chosen).combined
         return Reply(combined.delta, combined.model_state)
 
-    return inbox.replace(by_cluster=jax.vmap(mean)(members), cluster_weights=members @ inbox.weights)
+    weights = jnp.matmul(members, inbox.weights, precision="highest")
+    return inbox.replace(by_cluster=jax.vmap(mean)(members), cluster_weights=weights)
 
 
 def _norms(rows: PyTree) -> jax.Array:

@@ -34,7 +34,7 @@ def critic_of(task: Task, ensemble: Ensemble, state: State, inbox: Inbox) -> Cri
 
         logits = jax.vmap(logits_of)(heads)
         if ensemble == "logits":
-            return cross_entropy(jnp.tensordot(shares_of(usable), logits, 1), labels)
+            return cross_entropy(jnp.tensordot(shares_of(usable), logits, 1, precision="highest"), labels)
         return jnp.sum(label_shares[:, labels] * jax.vmap(cross_entropy, (0, None))(logits, labels), axis=0)
 
     return critic

@@ -55,7 +55,8 @@ class ClassSums(Record):
 
     def adding(self, features: jax.Array, memberships: jax.Array) -> "ClassSums":
         rows = features.reshape(len(features), -1).astype(self.sums.dtype)
-        return trees.add(self, ClassSums(memberships.T.astype(rows.dtype) @ rows, memberships.sum(axis=0)))
+        sums = jnp.matmul(memberships.T.astype(rows.dtype), rows, precision="highest")
+        return trees.add(self, ClassSums(sums, memberships.sum(axis=0)))
 
     def counting_once(self) -> "ClassSums":
         """As if each class had one example, at its mean."""

@@ -55,7 +55,7 @@ def term(
 
     def play(method: Method, state: State, cohort: Cohort) -> State:
         asked, losses = ask_losses(method, state, cohort)
-        mean = trees.safe_divide(asked.weights @ losses, asked.weights.sum())
+        mean = trees.safe_divide(jnp.matmul(asked.weights, losses, precision="highest"), asked.weights.sum())
         shares, excess = tilted(asked.weights, tilt * (losses - mean))
         inbox = weighing_clients(method, by_client(asked, shares)).exchange(state, cohort)
 

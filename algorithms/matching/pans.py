@@ -59,6 +59,7 @@ def shuffle_error(task: Task, model: PyTree, batch: Batch, key: Key) -> jax.Arra
     chain = read_chain(task, model, batch)
     keys = jax.random.split(key, len(chain.hidden))
     orders = [jax.random.permutation(key, layer.width) for key, layer in zip(keys, chain.hidden, strict=True)]
-    change = task.infer("predict", chain.pick(model, orders), batch) - task.infer("predict", model, batch)
+    with jax.default_matmul_precision("highest"):
+        change = task.infer("predict", chain.pick(model, orders), batch) - task.infer("predict", model, batch)
     distances = jnp.linalg.norm(change.reshape(len(change), -1), axis=1)
     return masked_mean(distances, {"mask": batch.get("mask", jnp.ones(len(change), bool))})

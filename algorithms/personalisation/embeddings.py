@@ -27,9 +27,10 @@ class Factors(NamedTuple):
 
     @property
     def table(self) -> jax.Array:
-        return self.coordinates @ self.basis.T + self.mean
+        return jnp.matmul(self.coordinates, self.basis.T, precision="highest") + self.mean
 
 
+@jax.default_matmul_precision("highest")  # A reply is the small difference of two rebuilt tables.
 def factorise(table: jax.Array, rank: int) -> Factors:
     """The table in its `rank` principal directions. Row 0 is the padding token's, and has no say in them."""
     mean = table[1:].mean(axis=0)
@@ -60,7 +61,7 @@ def projecting(method: Method, rank: int | None, dropped: int) -> Method:
                 f"got {rank} and {dropped}."
             )
         leading = factorise(table, dropped)
-        return table - leading.coordinates @ leading.basis.T
+        return table - jnp.matmul(leading.coordinates, leading.basis.T, precision="highest")
 
     def first_model(setup: Setup) -> tuple[PyTree, PyTree]:
         (params, model_state), table = server_model(setup), first_table(setup)

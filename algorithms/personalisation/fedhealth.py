@@ -96,7 +96,7 @@ def covariance(features: jax.Array, mask: jax.Array) -> jax.Array:
     """The sample covariance of the real rows; zero if they are fewer than two."""
     rows, real = features.reshape(len(features), -1), mask[:, None]
     centred = jnp.where(real, rows - trees.safe_divide(jnp.sum(rows, axis=0, where=real), mask.sum()), 0)
-    return centred.T @ centred / jnp.maximum(mask.sum() - 1, 1)
+    return jnp.matmul(centred.T, centred, precision="highest") / jnp.maximum(mask.sum() - 1, 1)
 
 
 def coral(source: jax.Array, features: jax.Array, mask: jax.Array) -> jax.Array:
@@ -154,7 +154,7 @@ def _server_covariance(task: Task, model: PyTree, data: FederatedData, key: Key)
     def add_batch(sums: tuple[jax.Array, jax.Array], batch: Batch) -> tuple[jax.Array, jax.Array]:
         rows = task.infer("features", model, batch).reshape(len(batch["mask"]), -1)
         rows = jnp.where(batch["mask"][:, None], rows - origin, 0)
-        return trees.add(sums, (rows.sum(axis=0), rows.T @ rows))
+        return trees.add(sums, (rows.sum(axis=0), jnp.matmul(rows.T, rows, precision="highest")))
 
     total, products = server.visit(add_batch, trees.zeros_like((origin, jnp.outer(origin, origin))), _INFERENCE_BATCH)
     return (products - jnp.outer(total, total) / server.size) / jnp.maximum(server.size - 1, 1)

@@ -93,7 +93,7 @@ def hsic(features: jax.Array, others: jax.Array, mask: jax.Array) -> jax.Array:
         x = trees.widen(x.reshape(len(x), -1))
         x = jnp.where(mask[:, None], x - x[jnp.argmax(mask)], 0)  # So that equal rows are exactly zero apart.
         squares = jnp.sum(x**2, axis=1)
-        distances = jnp.maximum(squares[:, None] + squares - 2 * x @ x.T, 0) * pairs
+        distances = jnp.maximum(squares[:, None] + squares - 2 * jnp.matmul(x, x.T, precision="highest"), 0) * pairs
         bandwidth = trees.held(trees.safe_divide(distances.sum(), rows * (rows - 1))) + 1e-8
         kernel = jnp.expm1(-distances / (2 * bandwidth))  # Centring removes the 1.
         means = trees.safe_divide(kernel.sum(axis=1), rows)

@@ -70,4 +70,4 @@ def ensemble_logits(algorithm: Algorithm, state: State, batch: Batch) -> jax.Arr
         return task.infer("predict", task.layout.join(**parts.filled(shared, own)), batch)
 
     trained = state.clients["private_fitted"]
-    return jnp.tensordot(trees.safe_divide(trained, trained.sum()), jax.lax.map(logits, jnp.arange(len(trained))), 1)
+    return trees.mean_of_rows(jax.lax.map(logits, jnp.arange(len(trained))), trained)

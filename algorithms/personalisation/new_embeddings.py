@@ -34,7 +34,7 @@ class Admission:
         table, trained, data = state.params["embeddings"], state.server["trained"], client.data
         if not data.held_out:
             return trees.take(table, client.id), client.memory
-        is_new, mean = client.id >= data.participants, trees.safe_divide(trained @ table, trained.sum())
+        is_new, mean = client.id >= data.participants, trees.mean_of_rows(table, trained)
         start = jnp.where(is_new, mean, trees.take(table, client.id))
         steps = jnp.where(is_new, self.work.total_steps(data.train, client.size), 0)
 

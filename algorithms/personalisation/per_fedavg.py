@@ -75,7 +75,8 @@ def per_fedavg(
 
         if variant == "exact":
             return jax.jvp(gradient, (local.params,), (vector,))[1]
-        ahead, behind = (gradient(trees.add(local.params, vector, length)) for length in (delta, -delta))
+        with jax.default_matmul_precision("highest"):  # An accelerator's default would round their difference away.
+            ahead, behind = (gradient(trees.add(local.params, vector, length)) for length in (delta, -delta))
         return trees.scale(trees.subtract(ahead, behind), 1 / (2 * delta))
 
     def meta_step(local: Local, batch: Batch, inner: Batch, curvature: Batch) -> Local:

@@ -33,7 +33,8 @@ def norm_leak(gradients: jax.Array, positive: jax.Array, mask: jax.Array) -> Wei
 def direction_leak(gradients: jax.Array, positive: jax.Array, mask: jax.Array) -> Weighted:
     """Likewise its cosine with the first positive row, whose label counts as known, and which is not scored."""
     rows, known = _flat(gradients), jnp.argmax(positive & mask)
-    cosines = trees.safe_divide(rows @ rows[known], trees.safe_sqrt(_squared_norms(rows, mask)))
+    products = jnp.matmul(rows, rows[known], precision="highest")
+    cosines = trees.safe_divide(products, trees.safe_sqrt(_squared_norms(rows, mask)))
     return _separation(cosines, positive, mask & (jnp.arange(len(mask)) != known))
 
 

@@ -43,11 +43,12 @@ def discrepancy(features: jax.Array, target: jax.Array, mask: jax.Array) -> jax.
     rows, count = jnp.concatenate([features, target]).reshape(len(features) + len(target), -1), mask.sum()
     rows = rows - rows[len(features)]  # Distances about a point among them lose less to cancellation.
     norms = jnp.sum(rows**2, axis=1)
-    distances = jnp.maximum(norms[:, None] + norms - 2 * rows @ rows.T, 0)
+    distances = jnp.maximum(norms[:, None] + norms - 2 * jnp.matmul(rows, rows.T, precision="highest"), 0)
     among_target = jnp.sum(distances[len(features) :, len(features) :], where=mask[:, None] & mask)
     bandwidth = trees.safe_divide(among_target, count * (count - 1))
     weights = jnp.concatenate([jnp.full(len(features), 1 / len(features)), -trees.safe_divide(mask, count)])
-    return weights @ jnp.exp(-trees.safe_divide(distances, 2 * bandwidth)) @ weights
+    kernel = jnp.exp(-trees.safe_divide(distances, 2 * bandwidth))
+    return jnp.einsum("i,ij,j", weights, kernel, weights, precision="highest")
 
 
 def in_batches(function: Callable[[jax.Array, jax.Array], jax.Array], x: jax.Array, rows: int) -> jax.Array:

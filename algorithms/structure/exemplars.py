@@ -79,7 +79,7 @@ def herd(features: jax.Array, members: jax.Array, picks: Any) -> jax.Array:
     """
     features = trees.safe_divide(features, jnp.linalg.norm(features, axis=1, keepdims=True))
     sizes, labels = members.sum(axis=1), members.argmax(axis=0)
-    means = trees.safe_divide(members @ features, sizes[:, None])
+    means = trees.safe_divide(jnp.matmul(members, features, precision="highest"), sizes[:, None])
 
     def pick(rank: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         ranks, wanted = carry

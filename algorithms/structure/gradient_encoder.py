@@ -44,7 +44,8 @@ class Encoder:
         def loss(params: PyTree, sample: jax.Array) -> jax.Array:
             return -jax.nn.log_softmax(self.network.apply({"params": params}, sample))[label]  # type: ignore[arg-type]
 
-        return jax.grad(kernels.accelerate(loss, self.convolution))(self.params, sample)
+        with jax.default_matmul_precision("highest"):  # `rebuild` drives a difference of two of these to zero.
+            return jax.grad(kernels.accelerate(loss, self.convolution))(self.params, sample)
 
     def label(self, gradient: PyTree) -> jax.Array:
         return read_label(gradient["head"]["kernel"])

@@ -38,7 +38,8 @@ def prototypes(
     batch = {**views.prepared(client, views.stored(client, jnp.nonzero(typical, size=places)[0]))}
     batch["mask"] = jnp.ones(places, bool)
     shares = trees.safe_divide(members, members.sum(axis=1, keepdims=True))[labels_of(batch)]
-    spread = jnp.sqrt(jnp.maximum(shares @ seen.features**2 - (shares @ seen.features) ** 2, 0))
+    means, mean_squares = (jnp.matmul(shares, each, precision="highest") for each in (seen.features, seen.features**2))
+    spread = jnp.sqrt(jnp.maximum(mean_squares - means**2, 0))
 
     def loss(x: jax.Array, key: Key) -> jax.Array:
         features = task.infer("features", model, {**batch, "x": x})

@@ -29,7 +29,7 @@ class LowRank(NamedTuple):
 
         def product(right: jax.Array) -> jax.Array:
             if len(right) > _FEW_FACTORS:
-                return self.left.T @ right
+                return jnp.matmul(self.left.T, right, precision="highest")
             return functools.reduce(jnp.add, map(jnp.outer, self.left, right))
 
         return jax.tree.map(product, self.rights)
@@ -38,8 +38,8 @@ class LowRank(NamedTuple):
         left = self.left
         if len(left) > left.shape[1]:  # The factors' Gram matrices would cost more than the product.
             return trees.dot(self.matrices(), self.matrices())
-        gram = sum(right @ right.T for right in jax.tree.leaves(self.rights))
-        return jnp.maximum(jnp.sum((left @ left.T) * gram), 0)
+        gram = sum(jnp.matmul(right, right.T, precision="highest") for right in jax.tree.leaves(self.rights))
+        return jnp.maximum(jnp.sum(jnp.matmul(left, left.T, precision="highest") * gram), 0)
 
 
 class Hypernetwork(NamedTuple):

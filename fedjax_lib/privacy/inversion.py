@@ -105,7 +105,8 @@ def mismatch(task: Task, model: PyTree, gradient: PyTree, x: jax.Array, labels: 
     def loss(params: PyTree) -> jax.Array:
         return masked_mean(task.forward(task.layout.join(params, model_state), batch, key).losses, batch)
 
-    own = jax.grad(loss)(params)
+    with jax.default_matmul_precision("highest"):  # Near a match, the result is a small difference.
+        own = jax.grad(loss)(params)
     lengths = trees.safe_sqrt(trees.dot(own, own)) * trees.safe_sqrt(trees.dot(gradient, gradient))
     return 1 - trees.safe_divide(trees.dot(own, gradient), lengths)
 

@@ -25,7 +25,7 @@ def prototype_contrast(
     features: jax.Array, prototypes: jax.Array, known: jax.Array, labels: jax.Array, temperature: Scalar
 ) -> jax.Array:
     """The cross-entropy of picking the label's prototype among the `known` ones; 0 if the label has none."""
-    similarities = _directions(features) @ _directions(prototypes).T / temperature
+    similarities = jnp.matmul(_directions(features), _directions(prototypes).T, precision="highest") / temperature
     chances = jax.nn.log_softmax(jnp.where(known, similarities, _LEFT_OUT))
     return -jnp.sum(jnp.where(known & (labels[:, None] == jnp.arange(len(known))), chances, 0), axis=-1)
 

@@ -113,7 +113,7 @@ def _class_sums(task: Task, model: PyTree, client: Client) -> tuple[jax.Array, j
     def add_batch(totals: PyTree, batch: Batch) -> PyTree:
         members = jax.nn.one_hot(labels_of(batch), classes) * batch["mask"][:, None]
         features = task.infer("features", model, batch).reshape(len(members), width)
-        return trees.add(totals, (members.T @ features, members.sum(axis=0)))
+        return trees.add(totals, (jnp.matmul(members.T, features, precision="highest"), members.sum(axis=0)))
 
     return client.visit(add_batch, (jnp.zeros((classes, width)), jnp.zeros(classes)), client.work.batch_size)
 
