@@ -24,6 +24,7 @@ from fedjax_lib.core.roles import Role
 from fedjax_lib.core.state import State
 from fedjax_lib.core.task import Task
 from fedjax_lib.core.types import Rate, Scalar
+from fedjax_lib.scatter import add_at
 
 
 def afl(
@@ -67,7 +68,7 @@ def afl(
         lam = state.server["lam"]
         inbox = weighing_clients(method, lam).exchange(state, cohort)
         scale = to_population(inbox)
-        lam = lam.at[inbox.repliers].add(lam_learning_rate * scale * answers(inbox), mode="drop")
+        lam = add_at(lam, inbox.repliers, lam_learning_rate * scale * answers(inbox))
         proposed = method.server_update(state, stretched(inbox, scale * inbox.weights.sum()))
         return settle(state, proposed.with_server(lam=project(lam, _trains(cohort.data))), inbox)
 

@@ -17,6 +17,7 @@ from fedjax_lib.core.state import State
 from fedjax_lib.core.task import Task, as_logits
 from fedjax_lib.core.types import Record
 from fedjax_lib.errors import UsageError
+from fedjax_lib.scatter import add_at
 
 Axis = Literal["client", "sensitive", "label"]
 
@@ -57,7 +58,7 @@ class Mixture(Record):
 
     def group_means(self, clients: jax.Array, sums: jax.Array) -> jax.Array:
         """Some clients' sums by cell, as their part of each group's mean. Rows without a client must be zeros."""
-        totals = jnp.zeros_like(self.lam).at[clients].add(sums, mode="clip")
+        totals = add_at(jnp.zeros_like(self.lam), jnp.minimum(clients, len(self.lam) - 1), sums)
         return trees.safe_divide(totals, self.sizes)
 
 

@@ -93,8 +93,9 @@ class _Found(NamedTuple):
     changed: jax.Array
 
     def adding(self, units: jax.Array, slots: jax.Array, times: int = 1) -> "_Found":
-        sums, counts = self.sums.at[slots], self.counts.at[slots]
-        return self._replace(sums=sums.add(times * units, mode="drop"), counts=counts.add(times, mode="drop"))
+        """Each unit has a slot of its own, or one past the last."""
+        sums = self.sums.at[slots].add(times * units, mode="drop", unique_indices=True)
+        return self._replace(sums=sums, counts=self.counts.at[slots].add(times, mode="drop"))
 
 
 def _best_slots(gains: jax.Array, free: jax.Array) -> jax.Array:

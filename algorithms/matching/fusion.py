@@ -23,7 +23,7 @@ class Matching(Record):
     def owners(self, client: jax.Array) -> jax.Array:
         """For each slot, the client's unit in it; one past the last where it has none."""
         slots = trees.take(self.assignments, client)
-        return jnp.full(self.active.shape, len(slots)).at[slots].set(jnp.arange(len(slots)), mode="drop")
+        return jnp.full(self.active.shape, len(slots)).at[slots].min(jnp.arange(len(slots)), mode="drop")
 
 
 def fuse_hidden(

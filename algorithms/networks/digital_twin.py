@@ -125,7 +125,7 @@ def digital_twin(
         sizes = cohort.roll(state.round).asked * cohort.data.train.size_of(cohort.clients) * (cohort.work.epochs or 1)
         network = Network(
             Conditions(1e9 * jnp.asarray(frequencies, float), state.server["gains"]),
-            jnp.zeros(cohort.data.participants).at[cohort.clients].add(sizes),
+            jnp.zeros(cohort.data.participants, sizes.dtype).at[cohort.clients].add(sizes).astype(float),
             state.server["chain"].producers,
             8 * trees.size_in_bytes((state.params, state.model_state)),
             constants,

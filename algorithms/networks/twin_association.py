@@ -29,7 +29,7 @@ def greedy(network: Network, conditions: Conditions, fraction: Scalar) -> jax.Ar
 
     order = jnp.argsort(network.examples, descending=True)
     stations = jax.lax.scan(place, jnp.zeros(network.size), fraction * network.examples[order])[1]
-    return jnp.zeros_like(stations).at[order].set(stations)
+    return jnp.zeros_like(stations).at[order].set(stations, unique_indices=True)
 
 
 def decode(actions: jax.Array) -> Allocation:

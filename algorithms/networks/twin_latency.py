@@ -96,7 +96,8 @@ class Network(Record):
 
     def loads(self, allocation: Allocation) -> jax.Array:
         """The examples that each station goes through."""
-        return jax.ops.segment_sum(allocation.fractions * self.examples, allocation.stations, self.size)
+        hosts = allocation.stations == jnp.arange(self.size)[:, None]
+        return jnp.sum(jnp.where(hosts, allocation.fractions * self.examples, 0), axis=1)
 
     def computing(self, conditions: Conditions, loads: jax.Array) -> jax.Array:
         """Each station's seconds of training."""

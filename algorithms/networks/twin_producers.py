@@ -111,10 +111,8 @@ class Producers:
         candidates = jax.tree.map(lambda one, rows: jnp.concatenate([one[None], rows]), previous, models)
         sums, counts = _losses(task, jax.lax.stop_gradient(candidates), jnp.isin(homes, producers), state, cohort)
         sound = jnp.isfinite(sums[:, 0])  # A twin with broken examples must not fail every model.
-        sums, counts = (
-            jax.ops.segment_sum(jnp.where(sound[:, None], each, 0), homes, self.stations)[producers]
-            for each in (sums, counts)
-        )
+        counted = sound & (homes == producers[:, None])
+        sums, counts = (jnp.sum(jnp.where(counted[..., None], each, 0), axis=1) for each in (sums, counts))
         losses = trees.safe_divide(sums, counts)
         return losses[:, 1:] <= self.tolerance * losses[:, :1] + self.margin
 

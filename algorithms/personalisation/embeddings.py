@@ -111,7 +111,7 @@ def measuring_exposure(method: Method) -> Method:
         return local.with_scratch(used=jnp.zeros(len(table_of(local.params)), bool))
 
     def step(local: Local, batch: Batch) -> Local:
-        used = local.scratch["used"].at[jnp.where(batch["mask"][:, None], batch["x"], 0)].set(True)
+        used = local.scratch["used"].at[jnp.where(batch["mask"][:, None], batch["x"], 0)].max(True)
         return method.step(local.with_scratch(used=used), batch)
 
     def reply(local: Local, client: Client) -> tuple[Reply, Memory]:

@@ -19,6 +19,7 @@ from fedjax_lib.core.optimizers import rate_at
 from fedjax_lib.core.state import State
 from fedjax_lib.core.types import PyTree, Rate, Scalar
 from fedjax_lib.models.hypernetwork import Hypernetwork, LowRank
+from fedjax_lib.scatter import add_at
 
 
 class Generated(NamedTuple):
@@ -100,7 +101,7 @@ class HyperServer:
             deltas if len(deltas) > 1 else deltas[0],
             -trees.safe_divide(weights, weights.sum()),
         )
-        gradient = {"hypernetwork": for_network, "embeddings": jnp.zeros_like(table).at[clients].add(for_rows)}
+        gradient = {"hypernetwork": for_network, "embeddings": add_at(jnp.zeros_like(table), clients, for_rows)}
         norm = trees.safe_sqrt(trees.dot(gradient, gradient) + (for_heads.squared_norm() if for_heads else 0))
         shrinkage = self.descent.shrinkage(norm)
 

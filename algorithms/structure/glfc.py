@@ -230,7 +230,7 @@ def _introduce_classes(state: State, cohort: Cohort, masks: Sequence[Uplink]) ->
     def held_classes(message: PyTree, client: Client) -> tuple[Reply, Memory]:
         positions = jnp.minimum(jnp.arange(client.data.train.largest), client.size - 1)
         labels = labels_of(views.prepared(client, views.stored(client, positions)))
-        return Reply(statistics=jnp.zeros(active.shape, jnp.int32).at[labels].set(1)), {}
+        return Reply(statistics=jnp.zeros(active.shape, jnp.int32).at[labels].max(1)), {}
 
     census = exchange(state, cohort, lambda *_: {}, held_classes, Channel("uniform", uplink=masks))
     return census, state.replace(model_state={**state.model_state, "active": active | (census.combined.statistics > 0)})

@@ -160,4 +160,5 @@ def _draw(luck: jax.Array, among: jax.Array, count: int) -> jax.Array:
 
 def _with_verdicts(node: Node, probes: Mail[Probe], keeps: jax.Array | bool) -> Node:
     """Each peer that answered is in the bag or out of it. An empty place has the node's own id, which never is."""
-    return node.with_memory(bag=node.memory["bag"].at[probes.senders].set(keeps & probes.arrived))
+    others = node.memory["bag"].at[probes.senders].min(False)
+    return node.with_memory(bag=others.at[probes.senders].max(keeps & probes.arrived))

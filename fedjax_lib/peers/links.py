@@ -46,9 +46,10 @@ class Conditions(Record):
     def open(self, blocks: list[Block], rule: Weights) -> list[Links]:
         """The links of `blocks`. Weights come from those that work, so what a failed one would carry is not lost."""
         arrivals = [self._carries(block.senders, block.nodes[:, None]) for block in blocks]
-        sent = jnp.zeros(len(self.live))
+        sent = jnp.zeros(len(self.live), jnp.int32)
         for block, arrived in zip(blocks, arrivals, strict=True):
             sent = sent.at[block.senders].add(arrived, mode="drop")
+        sent = sent.astype(float)
         return [_weighed(block, arrived, sent, rule) for block, arrived in zip(blocks, arrivals, strict=True)]
 
     def _carries(self, senders: jax.Array, receivers: jax.Array) -> jax.Array:
@@ -68,7 +69,7 @@ class Conditions(Record):
 def shuffled(blocks: list[Block], key: Key, clients: int) -> list[Block]:
     """The same graph, with its nodes in random places."""
     nodes = jnp.concatenate([block.nodes for block in blocks])
-    moved = jnp.arange(clients, dtype=jnp.int32).at[nodes].set(jax.random.permutation(key, nodes))
+    moved = jnp.arange(clients, dtype=jnp.int32).at[nodes].set(jax.random.permutation(key, nodes), unique_indices=True)
     return jax.tree.map(lambda ids: moved.at[ids].get(mode="fill", fill_value=NOBODY), blocks)
 
 

@@ -98,7 +98,7 @@ def protocol(
         inbox = method.exchange(state, cohort)
         trained, key = settle(state, state, inbox), cohort.server_key(state.round)
         rows = len(jax.tree.leaves(state.clients)[0])
-        live = jnp.zeros(rows, bool).at[inbox.repliers].set(trained.metrics["applied"], mode="drop")
+        live = jnp.zeros(rows, bool).at[inbox.repliers].max(trained.metrics["applied"], mode="drop")
         conditions, links = Conditions(live, key, failures, bool(graph and graph.directed)), []
         if graph:
             blocks = state.server[_GRAPH]

@@ -8,6 +8,7 @@ from fedjax_lib.core.data import NOBODY
 from fedjax_lib.core.types import Record
 from fedjax_lib.privacy import accounting
 from fedjax_lib.privacy.accounting import Amplification, Terms
+from fedjax_lib.scatter import add_at
 
 _ROWS = 16
 
@@ -47,7 +48,7 @@ class Ledger(Record):
             trees.put(self.terms, row, terms),
             self.rounds.at[row].add(1, mode="drop"),
             self.played + released,
-            self.exposure.at[exposed].add(shares.astype(jnp.float32) / terms.noise**2, mode="drop"),
+            add_at(self.exposure, exposed, shares.astype(jnp.float32) / terms.noise**2),
         )
 
     def epsilon(self, delta: float) -> float:

@@ -1,0 +1,66 @@
+"""A GPU writes to repeated indices in any order, so a method has no scatter whose result depends on it."""
+
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from problems import Plain, classifying
+from programs import equations, equations_of_a_round
+
+import fedjax_lib as fj
+from fedjax_lib import algorithms
+from fedjax_lib.core.data import NOBODY
+from fedjax_lib.scatter import add_at
+
+LIBRARY = tuple(str(Path(package.__file__).parent) for package in (fj, algorithms))
+CORE = str(Path(fj.core.__file__).parent)
+SIZES = (9, 4, 6, 3, 5, 2, 7, 4)
+METHODS = ["afl", "digital_twin", "dp_fedavg", "fedma", "gdrfa", "glfc", "gossip", "panm", "pfedhn"]
+
+
+def depends_on_order(equation):
+    name = equation.primitive.name
+    if name not in ("scatter", "scatter-add") or equation.params["unique_indices"]:
+        return False
+    return name == "scatter" or jnp.issubdtype(equation.outvars[0].aval.dtype, jnp.floating)
+
+
+def origin(equation):
+    """The library's innermost line that made the equation, if it has one."""
+    frames = equation.source_info.traceback.frames if equation.source_info.traceback else []
+    own = [each for each in frames if each.file_name.startswith(LIBRARY)]
+    return f"{own[0].file_name}:{own[0].line_num}" if own else None
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_no_scatter_of_a_method_depends_on_order(name):
+    found = equations_of_a_round(getattr(algorithms, name), *classifying(Plain(), {}, SIZES, SIZES))
+    origins = {origin(each) for each in found if depends_on_order(each)} - {None}
+    assert [each for each in origins if not each.startswith(CORE)] == []
+
+
+@pytest.mark.parametrize(
+    "indices",
+    [[2], [1] * 8, [1] * 9, [4, 0, 4, NOBODY, 2, 4, NOBODY, 0], [-1, 4, 5, 6, -9, 0], [0, 1, 2, 3, 4], []],
+    ids=str,
+)
+@pytest.mark.parametrize("trailing", [(), (2, 3)])
+def test_add_at_is_an_indexed_add_with_its_gradient(indices, trailing):
+    rng, indices = np.random.default_rng(0), jnp.array(indices, jnp.int32)
+    array, rows = (jnp.float32(rng.normal(size=(length, *trailing))) for length in (5, len(indices)))
+
+    def outcome(add):
+        result, pull_back = jax.vjp(lambda array, rows: add(array, indices, rows), array, rows)
+        return result, *pull_back(array)
+
+    expected = outcome(lambda array, indices, rows: array.at[indices].add(rows, mode="drop"))
+    for found, wanted in zip(outcome(add_at), expected, strict=True):
+        np.testing.assert_allclose(found, wanted, atol=1e-5)
+    assert not any(map(depends_on_order, equations(lambda: outcome(add_at))))
+
+
+def test_add_at_keeps_a_nan_to_its_own_index():
+    result = add_at(jnp.zeros(3), jnp.array([1, 0, 2, 1, NOBODY]), jnp.array([1, jnp.nan, 2, 3, jnp.inf]))
+    np.testing.assert_array_equal(result, [np.nan, 4, 2])
