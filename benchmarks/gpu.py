@@ -1,35 +1,42 @@
-"""The accelerator benchmark: correctness checks, a sweep of the engine's settings, and timings beside PyTorch.
+"""The accelerator benchmark: correctness checks, timings beside PyTorch, and a sweep of the engine's settings.
 
 It needs JAX, Flax, optax, chex and PyTorch, downloads nothing, and runs from a checkout without installing.
-It skips what would overrun its time budget, and says so. Results go to benchmarks/out/gpu.json as they come.
+It skips what would overrun its time budget, and says so. Results go to benchmarks/out/gpu.json as they come, and
+it ends with a verdict on the goals. To run it in parts: `--jobs 'check/*'`, then `--add --jobs 'cifar/*'`, and so on.
 """
 
 import argparse
 import dataclasses
-import importlib.util
+import functools
+import gc
 import json
 import os
-import sys
 import time
+from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the card.
-ROOT = Path(__file__).resolve().parents[1]
-if importlib.util.find_spec("fedjax_lib") is None:
-    sys.path.append(str(ROOT))
-    # The checkout keeps `algorithms/` and `datasets/` beside the package.
-    importlib.import_module("fedjax_lib").__path__.append(str(ROOT))
 
-import agreement  # noqa: E402
-import jax  # noqa: E402
-import numpy as np  # noqa: E402
-import torch  # noqa: E402
-from contenders import ours, torch_loop, torch_vmap  # noqa: E402
-from workloads import STANDARD, TOLERANCE, WORKLOADS  # noqa: E402
+import checkout
 
-import fedjax_lib as fj  # noqa: E402
-from fedjax_lib import algorithms, datasets  # noqa: E402
+# isort: split
+import agreement
+import fresh
+import goals
+import jax
+import numpy as np
+import torch
+from contenders import ours, torch_graph, torch_loop, torch_vmap
+from workloads import TOLERANCE, WORKLOADS
+
+import fedjax_lib as fj
+from fedjax_lib import algorithms, datasets
+
+TIMED = ("cifar", "resnet18", "cnn", "ragged", "mlp", "logreg")
+FLOAT64_TOLERANCE = 1e-9
+STREAMS = 10
+"""It divides every cohort."""
 
 
 def set_precision(tf32):
@@ -38,10 +45,23 @@ def set_precision(tf32):
     torch.backends.cudnn.benchmark = True
 
 
+def shortened(name):
+    workload = WORKLOADS[name]
+    if name == "resnet18":  # The same weights, with little arithmetic.
+        workload = dataclasses.replace(workload, input_shape=(8, 8, 3), sizes=(1, 2, 3, 4), batch=2)
+    return workload.shortened()
+
+
 def matches_torch(name, device):
-    workload = WORKLOADS[name].shortened()
+    workload = shortened(name)
     distance = torch_loop.replay(workload, workload.clients(), agreement.record(workload), device)
     return {"distance": distance, "passed": distance < TOLERANCE}
+
+
+def graph_matches_loop(name, device):
+    workload = shortened(name)
+    distance = torch_graph.distance_from_loop(workload, workload.clients(), device, streams=3)
+    return {"distance": distance, "passed": distance < FLOAT64_TOLERANCE}
 
 
 def settings_agree():
@@ -68,85 +88,134 @@ def settings_agree():
     return {"distance": distance, "passed": distance < TOLERANCE}
 
 
-def timing(prepare, workload, clients, **settings):
-    """Seconds a round, from a call that lasts about a second."""
+@functools.lru_cache(maxsize=1)
+def workload_and_clients(name, small):
+    workload = shortened(name) if small else WORKLOADS[name]
+    return workload, workload.clients()
+
+
+def timing(prepare, name, small, **settings):
+    """Seconds a round, from a call that lasts about a second. The first round includes compiling or capturing."""
 
     def seconds(rounds):
         started = time.perf_counter()
         play(rounds)
         return (time.perf_counter() - started) / rounds
 
+    workload, clients = workload_and_clients(name, small)
+    started = time.perf_counter()
     play = prepare(workload, clients, **settings)
-    first, estimate = seconds(1), seconds(1)
-    return {"seconds_a_round": seconds(int(np.clip(1 / estimate, 1, 1000))), "first_round_seconds": first}
+    play(1)
+    first, rounds = time.perf_counter() - started, int(np.clip(1 / seconds(1), 2, 3 if small else 1000))
+    return {"seconds_a_round": seconds(rounds), "first_round_seconds": first}
 
 
-def published_run(workload, clients, rounds):
-    """pfl-research's benchmark: 1500 rounds, scoring 10,000 test images after every tenth. Compiling included."""
-    started, test = time.perf_counter(), {name: np.concatenate([c[name] for c in clients[:200]]) for name in "xy"}
-    algorithm, state, _ = ours.start(workload, clients[:1])
-    data, options = (
-        datasets.from_clients(clients, test=test),
-        {"cohort_size": workload.cohort, "batch_size": workload.batch},
-    )
-    _, history = fj.simulate(algorithm, state, data, rounds=rounds, eval_every=10, key=jax.random.key(0), **options)
-    return {"rounds": rounds, "seconds": time.perf_counter() - started, "passed": bool(history["applied"].all())}
+def peers(name):
+    """The ways of running a workload in PyTorch, by the names of their jobs."""
+    ways = {
+        "loop": torch_loop.prepare,
+        "graph": torch_graph.prepare,
+        f"graph, {STREAMS} streams": partial(torch_graph.prepare, streams=STREAMS),
+    }
+    if name == "resnet18":  # Convolutions prefer channels last, and group norm may not.
+        ways |= {f"{way}, channels first": partial(prepare, channels_last=False) for way, prepare in ways.items()}
+    return {f"{name}/torch {way}": prepare for way, prepare in {**ways, "vmap": torch_vmap.prepare}.items()}
 
 
 def jobs(device, small):
     """What to measure, the most important first."""
-    set_precision(tf32=False)
-    yield "check/ragged matches torch", partial(matches_torch, "ragged", device)
-    yield "check/cnn matches torch", partial(matches_torch, "cnn", device)
+
+    def ours_on(name, task_options=None, **options):
+        return partial(timing, ours.prepare, name, small, task_options=task_options, max_rounds=1000, **options)
+
+    for name in ("ragged", "cnn", "resnet18"):
+        yield f"check/{name} matches torch", partial(matches_torch, name, device)
+        yield f"check/{name} graph matches loop", partial(graph_matches_loop, name, device)
     yield "check/settings agree", settings_agree
-    set_precision(tf32=True)
-    workloads = {name: WORKLOADS[name].shortened() if small else WORKLOADS[name] for name in reversed(STANDARD)}
-    clients = {name: workload.clients() for name, workload in workloads.items()}
-
-    def ours_on(name, chunk_width=None, **task_options):
-        settings = {"task_options": task_options, "chunk_width": chunk_width, "max_rounds": 1000}
-        return partial(timing, ours.prepare, workloads[name], clients[name], **settings)
-
-    for name, workload in workloads.items():
+    yield "check/same bits", partial(fresh.same_bits, small)
+    yield "cifar/published run", partial(fresh.in_new_process, fresh.published_run, small)
+    for name in TIMED:
         yield f"{name}/fedjax_lib", ours_on(name)
-        yield f"{name}/torch loop", partial(timing, torch_loop.prepare, workload, clients[name], device=device)
-        yield f"{name}/torch vmap", partial(timing, torch_vmap.prepare, workload, clients[name], device=device)
-    yield "cifar/published run", partial(published_run, workloads["cifar"], clients["cifar"], 10 if small else 1500)
-    yield "cifar/bfloat16", ours_on("cifar", compute_dtype="bfloat16")
+        if name in ("cifar", "resnet18"):
+            yield f"{name}/not deterministic", ours_on(name, deterministic=False)
+        for job, prepare in peers(name).items():
+            yield job, partial(timing, prepare, name, small, device=device)
+    yield "sweep/cifar bfloat16", ours_on("cifar", {"compute_dtype": "bfloat16"})
     for name, widths in {"cifar": (50, 10, 1), "cnn": (10, 1)}.items():
         for width in widths:
             for convolution in ("patches", "native"):
-                yield f"{name}/{convolution}, width {width}", ours_on(name, width, convolution=convolution)
-    for width in (25, 10):
-        yield f"ragged/width {width}", ours_on("ragged", width)
+                job = ours_on(name, {"convolution": convolution}, chunk_width=width)
+                yield f"sweep/{name} {convolution}, width {width}", job
+    for name, widths in {"resnet18": (10, 1), "ragged": (25, 10)}.items():
+        for width in widths:
+            yield f"sweep/{name} width {width}", ours_on(name, chunk_width=width)
+
+
+def attempt(name, job):
+    set_precision(tf32=not name.startswith("check/"))
+    try:
+        result = job()
+    except (RuntimeError, fj.UsageError) as error:  # Out of memory, most likely. The rest can still run.
+        result = {"error": str(error)[:300], "passed": False}
+    gc.collect()
+    torch.cuda.empty_cache()  # JAX cannot use what PyTorch keeps.
+    return result
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--jobs", nargs="+", default=["*"], metavar="PATTERN", help="only these, such as 'cifar/*'")
+    parser.add_argument("--skip", nargs="+", default=[], metavar="PATTERN", help="but not these")
+    parser.add_argument("--list", action="store_true", help="print the names of the chosen jobs, and run none")
+    parser.add_argument("--add", action="store_true", help="keep the results that --out holds, for one verdict")
+    parser.add_argument("--budget", type=float, default=400, help="start nothing after this many seconds")
+    parser.add_argument("--small", action="store_true", help="tiny workloads, to try the script without a GPU")
+    parser.add_argument("--out", type=Path, default=checkout.ROOT / "benchmarks" / "out" / "gpu.json")
+    return parser.parse_args()
+
+
+def matching(names, patterns):
+    for pattern in patterns:
+        if not any(fnmatchcase(name, pattern) for name in names):
+            raise SystemExit(f"No job matches {pattern!r}. --list prints their names.")
+    return [name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns)]
+
+
+def earlier_results(path, setting):
+    """Times are comparable only within one setting."""
+    report = json.loads(path.read_text()) if path.exists() else {**setting, "results": {}}
+    if other := {name: report.get(name) for name in setting if report.get(name) != setting[name]}:
+        raise SystemExit(f"{path} was measured with {other}, and this run has {setting}. Leave out --add.")
+    return report["results"]
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--budget", type=float, default=400, help="start nothing after this many seconds")
-    parser.add_argument("--small", action="store_true", help="tiny workloads, to try the script without a GPU")
-    parser.add_argument("--out", type=Path, default=ROOT / "benchmarks" / "out" / "gpu.json")
-    arguments, started = parser.parse_args(), time.perf_counter()
+    arguments, started = parse_arguments(), time.perf_counter()
     device = "cuda" if torch.cuda.is_available() else "cpu"
+    known = dict(jobs(device, arguments.small))
+    skipped = matching(known, arguments.skip)
+    chosen = [name for name in matching(known, arguments.jobs) if name not in skipped]
+    if arguments.list:
+        print(*chosen, sep="\n")
+        return
     if not arguments.small and (jax.default_backend(), device) != ("gpu", "cuda"):
         raise SystemExit(
             f"JAX is on {jax.default_backend()} and PyTorch on {device}. Both need the GPU, or pass --small."
         )
-    results = {}
-    report = {
-        "device": jax.devices()[0].device_kind,
-        "jax": jax.__version__,
-        "torch": torch.__version__,
-        "results": results,
-    }
+    card = jax.devices()[0].device_kind
+    setting = {"device": card, "jax": jax.__version__, "torch": torch.__version__, "small": arguments.small}
+    results = earlier_results(arguments.out, setting) if arguments.add else {}
     arguments.out.parent.mkdir(parents=True, exist_ok=True)
-    for name, job in jobs(device, arguments.small):
-        try:
-            results[name] = job() if time.perf_counter() - started < arguments.budget else {"skipped": "out of time"}
-        except (RuntimeError, fj.UsageError) as error:  # Out of memory, most likely. The rest can still run.
-            results[name] = {"error": str(error)[:300], "passed": False}
-        print(f"{time.perf_counter() - started:4.0f} s  {name}: {results[name]}", flush=True)
-        arguments.out.write_text(json.dumps(report, indent=2) + "\n")
+    for name in chosen:
+        in_time = time.perf_counter() - started < arguments.budget
+        results[name] = attempt(name, known[name]) if in_time else results.get(name, {"skipped": "out of time"})
+        print(
+            f"{time.perf_counter() - started:4.0f} s  {name}: {results[name] if in_time else 'out of time'}", flush=True
+        )
+        arguments.out.write_text(json.dumps({**setting, "results": results}, indent=2) + "\n")
+    size = "small" if arguments.small else "full"
+    print(f"\nThe goals are for full workloads on an H100. These were {size}, on {card}.")
+    print(*goals.verdict(results, {name: list(peers(name)) for name in TIMED}), sep="\n")
     if failed := [name for name, result in results.items() if not result.get("passed", True)]:
         raise SystemExit(f"Failed: {', '.join(failed)}")
 
