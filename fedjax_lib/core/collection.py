@@ -103,7 +103,7 @@ def _contribution(
     weight = jnp.where(usable, jnp.asarray(parcel.weight, float), 0)
     examples, notes = jnp.where(weight > 0, client.size, 0).astype(weight.dtype), trees.scale(notes, weight > 0)
 
-    streamed = AVERAGED & {*payload} if channel.aggregator is None else ()
+    streamed = sorted(AVERAGED & {*payload}) if channel.aggregator is None else ()
     sums = {role: trees.scale(trees.widen(payload[role]), weight) for role in streamed}
     within = channel.membership and channel.membership(state, client, Reply.of(payload)).astype(weight.dtype)
     by_cluster = None if within is None else jax.vmap(trees.scale, (None, 0))(sums, within)

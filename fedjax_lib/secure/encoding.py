@@ -132,7 +132,7 @@ class FixedPoint:
 
 def weighted(payload: Payload, notes: dict[str, PyTree], weight: jax.Array) -> Contents:
     """The contents whose plain sum is what the engine would have summed."""
-    means = {role: trees.scale(trees.widen(payload[role]), weight) for role in AVERAGED & {*payload}}
+    means = {role: trees.scale(trees.widen(payload[role]), weight) for role in sorted(AVERAGED & {*payload})}
     return Contents(payload | means, notes, weight)
 
 

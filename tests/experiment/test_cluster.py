@@ -99,7 +99,7 @@ def started(commands, homes, **variables):
         for rank, command in enumerate(commands):
             own = {"RANK": str(rank), "FEDJAX_LIB_CACHE": str(homes[rank]), "JAX_NUM_CPU_DEVICES": "2"}
             log = stack.enter_context(Path(f"{rank}.log").open("w"))
-            env = inherited | own | {"JAX_PLATFORMS": "cpu", "PYTHONHASHSEED": "1"} | variables
+            env = inherited | own | {"JAX_PLATFORMS": "cpu", "PYTHONHASHSEED": str(rank)} | variables
             processes.append(
                 stack.enter_context(subprocess.Popen([*PYTHON, *command], env=env, stdout=log, stderr=log))
             )
