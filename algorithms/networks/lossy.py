@@ -7,7 +7,6 @@ import dataclasses
 from typing import Any, Unpack
 
 import numpy as np
-from scipy import stats
 
 from fedjax_lib.core import checks
 from fedjax_lib.core.algorithm import Algorithm
@@ -55,6 +54,8 @@ def lossy(
 
 def mean_inverse_arrivals(cohort_size: Any, chance: Any) -> np.ndarray:
     """`H = E[1 / R | R >= 1]` for `R` arrivals. Under loss it takes the place of `1 / cohort_size`. It broadcasts."""
+    from scipy import stats  # Slow to import, and most runs never need it.
+
     cohort_size, chance = np.asarray(cohort_size), np.asarray(chance, float)
     if cohort_size.dtype.kind not in "iu" or cohort_size.min() < 1:
         raise UsageError(f"cohort_size must be a whole number, at least 1; got {cohort_size}.")

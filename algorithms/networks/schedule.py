@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, Unpack
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy import optimize, special
 
 from fedjax_lib.algorithms.networks.lossy import lossy, mean_inverse_arrivals
 from fedjax_lib.core import checks
@@ -137,6 +136,8 @@ def fit_rounds(pilots: Sequence[Pilot]) -> RoundsModel:
     terms = np.stack(_terms(sizes, steps, 1 - loss_rates), axis=1) / rounds[:, None]
     if np.linalg.matrix_rank(terms) < len(RoundsModel._fields):
         raise UsageError("pilots must differ in their steps, and in their cohorts or loss rates. Add some that do.")
+    from scipy import optimize  # Slow to import, and most runs never need it.
+
     return RoundsModel(*optimize.nnls(terms, np.ones(len(pilots)))[0].tolist())
 
 
@@ -180,7 +181,7 @@ def recommend(
     def best(slack: float | None) -> tuple[float, Schedule]:
         ready = float(dataclasses.replace(cell, slack=slack).ready_chance())
         # Without a deadline, the longest of K exponential delays has a harmonic number as its mean.
-        waiting = cell.mean_delay * (special.digamma(size + 1) + np.euler_gamma) if slack is None else slack
+        waiting = cell.mean_delay * np.cumsum(1 / np.arange(1, size.max() + 1))[size - 1] if slack is None else slack
         rounds = model.rounds(size, step, np.maximum(ready * link, 1e-12))
         seconds = rounds * (step * cell.step_seconds + waiting + airtime)
         joules = rounds * size * (step * cell.step_joules + ready * power * airtime)

@@ -135,8 +135,9 @@ class Algorithm:
                 return function(self, *settings, *arguments)
 
             call.__name__ = function.__name__  # For profiles and logs.
-            options = {"donate_argnums": (1,) * donate}
-            self._programs[signature] = Program(call, execution.mesh, execution.deterministic, (values,), **options)
+            self._programs[signature] = Program(
+                call, execution.mesh, deterministic=execution.deterministic, leading=(values,), donate_argnums=(1,) * donate
+            )
         return self._programs[signature]
 
     def taking(self, hyperparameters: Hyperparameters) -> "Algorithm":

@@ -48,8 +48,8 @@ def require_room(needs: Mapping[str, int], mesh: Mesh | None, fix: str) -> None:
 
 
 def require_room_to_run(program: Program, arguments: Any, mesh: Mesh | None) -> None:
-    """Refuse a `program` by the compiler's own count. The compilation is the one that the call will use."""
-    if not is_transformed() and (usage := program.lower(*arguments).compile().memory_analysis()) is not None:
+    """Refuse a `program` by the compiler's own count."""
+    if not is_transformed() and (usage := program.memory(*arguments)) is not None:
         held = usage.argument_size_in_bytes + usage.output_size_in_bytes - usage.alias_size_in_bytes
         working = usage.temp_size_in_bytes
         smaller = "Lower chunk_width or batch_size; if the method keeps every reply, lower the cohort's size."

@@ -1,9 +1,13 @@
 """`jax.jit` as the engine uses it: on the platform's code path, and to the same bits in every process."""
 
-from collections.abc import Callable
+import contextlib
+import gc
+from collections.abc import Callable, Iterator
+from functools import cache, partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from fedjax_lib.core.platforms import code_path, device_of, is_staged, is_transformed, path_for, specialised
@@ -13,42 +17,72 @@ DETERMINISTIC = {
     "xla_gpu_autotune_level": 0,  # No kernel that is chosen by a timing, which another process may not repeat.
 }
 """The `compiler_options` of `jax.jit` under which a GPU repeats its results bit for bit."""
+_QUICK_TO_COMPILE = {"xla_backend_optimization_level": 1}
 
 
 class Program:
     """`function` under `jax.jit`, for the devices of `mesh` or else of its arguments.
 
-    The `leading` arguments come before those of every call.
     XLA takes options for whole programs only, so under the caller's own transformation there are none.
+
+    Args:
+        function: What it computes.
+        mesh: Its devices, if it has several.
+        deterministic: Whether a GPU gets the options `DETERMINISTIC`.
+        once: Whether it runs so seldom that a CPU does best to compile it quickly.
+        leading: Arguments that come before those of every call.
+        options: For `jax.jit`.
     """
 
     def __init__(
         self,
         function: Callable[..., Any],
         mesh: Mesh | None = None,
+        *,
         deterministic: bool = True,
+        once: bool = False,
         leading: tuple[Any, ...] = (),
         **options: Any,
     ) -> None:
+        by_platform = {"gpu": DETERMINISTIC if deterministic else None, "cpu": _QUICK_TO_COMPILE if once else None}
+        jit = partial(jax.jit, function, **options)
+        self._jitted = cache(lambda platform: jit(compiler_options=by_platform.get(platform)))
         self._mesh = mesh
-        self._deterministic = deterministic
         self._leading = leading
-        self._plain = jax.jit(function, **options)
-        self._repeatable = jax.jit(function, compiler_options=DETERMINISTIC, **options)
+        self._analyses: dict[Any, Any] = {}
 
     def __call__(self, *arguments: Any) -> Any:
         if is_staged():
-            return specialised(lambda: self._plain(*self._leading, *arguments), self._mesh)()
-        device = device_of(self._mesh, arguments)
-        with code_path(path_for(device)):
-            return self._jitted(device)(*self._leading, *arguments)
+            return specialised(lambda: self._jitted(None)(*self._leading, *arguments), self._mesh)()
+        with self._for(arguments) as jitted:
+            return jitted(*self._leading, *arguments)
 
     def lower(self, *arguments: Any) -> jax.stages.Lowered:
-        """What a call with these arguments, or with ones of these shapes, would compile."""
-        device = device_of(self._mesh, arguments)
-        with code_path(path_for(device)):
-            return self._jitted(device).lower(*self._leading, *arguments)
+        """What a call with these arguments would compile."""
+        with self._for(arguments) as jitted:
+            return jitted.lower(*self._leading, *arguments)
 
-    def _jitted(self, device: Any) -> Any:
-        repeatable = self._deterministic and device.platform == "gpu" and not is_transformed()
-        return self._repeatable if repeatable else self._plain
+    def memory(self, *arguments: Any) -> Any:
+        """The compiler's analysis of that program, or None. The compilation is the one that a call will use."""
+        leaves, structure = jax.tree.flatten(arguments)
+        if (shapes := (structure, *map(jnp.shape, leaves))) not in self._analyses:
+            self._analyses[shapes] = self.lower(*arguments).compile().memory_analysis()
+        return self._analyses[shapes]
+
+    @contextlib.contextmanager
+    def _for(self, arguments: tuple[Any, ...]) -> Iterator[Any]:
+        device = device_of(self._mesh, arguments)
+        with code_path(path_for(device)), without_collecting():
+            yield self._jitted(None if is_transformed() else device.platform)
+
+
+@contextlib.contextmanager
+def without_collecting() -> Iterator[None]:
+    """Tracing makes many objects and frees few, so the garbage collector would go through them again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -186,7 +186,7 @@ class Method:
         for stage in self.channel.uplink:
             if stage.check is not None:
                 stage.check(self)
-        first_state, guarded_step = Program(self._first_state), specialised(skipping_padding(self.step))
+        first_state, guarded_step = Program(self._first_state, once=True), specialised(skipping_padding(self.step))
 
         def init(key: Key, data: FederatedData, params: PyTree = None) -> State:
             require_federation(data)

@@ -15,6 +15,7 @@ from fedjax_lib.core.cohort import Cohort
 from fedjax_lib.core.devices import place_state
 from fedjax_lib.core.evaluate import Scoring, score
 from fedjax_lib.core.loops import repeat, varying
+from fedjax_lib.core.packing import Packed
 from fedjax_lib.core.sampling import Sampler
 from fedjax_lib.core.state import State
 from fedjax_lib.core.storage import HostTable
@@ -52,14 +53,15 @@ def run(
     return state, first_rounds(history if checks.is_traced(history) else jax.device_get(history), rounds)
 
 
-def first_rounds(history: History, rounds: int) -> History:
+def first_rounds(history: Packed, rounds: int) -> History:
     """The rows of `play_rounds` that were played, with bytes as plain numbers."""
-    return {name: (x.value() if isinstance(x, ByteCount) else x)[:rounds] for name, x in history.items()}
+    columns = jax.tree.map(lambda rows: rows[:rounds].copy(), history).unpacked()
+    return {name: column.value() if isinstance(column, ByteCount) else column for name, column in columns.items()}
 
 
 def play_rounds(
     algorithm: Algorithm, plan: Plan, state: State, cohort: Cohort, rounds: jax.Array
-) -> tuple[State, History]:
+) -> tuple[State, Packed]:
     """`run`, for use inside a compiled program. The history has a row for each round of the plan's capacity."""
 
     @jax.jit
@@ -70,19 +72,18 @@ def play_rounds(
     shapes = jax.eval_shape(summary_scores, state) if plan.eval_every else {}
     unscored = varying({name: jnp.full((), jnp.nan, shape.dtype) for name, shape in shapes.items()})
 
-    def play_round(index: jax.Array, carry: tuple[State, History]) -> tuple[State, History]:
+    def play_round(index: jax.Array, carry: tuple[State, Packed]) -> tuple[State, Packed]:
         state, history = carry
         state = algorithm.round(state, cohort.redraw(plan.sampler, state, algorithm))
         row = {"round": state.round, **state.metrics}
         if plan.eval_every:
             row |= when(state.round % plan.eval_every == 0, lambda _: summary_scores(state), unscored)
-        return state, trees.put(history, index, trees.packed(row)[0])
+        return state, trees.put(history, index, Packed.of(row))
 
     # A row is written by one kernel a dtype, and not one a metric.
-    blank, unpack = trees.packed({"round": state.round, **state.metrics, **unscored})
+    blank = Packed.of({"round": state.round, **state.metrics, **unscored})
     history = jax.tree.map(lambda leaf: jnp.zeros((plan.capacity, *leaf.shape), leaf.dtype), blank)
-    state, history = repeat(rounds, plan.capacity, play_round, (state, history), full=plan.full)
-    return state, jax.vmap(unpack)(history)
+    return repeat(rounds, plan.capacity, play_round, (state, history), full=plan.full)
 
 
 def join(histories: list[History]) -> History:

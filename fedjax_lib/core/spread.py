@@ -17,6 +17,7 @@ from fedjax_lib.core.data import NOBODY, FederatedData
 from fedjax_lib.core.devices import DEVICE_AXIS, EVERYWHERE, SHARDED, Execution, data_specs, state_specs
 from fedjax_lib.core.kernels.gram import add_products, summed_products
 from fedjax_lib.core.loops import repeat
+from fedjax_lib.core.packing import Packed
 from fedjax_lib.core.platforms import on_accelerator
 from fedjax_lib.core.state import State
 from fedjax_lib.core.types import PyTree
@@ -193,10 +194,10 @@ def _where(real: jax.Array, stacked: jax.Array) -> jax.Array:
 def _sum_over_devices(tree: PyTree) -> PyTree:
     """One collective for all the small leaves of a dtype: each makes the devices wait for one another."""
     leaves, structure = jax.tree.flatten(tree)
-    small, unpack = trees.packed({index: leaf for index, leaf in enumerate(leaves) if leaf.size <= _SMALL_LEAF})
+    small = Packed.of({index: leaf for index, leaf in enumerate(leaves) if leaf.size <= _SMALL_LEAF})
 
     def total(array: jax.Array) -> jax.Array:
         return lax.psum(array, DEVICE_AXIS).astype(array.dtype)
 
-    totals = unpack(jax.tree.map(total, small))
+    totals = jax.tree.map(total, small).unpacked()
     return jax.tree.unflatten(structure, [totals[i] if i in totals else total(leaf) for i, leaf in enumerate(leaves)])

@@ -1,13 +1,11 @@
 """Arithmetic on pytrees. A result keeps the dtypes of the first tree."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
-from jax.flatten_util import ravel_pytree
 
 from fedjax_lib.core.platforms import on_accelerator
 from fedjax_lib.core.types import PyTree, Scalar
@@ -31,6 +29,7 @@ __all__ = [
 ]
 SMALL_LEAF = 2**16
 """With fewer entries than this, a pass over an array costs less than a further kernel."""
+_SMALL_ON_CPU = 2**12
 
 
 def zeros_like(tree: PyTree) -> PyTree:
@@ -87,21 +86,6 @@ def select(condition: jax.Array, chosen: PyTree, otherwise: PyTree) -> PyTree:
     return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), chosen, otherwise)
 
 
-def packed(tree: PyTree) -> tuple[dict[str, jax.Array], Callable[[dict[str, jax.Array]], PyTree]]:
-    """One vector for all the leaves of each dtype, and the function that makes such a tree of such vectors."""
-    leaves, structure = jax.tree.flatten(tree)
-    groups: dict[str, dict[int, Any]] = {}
-    for index, leaf in enumerate(leaves):
-        groups.setdefault(leaf.dtype.name, {})[index] = leaf
-    flat = {dtype: ravel_pytree(group) for dtype, group in groups.items()}
-
-    def unpack(vectors: dict[str, jax.Array]) -> PyTree:
-        found = {index: leaf for dtype, vector in vectors.items() for index, leaf in flat[dtype][1](vector).items()}
-        return jax.tree.unflatten(structure, [found[index] for index in range(len(leaves))])
-
-    return {dtype: vector for dtype, (vector, _) in flat.items()}, unpack
-
-
 def take(tree: PyTree, index: Any) -> PyTree:
     """Index the leading axis of every leaf."""
     return jax.tree.map(lambda leaf: jnp.asarray(leaf).at[index].get(mode="clip"), tree)
@@ -121,11 +105,12 @@ def put(tree: PyTree, index: Any, rows: PyTree, *, distinct: bool = False) -> Py
 
 
 def all_finite(tree: PyTree) -> jax.Array:
-    """Whether no entry is NaN or infinite. One sum is the fastest test; entries that overflow it fail too."""
+    """Whether no entry is NaN or infinite. A large leaf is tested fastest by its sum, and fails if that overflows."""
     leaves = [widen(leaf) for leaf in jax.tree.leaves(tree) if is_float(leaf)]
-    if on_accelerator() and (small := [leaf.ravel() for leaf in leaves if leaf.size < SMALL_LEAF]):
-        leaves = [jnp.concatenate(small), *(leaf for leaf in leaves if leaf.size >= SMALL_LEAF)]  # One launch for all.
-    return jnp.isfinite(sum(map(jnp.sum, leaves)))
+    # Small leaves share a kernel, which an accelerator launches once and a CPU compiles once.
+    limit = SMALL_LEAF if on_accelerator() else min(SMALL_LEAF, _SMALL_ON_CPU)
+    sums = [jnp.sum(leaf) if leaf.size >= limit else leaf for leaf in leaves]
+    return jnp.isfinite(jnp.concatenate([jnp.zeros(0), *(each.ravel() for each in sums)])).all()
 
 
 def is_float(leaf: Any) -> bool:

@@ -87,9 +87,9 @@ class Together:
         data = jax.tree.map(lambda *leaves: np.stack(leaves), *map(self._bounded, federations.values()))
         placed = jax.device_put((_stack(*states), members, data))
         self._states, self._members, self._data = replicate(placed, first.execution)
-        compiled_for = first.execution.mesh, first.config.execution.deterministic
-        self._play_all = Program(partial(self._for_each, self._play_one), *compiled_for, donate_argnums=0)
-        self._score_all = Program(self._score_each, *compiled_for, static_argnums=0)
+        compiled = partial(Program, mesh=first.execution.mesh, deterministic=first.config.execution.deterministic)
+        self._play_all = compiled(partial(self._for_each, self._play_one), donate_argnums=0)
+        self._score_all = compiled(self._score_each, static_argnums=0)
 
     def is_faithful(self) -> bool:
         """Whether each experiment gets the arithmetic that it would get alone.
