@@ -63,11 +63,21 @@ class Program:
             return jitted.lower(*self._leading, *arguments)
 
     def memory(self, *arguments: Any) -> Any:
-        """The compiler's analysis of that program, or None. The compilation is the one that a call will use."""
+        """The compiler's analysis of that program, or None."""
         leaves, structure = jax.tree.flatten(arguments)
         if (shapes := (structure, *map(jnp.shape, leaves))) not in self._analyses:
-            self._analyses[shapes] = self.lower(*arguments).compile().memory_analysis()
+            self._analyses[shapes] = self.compiler(*arguments)().memory_analysis()
         return self._analyses[shapes]
+
+    def compiler(self, *arguments: Any) -> Callable[[], jax.stages.Compiled]:
+        """A function that compiles for a call with these arguments. It holds none of them, and any thread may run it."""
+        lowered, path = self.lower(*arguments), path_for(device_of(self._mesh, arguments))
+
+        def compile_() -> jax.stages.Compiled:
+            with code_path(path):  # A call looks for its program under the path too.
+                return lowered.compile()
+
+        return compile_
 
     @contextlib.contextmanager
     def _for(self, arguments: tuple[Any, ...]) -> Iterator[Any]:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, get_args
 
 import jax
@@ -12,6 +13,7 @@ import numpy as np
 
 from fedjax_lib.core import checks, trees
 from fedjax_lib.core.algorithm import Algorithm
+from fedjax_lib.core.compiling import Program
 from fedjax_lib.core.data import FederatedData, Split
 from fedjax_lib.core.devices import Devices, Execution, devices_of, place_data, place_state, resolve_execution
 from fedjax_lib.core.diagnostics import Extra, class_scores, gradient_dissimilarity
@@ -104,12 +106,29 @@ def evaluate(
         devices: The devices to use, or how many. By default, those that `state` is on.
     """
     algorithm, scoring, key = algorithm.at(state), Scoring.of(split, clients, extras), as_key(key)
-    execution = resolve_execution(data, devices_of(state.round) if devices is None else devices, None, 1)
+    execution = _execution(state, data, devices)
     if data.storage == "host":
         tally = functools.partial(_tally_from_host, algorithm, execution, state, data, key)
         return _score(tally, algorithm, scoring, state, data, key)
+    program, arguments = _program(algorithm, scoring, execution, state, data, key)
+    return program(*arguments)
+
+
+def compile_meanwhile(algorithm: Algorithm, scoring: Scoring, state: State, data: FederatedData, key: Key) -> Future[Any]:
+    """Start compiling in another thread what `evaluate` will run, for data that is on the devices."""
+    program, arguments = _program(algorithm.at(state), scoring, _execution(state, data, None), state, data, key)
+    return ThreadPoolExecutor(1).submit(program.compiler(*arguments))
+
+
+def _execution(state: State, data: FederatedData, devices: Devices) -> Execution:
+    return resolve_execution(data, devices_of(state.round) if devices is None else devices, None, 1)
+
+
+def _program(
+    algorithm: Algorithm, scoring: Scoring, execution: Execution, state: State, data: FederatedData, key: Key
+) -> tuple[Program, tuple[Any, ...]]:
     program = algorithm.program(score, scoring, execution, execution=execution)
-    return program(place_state(state, data, execution), place_data(data, execution), key)
+    return program, (place_state(state, data, execution), place_data(data, execution), key)
 
 
 def score(

@@ -1,6 +1,8 @@
 """The command line. JAX is imported only inside commands, so that help and usage errors are quick."""
 
+import atexit
 import contextlib
+import gc
 import json
 import logging
 import sys
@@ -56,6 +58,9 @@ ProcessId = Annotated[int | None, typer.Option(min=0, help="With --coordinator: 
 
 def main() -> None:
     _quiet_orbax()
+    # Imports and tracing make millions of objects that live to the end, and every full collection visits them all.
+    gc.set_threshold(200_000, 50, 100)
+    atexit.register(gc.freeze)
     with exits.on_signals():
         app(prog_name="fedjax-lib")
 

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import json
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent import futures
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -18,7 +19,7 @@ from fedjax_lib.core.cohort import make_cohort
 from fedjax_lib.core.compiling import Program
 from fedjax_lib.core.data import FederatedData
 from fedjax_lib.core.devices import replicate
-from fedjax_lib.core.evaluate import Scoring, score
+from fedjax_lib.core.evaluate import Scoring, compile_meanwhile, score
 from fedjax_lib.core.platforms import on_accelerator
 from fedjax_lib.core.program import History, Plan, first_rounds, play_rounds
 from fedjax_lib.core.simulate import choose_sampler
@@ -33,6 +34,8 @@ from fedjax_lib.experiment.config.schema import Config
 class Player(Protocol):
     """Holds the states of some experiments. Each list has one entry an experiment."""
 
+    def compile(self) -> None: ...
+
     def play(self, rounds: Sequence[int]) -> list[History]: ...
 
     def evaluate(self, split: str, clients: int | None = None) -> list[Scores]: ...
@@ -45,6 +48,15 @@ class Alone:
 
     def __init__(self, experiment: Experiment, state: State) -> None:
         self._experiment, self._state = experiment, state
+
+    def compile(self) -> None:
+        """The rounds and the evaluation side by side."""
+        experiment, keys = self._experiment, self._experiment.config.evaluation
+        scoring, meanwhile = Scoring.of(keys.split or "test", keys.clients, experiment.config.metrics.extras()), []
+        if experiment.data.storage != "host" and jax.process_count() == 1:
+            meanwhile = [compile_meanwhile(experiment.algorithm, scoring, self._state, experiment.data, experiment.key)]
+        self.play([0])
+        futures.wait(meanwhile)
 
     def play(self, rounds: Sequence[int]) -> list[History]:
         self._state, history = self._experiment.play(self._state, *rounds)
@@ -111,11 +123,12 @@ class Together:
         except NOT_TRACEABLE:  # A true fault shows again when they are played alone.
             return False
 
+    def compile(self) -> None:
+        arguments = self._states, self._members, self._data, self._counts([0] * len(self._members.key))
+        require_room_to_run(self._play_all, arguments, self._first.execution.mesh)
+
     def play(self, rounds: Sequence[int]) -> list[History]:
-        arguments = self._states, self._members, self._data, self._counts(rounds)
-        if not any(rounds):
-            require_room_to_run(self._play_all, arguments, self._first.execution.mesh)
-        self._states, histories = self._play_all(*arguments)
+        self._states, histories = self._play_all(self._states, self._members, self._data, self._counts(rounds))
         return list(map(first_rounds, _unstack(histories, len(rounds)), rounds))
 
     def evaluate(self, split: str, clients: int | None = None) -> list[Scores]:

@@ -63,7 +63,7 @@ def play(
 def train(recorders: Sequence[Recorder], player: Player, bar: Bar, stop: threading.Event) -> None:
     """Play until each of `recorders`, whose states `player` holds, has ended."""
     if not all(recorder.ending for recorder in recorders):
-        player.play([0] * len(recorders))  # Compiles, which the runs' clocks leave out.
+        player.compile()  # The runs' clocks leave this out.
     team.wait()
     with stop_requests(stop):  # Until here there was nothing to save, and so no reason to put off a signal.
         _play_and_record(recorders, player, bar, stop)
