@@ -37,6 +37,15 @@ def _compiler(request):
     jax.clear_caches()
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _one_code_path(request):
+    """Under a test's own `jax.jit` both code paths are traced. The engine's tests cover that, and the rest spare it."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.path.parent.name not in ("core", "experiment"):
+            patch.setenv("FEDJAX_LIB_CODE_PATH", os.environ.get("FEDJAX_LIB_CODE_PATH", "cpu"))
+        yield
+
+
 @pytest.fixture
 def drawn(monkeypatch):
     """The charts of a page, which are not drawn."""

@@ -11,6 +11,7 @@ import numpy as np
 from fedjax_lib.algorithms.clustering.kmeans import Centres, choose_anchors, local_centres, means_of, nearest
 from fedjax_lib.core import checks, trees, views
 from fedjax_lib.core.client import Client
+from fedjax_lib.core.compiling import Program
 from fedjax_lib.core.data import FederatedData, require_federation
 from fedjax_lib.core.devices import Devices, Execution, place_data, resolve_execution
 from fedjax_lib.core.randomness import Purpose, as_key, derive
@@ -124,7 +125,7 @@ def require_centres(clusters: int, centres: int) -> None:
         raise UsageError(f"clusters must be at most the {centres} centres that the clients can send; got {clusters}.")
 
 
-@partial(jax.jit, static_argnums=range(5))
+@partial(Program, static_argnums=range(5))
 def _cluster(
     clusters: int,
     most: int,

@@ -16,6 +16,7 @@ from fedjax_lib.core.cohort import Cohort
 from fedjax_lib.core.collection import Memory
 from fedjax_lib.core.data import FederatedData
 from fedjax_lib.core.exchange import settle
+from fedjax_lib.core.indexing import add_at
 from fedjax_lib.core.local import Local
 from fedjax_lib.core.messages import Reply
 from fedjax_lib.core.method import Method
@@ -24,7 +25,6 @@ from fedjax_lib.core.roles import Role
 from fedjax_lib.core.state import State
 from fedjax_lib.core.task import Task
 from fedjax_lib.core.types import Rate, Scalar
-from fedjax_lib.scatter import add_at
 
 
 def afl(

@@ -11,13 +11,13 @@ from fedjax_lib.algorithms.fairness.exchanges import answers, ask
 from fedjax_lib.core import checks, trees
 from fedjax_lib.core.cohort import make_cohort
 from fedjax_lib.core.groups import count_groups
+from fedjax_lib.core.indexing import add_at
 from fedjax_lib.core.messages import Channel
 from fedjax_lib.core.method import Setup
 from fedjax_lib.core.state import State
 from fedjax_lib.core.task import Task, as_logits
 from fedjax_lib.core.types import Record
 from fedjax_lib.errors import UsageError
-from fedjax_lib.scatter import add_at
 
 Axis = Literal["client", "sensitive", "label"]
 

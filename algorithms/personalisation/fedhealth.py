@@ -12,6 +12,7 @@ from fedjax_lib.core.adaptation import PartSolver, adaptation_work
 from fedjax_lib.core.algorithm import Algorithm
 from fedjax_lib.core.averaging import Options, averaging
 from fedjax_lib.core.client import Client, Work
+from fedjax_lib.core.compiling import Program
 from fedjax_lib.core.data import FederatedData
 from fedjax_lib.core.filters import Part
 from fedjax_lib.core.local import Local, LossTerm, Objective, local_options
@@ -78,7 +79,7 @@ def fedhealth(
     alone = local_options(options)
     term = _coral_term(eta)
     tuning = _tuning(averaging(task, tuning_rate, term, **alone), pretraining_rounds > 0, private, work, term)
-    measure = jax.jit(partial(_server_covariance, task))
+    measure = Program(partial(_server_covariance, task))
 
     def start_tuning(state: State, data: FederatedData, key: Key) -> State:
         model = federated.global_model(state)

@@ -14,12 +14,12 @@ import jax.numpy as jnp
 from fedjax_lib.core import checks, parts, trees
 from fedjax_lib.core.cohort import Cohort
 from fedjax_lib.core.inbox import Inbox
+from fedjax_lib.core.indexing import add_at
 from fedjax_lib.core.one_server import Gather
 from fedjax_lib.core.optimizers import rate_at
 from fedjax_lib.core.state import State
 from fedjax_lib.core.types import PyTree, Rate, Scalar
 from fedjax_lib.models.hypernetwork import Hypernetwork, LowRank
-from fedjax_lib.scatter import add_at
 
 
 class Generated(NamedTuple):

@@ -15,6 +15,7 @@ from fedjax_lib.algorithms.splitting.probes import Perturbation, Public, check_p
 from fedjax_lib.algorithms.splitting.target_party import needing_no_labels
 from fedjax_lib.core import checks
 from fedjax_lib.core.algorithm import Algorithm
+from fedjax_lib.core.compiling import Program
 from fedjax_lib.core.data import FederatedData, Split
 from fedjax_lib.core.local import LocalOptions
 from fedjax_lib.core.optimizers import DEFAULT_RATE, DefaultRate
@@ -95,7 +96,7 @@ def bpda(
     checks.number("adversarial_radius", adversarial_radius, at_least=0)
     ask = partial(ask_functions, queries, votes) if queries else partial(ask_clients, task, votes)
     dat = Perturbation(adversarial_steps, adversarial_step_size, adversarial_radius)
-    direct_accuracy = jax.jit(partial(accuracy_of_clients, task, votes))
+    direct_accuracy = Program(partial(accuracy_of_clients, task, votes))
 
     def report(state: State, data: FederatedData) -> dict[str, float]:
         figures = {f"label_share_{label}": share for label, share in enumerate(state.server["label_shares"].tolist())}

@@ -10,6 +10,7 @@ import numpy as np
 from fedjax_lib.algorithms.splitting import leakage
 from fedjax_lib.algorithms.splitting.vertical_network import ACTIVE, JointNetwork, passive, seen_by
 from fedjax_lib.core import trees
+from fedjax_lib.core.compiling import Program
 from fedjax_lib.core.data import FederatedData
 from fedjax_lib.core.state import State
 from fedjax_lib.core.task import labels_of
@@ -53,7 +54,7 @@ def feature_inference(network: JointNetwork, known_rows: int) -> Callable[[State
     share that the party's own columns and labels explain without the messages.
     """
 
-    @jax.jit
+    @Program
     def views(state: State, data: FederatedData) -> tuple[Any, ...]:
         rows, holders = jnp.arange(data.train.num_examples), state.model_state
         batch = data.batch(data.train, rows, rows >= 0)

@@ -16,6 +16,7 @@ from fedjax_lib.core.cohort import Cohort
 from fedjax_lib.core.compiling import Program
 from fedjax_lib.core.data import NOBODY, FederatedData
 from fedjax_lib.core.devices import Execution
+from fedjax_lib.core.platforms import specialised
 from fedjax_lib.core.randomness import Purpose, as_key, derive
 from fedjax_lib.core.sampling import Sampler
 from fedjax_lib.core.state import State
@@ -117,7 +118,8 @@ class Algorithm:
             current, known = self.at(state), client_of(state, client, key, data)
             key = derive(known.key, Purpose.EVALUATION, state.round)  # As in `evaluate`, so both adapt alike.
             known = known.replace(key=derive(key, Purpose.CLIENTS, known.id))
-            return current.personal_model(state, known) if current.personal_model else current.global_model(state)
+            own = current.personal_model
+            return specialised(own)(state, known) if own else current.global_model(state)
 
         return client_model
 
@@ -136,7 +138,11 @@ class Algorithm:
 
             call.__name__ = function.__name__  # For profiles and logs.
             self._programs[signature] = Program(
-                call, execution.mesh, deterministic=execution.deterministic, leading=(values,), donate_argnums=(1,) * donate
+                call,
+                execution.mesh,
+                deterministic=execution.deterministic,
+                leading=(values,),
+                donate_argnums=(1,) * donate,
             )
         return self._programs[signature]
 

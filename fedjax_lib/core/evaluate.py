@@ -114,7 +114,9 @@ def evaluate(
     return program(*arguments)
 
 
-def compile_meanwhile(algorithm: Algorithm, scoring: Scoring, state: State, data: FederatedData, key: Key) -> Future[Any]:
+def compile_meanwhile(
+    algorithm: Algorithm, scoring: Scoring, state: State, data: FederatedData, key: Key
+) -> Future[Any]:
     """Start compiling in another thread what `evaluate` will run, for data that is on the devices."""
     program, arguments = _program(algorithm.at(state), scoring, _execution(state, data, None), state, data, key)
     return ThreadPoolExecutor(1).submit(program.compiler(*arguments))

@@ -15,6 +15,7 @@ from fedjax_lib.core.data import NOBODY, FederatedData, Split
 from fedjax_lib.core.devices import Execution
 from fedjax_lib.core.diagnostics import class_outcomes, gradient_moments
 from fedjax_lib.core.groups import sum_by_group
+from fedjax_lib.core.indexing import running_sums
 from fedjax_lib.core.platforms import on_accelerator
 from fedjax_lib.core.randomness import Purpose, derive
 from fedjax_lib.core.spread import Results, spread
@@ -77,7 +78,7 @@ def tally_rows(
     rows = jnp.arange(split.num_examples, dtype=jnp.int32)
     places = rows + jnp.asarray(padding, jnp.int32)[jnp.searchsorted(bounds[1:], rows, "right", method="compare_all")]
     columns = [column for x, weights in results.stacked.values() for column in (x * weights, weights)]
-    totals = iter(_by_owner(jnp.stack(columns).reshape(len(columns), -1)[:, places], split))
+    totals = iter(_by_owner(jnp.stack(columns, axis=-1).reshape(-1, len(columns))[places], split).T)
     return Tally({name: (next(totals), next(totals)) for name in results.stacked}, results.summed)
 
 
@@ -117,22 +118,15 @@ def tally_clients(
     return Tally(results.stacked, results.summed)
 
 
-def _by_owner(columns: jax.Array, split: Split) -> jax.Array:
-    """Each column's sum over the rows of each client, and last over the rows without one."""
+def _by_owner(values: jax.Array, split: Split) -> jax.Array:
+    """The sum of each client's rows of `values`, and last that of the rows without a client."""
     rows, offsets = jnp.arange(split.num_examples, dtype=jnp.int32), jnp.asarray(split.offsets)
+    owners = jnp.cumsum(jnp.zeros_like(rows).at[offsets[1:]].add(1, mode="drop"))
     if not on_accelerator():
-        owners = jnp.cumsum(jnp.zeros_like(rows).at[offsets[1:]].add(1, mode="drop"))
-        return jax.ops.segment_sum(columns.T, owners, len(offsets)).T
-
-    # A scatter would add in any order. Here each row takes in twice as many of its client's earlier rows in each turn.
-    earlier = rows - offsets[jnp.searchsorted(offsets, rows, "right", method="scan_unrolled") - 1]
-
-    def double(turn: jax.Array, sums: jax.Array) -> jax.Array:
-        return sums + jnp.where(earlier >= 1 << turn, jnp.roll(sums, 1 << turn, axis=1), 0)
-
-    running = jax.lax.fori_loop(0, max(split.largest - 1, 0).bit_length(), double, columns)
-    owned = jnp.where(split.sizes > 0, running[:, offsets[1:] - 1], 0)
-    return jnp.concatenate([owned, jnp.sum(columns, axis=1, where=rows >= offsets[-1], keepdims=True)], axis=1)
+        return jax.ops.segment_sum(values, owners, len(offsets))
+    # There a scatter would add in any order.
+    owned = jnp.where(split.sizes[:, None] > 0, running_sums(values, owners, split.largest)[offsets[1:] - 1], 0)
+    return jnp.concatenate([owned, jnp.sum(values, axis=0, where=(rows >= offsets[-1])[:, None], keepdims=True)])
 
 
 def _optional_sums(what: Pass, task: Task, model: PyTree, batch: Batch, scores: dict[str, Weighted]) -> PyTree:

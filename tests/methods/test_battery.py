@@ -223,8 +223,9 @@ def test_evaluation_scores_the_model_that_each_client_uses(method):
         assert_close(np.asarray(scores["client_loss"])[3], jax.jit(own_loss)(state))
 
 
-def test_the_round_lowers_for_accelerators_without_the_host(method):
-    algorithm = method.factory(dataclasses.replace(method.task, convolution="native"))
+def test_the_round_lowers_for_accelerators_without_the_host(method, monkeypatch):
+    monkeypatch.setenv("FEDJAX_LIB_CODE_PATH", "accelerator")
+    algorithm = method.factory(method.task)
 
     @functools.partial(jax.jit, static_argnums=0)
     def flat_round(structure, *leaves):

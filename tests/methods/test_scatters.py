@@ -1,7 +1,5 @@
 """A GPU writes to repeated indices in any order, so a method has no scatter whose result depends on it."""
 
-from pathlib import Path
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,36 +7,26 @@ import pytest
 from problems import Plain, classifying
 from programs import equations, equations_of_a_round
 
-import fedjax_lib as fj
 from fedjax_lib import algorithms
 from fedjax_lib.core.data import NOBODY
-from fedjax_lib.scatter import add_at
+from fedjax_lib.core.indexing import add_at
 
-LIBRARY = tuple(str(Path(package.__file__).parent) for package in (fj, algorithms))
-CORE = str(Path(fj.core.__file__).parent)
 SIZES = (9, 4, 6, 3, 5, 2, 7, 4)
 METHODS = ["afl", "digital_twin", "dp_fedavg", "fedma", "gdrfa", "glfc", "gossip", "panm", "pfedhn"]
 
 
 def depends_on_order(equation):
     name = equation.primitive.name
-    if name not in ("scatter", "scatter-add") or equation.params["unique_indices"]:
+    if name not in ("scatter", "scatter-add") or equation.params["unique_indices"] or equation.invars[1].aval.size == 1:
         return False
     return name == "scatter" or jnp.issubdtype(equation.outvars[0].aval.dtype, jnp.floating)
 
 
-def origin(equation):
-    """The library's innermost line that made the equation, if it has one."""
-    frames = equation.source_info.traceback.frames if equation.source_info.traceback else []
-    own = [each for each in frames if each.file_name.startswith(LIBRARY)]
-    return f"{own[0].file_name}:{own[0].line_num}" if own else None
-
-
 @pytest.mark.parametrize("name", METHODS)
-def test_no_scatter_of_a_method_depends_on_order(name):
+def test_no_scatter_of_a_round_depends_on_order(name, monkeypatch):
+    monkeypatch.setenv("FEDJAX_LIB_CODE_PATH", "accelerator")
     found = equations_of_a_round(getattr(algorithms, name), *classifying(Plain(), {}, SIZES, SIZES))
-    origins = {origin(each) for each in found if depends_on_order(each)} - {None}
-    assert [each for each in origins if not each.startswith(CORE)] == []
+    assert [each for each in found if depends_on_order(each)] == []
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from flax import serialization
 
+from fedjax_lib.core.compiling import Program
 from fedjax_lib.core.data import FederatedData
 from fedjax_lib.core.state import State
 from fedjax_lib.core.task import Task, as_logits
@@ -117,7 +118,7 @@ class Trained:
         """One logit a class, or amounts in the units of the label."""
         model, batch, task = self.model(client), self.batch(rows, decimal), self.task
         task.require("predict")
-        predict = self._predictors.setdefault(task, jax.jit(lambda model, batch: task.infer("predict", model, batch)))
+        predict = self._predictors.setdefault(task, Program(lambda model, batch: task.infer("predict", model, batch)))
         starts = range(0, max(len(batch["mask"]), 1), _ROWS_AT_ONCE)
         parts = [predict(model, {name: x[at : at + _ROWS_AT_ONCE] for name, x in batch.items()}) for at in starts]
         outputs = np.concatenate(parts)

@@ -13,14 +13,18 @@ def add_at(array: jax.Array, indices: jax.Array, rows: jax.Array) -> jax.Array:
     indices = jnp.where(indices < 0, indices + len(array), indices)
     order, places = jnp.argsort(indices, stable=True), jnp.arange(len(indices))
     indices, rows = indices[order], rows.at[order].get(unique_indices=True)
-
-    def add_earlier(doubling: jax.Array, sums: jax.Array) -> jax.Array:
-        """Each row sums twice as far back as before, within its run of equal indices."""
-        reach = 1 << doubling
-        in_run = (places >= reach) & (indices == jnp.roll(indices, reach))
-        return sums + jnp.where(jnp.expand_dims(in_run, range(1, sums.ndim)), jnp.roll(sums, reach, axis=0), 0)
-
-    sums = jax.lax.fori_loop(0, (len(indices) - 1).bit_length(), add_earlier, rows)
+    sums = running_sums(rows, indices, longest=len(indices))
     ends_a_run = (indices != jnp.roll(indices, -1)) | (places == len(indices) - 1)
     targets = jnp.where(ends_a_run & (indices >= 0) & (indices < len(array)), indices, len(array) + places)
     return array.at[targets].add(sums, mode="drop", unique_indices=True)
+
+
+def running_sums(rows: jax.Array, labels: jax.Array, longest: int) -> jax.Array:
+    """Each row plus the earlier rows of its label. The labels are sorted, and none has over `longest` rows."""
+
+    def add_earlier(doubling: jax.Array, sums: jax.Array) -> jax.Array:
+        reach = 1 << doubling
+        alike = (jnp.arange(len(labels)) >= reach) & (labels == jnp.roll(labels, reach))
+        return sums + jnp.where(jnp.expand_dims(alike, range(1, sums.ndim)), jnp.roll(sums, reach, axis=0), 0)
+
+    return jax.lax.fori_loop(0, max(longest - 1, 0).bit_length(), add_earlier, rows)
