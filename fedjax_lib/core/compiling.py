@@ -70,7 +70,7 @@ class Program:
         return self._analyses[shapes]
 
     def compiler(self, *arguments: Any) -> Callable[[], jax.stages.Compiled]:
-        """A function that compiles for a call with these arguments. It holds none of them, and any thread may run it."""
+        """A function that compiles for a call with these arguments. Any thread may run it."""
         lowered, path = self.lower(*arguments), path_for(device_of(self._mesh, arguments))
 
         def compile_() -> jax.stages.Compiled:

@@ -5,6 +5,7 @@ from fedjax_lib.core.algorithm import Algorithm
 from fedjax_lib.core.averaging import ClientOptions, Options, averaging
 from fedjax_lib.core.client import Client, Work
 from fedjax_lib.core.cohort import Cohort, Faults, make_cohort
+from fedjax_lib.core.compiling import DETERMINISTIC
 from fedjax_lib.core.data import FederatedData, Split
 from fedjax_lib.core.devices import use_all_cores
 from fedjax_lib.core.diagnostics import forgetting, measuring_drift
@@ -31,6 +32,7 @@ from fedjax_lib.core.uplink import Arrivals, Parcel, Position, Uplink
 from fedjax_lib.errors import UsageError
 
 __all__ = [
+    "DETERMINISTIC",
     "PARAMS_AND_STATE",
     "Aggregator",
     "Algorithm",

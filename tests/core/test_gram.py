@@ -84,9 +84,12 @@ METHODS = {
     "shared layer": lambda: algorithms.fedavg(fj.classification(Wide(again=True))),
     "transposed": lambda: algorithms.fedavg(transposed_weights()),
 }
+QUICK = {"nesterov", "scaffold", "transposed"}
 
 
-@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in METHODS]
+)
 def test_training_is_the_same(name, monkeypatch):
     def run():
         return train(METHODS[name](), faults=fj.Faults(stragglers=0.5))
@@ -149,6 +152,7 @@ def test_a_client_that_is_not_finite_leaves_no_trace(value):
     chex.assert_trees_all_equal(with_it.params, without.params)
 
 
+@pytest.mark.slow
 def test_gradients_through_training_are_the_same_even_at_a_rate_of_zero(monkeypatch):
     def final_loss(rate, momentum):
         algorithm = algorithms.fedavg(TASK, rate, momentum=momentum)

@@ -97,7 +97,7 @@ def test_a_round_reduces_what_is_uploaded_once_and_local_training_holds_no_colle
     data = fj.shard(datasets.from_clients([{"x": np.ones((6, 1000)), "y": np.ones(6)}] * 12))
     algorithm, cohort = (
         getattr(algorithms, name)(least_squares(1000)),
-        fj.make_cohort(data, range(8), batch_size=2, key=KEY),
+        fj.make_cohort(data, range(12), batch_size=2, key=KEY),  # With everyone, no examples need to move.
     )
     program = jax.jit(algorithm.round).lower(algorithm.init(KEY, data), cohort).compile().as_text()
     loops, entry = program.split("\nENTRY ")
@@ -106,7 +106,7 @@ def test_a_round_reduces_what_is_uploaded_once_and_local_training_holds_no_colle
     assert not re.findall(collective, loops)
     shapes = re.findall(r"\[([\d,]*)\]", " ".join(re.findall(collective, entry)))
     numbers = sum(math.prod(int(length) for length in shape.split(",") if length) for shape in shapes)
-    assert numbers == 1000 * models_sent + 2 + 2 * 8  # And the loss, the examples, and two numbers a member.
+    assert numbers == 1000 * models_sent + 2 + 2 * 12  # And the loss, the examples, and two numbers a member.
 
 
 @pytest.mark.parametrize("devices", [1, 4])

@@ -184,6 +184,15 @@ def test_two_processes_agree_with_one_and_their_run_resumes_on_other_devices(unb
         assert row == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.slow
+def test_two_processes_send_each_other_the_examples_of_a_balanced_cohort(tmp_path):
+    stateless = ["model.name=linear", "cohort.size=6", "rounds=4", "output.report=false"]
+    assert two_processes("run", *stateless, "--out", tmp_path / "two", devices=2) == [(1, 0), (0, 0)]
+    cli("run", *stateless, "execution.devices=1", "--out", tmp_path / "one")
+    for row, expected in zip(rows_of(tmp_path / "two"), rows_of(tmp_path / "one"), strict=True):
+        assert row == pytest.approx(expected, abs=1e-4)
+
+
 def test_divergence_stops_the_run_and_says_so(tmp_path):
     result = cli("run", *STATEFUL, "algorithm.learning_rate=1e30", "cohort.steps=5", "--out", tmp_path, status=1)
     assert "diverged in round 1" in result.stderr
