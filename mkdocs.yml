@@ -82,6 +82,7 @@ nav:
       - Clusters: results/clustering.md
   - Speed and design:
       - performance.md
+      - accelerators.md
       - scale.md
       - architecture.md
   - API:  # The hook adds a page for each public module.

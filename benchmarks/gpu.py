@@ -126,7 +126,7 @@ def jobs(device, small):
     """What to measure, the most important first."""
 
     def ours_on(name, task_options=None, **options):
-        return partial(timing, ours.prepare, name, small, task_options=task_options, max_rounds=1000, **options)
+        return partial(timing, ours.prepare, name, small, task_options=task_options, **options)
 
     for name in ("ragged", "cnn", "resnet18"):
         yield f"check/{name} matches torch", partial(matches_torch, name, device)

@@ -44,7 +44,8 @@ class Program:
         leading: tuple[Any, ...] = (),
         **options: Any,
     ) -> None:
-        by_platform = {"gpu": DETERMINISTIC if deterministic else None, "cpu": _QUICK_TO_COMPILE if once else None}
+        quickly = once and not jax.config.values["jax_disable_most_optimizations"]
+        by_platform = {"gpu": DETERMINISTIC if deterministic else None, "cpu": _QUICK_TO_COMPILE if quickly else None}
         jit = partial(jax.jit, function, **options)
         self._jitted = cache(lambda platform: jit(compiler_options=by_platform.get(platform)))
         self._mesh = mesh
