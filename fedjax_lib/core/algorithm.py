@@ -124,9 +124,14 @@ class Algorithm:
         return client_model
 
     def program(
-        self, function: Callable[..., Any], *settings: Hashable, execution: Execution, donate: bool = False
+        self,
+        function: Callable[..., Any],
+        *settings: Hashable,
+        execution: Execution | None = None,
+        donate: bool = False,
     ) -> Program:
         """`function(self, *settings, ...)`, compiled. It is kept here, and so is freed with the algorithm."""
+        execution = execution or Execution()
         if (signature := (function, settings, execution, donate)) not in self._programs:
             values, build = self._hyperparameters or Hyperparameters(None, lambda _: self)
 
