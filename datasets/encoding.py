@@ -51,13 +51,13 @@ class Encoding:
         Args:
             rows: For a table, a CSV or Parquet file, a data frame, a dict of columns or a list of dicts; further
                 columns are passed over. For text, a list of texts. Otherwise an array.
-            decimal: The decimal mark, where a table's numbers leave it open.
+            decimal: The decimal mark, where a table's numbers leave it open. By default the one given for training.
         """
         fitted, kind = self.inputs, self.inputs["kind"]
         if kind == "columns":
             from fedjax_lib.datasets.readers.new_rows import read_columns
 
-            return _table(read_columns(rows, fitted["columns"], decimal), fitted["columns"])
+            return _table(read_columns(rows, fitted["columns"], decimal, fitted.get("decimal")), fitted["columns"])
         if kind in ("pixels", "array"):
             return np.asarray(rows)
         texts = [rows] if isinstance(rows, str) else list(rows)
@@ -172,6 +172,7 @@ def encode(records: Records, rows: np.ndarray | None = None) -> Source:
     else:
         classes, about_target = None, _moments(target[rows])
         y = ((target - np.array(about_target["mean"])) / about_target["deviation"]).astype(np.float32)
+    about_inputs = inputs.fitted | ({"decimal": records.decimal} if records.decimal else {})
     examples = {"x": inputs.x, "y": y, **{name: field.codes for name, field in records.fields.items()}}
     return Source(
         train={name: column[:count] for name, column in examples.items()},
@@ -184,7 +185,7 @@ def encode(records: Records, rows: np.ndarray | None = None) -> Source:
         class_names=classes,
         client_names=None if clients is None else clients.names,
         attributes={name: getattr(column, "codes", column) for name, column in records.attributes.items()},
-        encoding=Encoding(inputs.fitted, about_target, {name: field.names for name, field in records.fields.items()}),
+        encoding=Encoding(about_inputs, about_target, {name: field.names for name, field in records.fields.items()}),
         refit=lambda rows: encode(records, rows),
         notes=(*records.notes, *inputs.notes),
     )

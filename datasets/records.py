@@ -61,6 +61,7 @@ class Records:
         fields: Further fields of every example, such as "sensitive".
         attributes: What a partition can go by.
         notes: What was left out, filled in or reinterpreted in reading.
+        decimal: The decimal mark, if it was given. New rows are read with it too.
     """
 
     inputs: Any
@@ -70,6 +71,7 @@ class Records:
     fields: Mapping[str, Categories] = dataclasses.field(default_factory=dict)
     attributes: Mapping[str, Column] = dataclasses.field(default_factory=dict)
     notes: Sequence[str] = ()
+    decimal: str | None = None
 
 
 def as_target(name: str, values: Column, kind: Kind, notes: list[str]) -> Column:

@@ -16,9 +16,11 @@ from fedjax_lib.core.optimizers import DEFAULT_RATE
 from fedjax_lib.core.state import State
 from fedjax_lib.core.task import Task
 from fedjax_lib.core.traffic import ByteCount
+from fedjax_lib.core.tuning import tunable
 from fedjax_lib.core.types import PyTree, Rate
 
 
+@tunable("learning_rate")
 def centralized(task: Task, learning_rate: Rate = DEFAULT_RATE, **options: Unpack[LocalOptions]) -> Algorithm:
     """Ordinary training on the pooled examples of all clients: what federation tries to match.
 

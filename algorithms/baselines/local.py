@@ -11,9 +11,11 @@ from fedjax_lib.core.messages import Reply
 from fedjax_lib.core.optimizers import DEFAULT_RATE
 from fedjax_lib.core.state import State
 from fedjax_lib.core.task import Task
+from fedjax_lib.core.tuning import tunable
 from fedjax_lib.core.types import PyTree, Rate
 
 
+@tunable("learning_rate")
 def local(task: Task, learning_rate: Rate = DEFAULT_RATE, **options: Unpack[LocalOptions]) -> Algorithm:
     """Every client trains a model of its own, and nothing travels.
 

@@ -30,6 +30,7 @@ from fedjax_lib.core.optimizers import DEFAULT_RATE
 from fedjax_lib.core.sampling import everyone
 from fedjax_lib.core.state import State
 from fedjax_lib.core.task import Task
+from fedjax_lib.core.tuning import tunable
 from fedjax_lib.core.types import PyTree, Rate, Record, Scalar
 
 
@@ -41,6 +42,7 @@ class _Tree(Record):
     count: jax.Array
 
 
+@tunable("learning_rate", "eps1", "eps2")
 def cfl(
     task: Task,
     learning_rate: Rate = DEFAULT_RATE,

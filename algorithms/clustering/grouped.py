@@ -21,10 +21,12 @@ from fedjax_lib.core.optimizers import DEFAULT_RATE
 from fedjax_lib.core.preparation import with_preparation
 from fedjax_lib.core.state import State
 from fedjax_lib.core.task import Task
+from fedjax_lib.core.tuning import tunable
 from fedjax_lib.core.types import Key, Rate
 from fedjax_lib.errors import UsageError
 
 
+@tunable("learning_rate")
 def grouped(
     task: Task,
     learning_rate: Rate = DEFAULT_RATE,

@@ -25,10 +25,12 @@ from fedjax_lib.core.randomness import Purpose, derive
 from fedjax_lib.core.roles import Role
 from fedjax_lib.core.state import State
 from fedjax_lib.core.task import Task
+from fedjax_lib.core.tuning import tunable
 from fedjax_lib.core.types import Batch, PyTree, Rate
 from fedjax_lib.errors import UsageError
 
 
+@tunable("learning_rate")
 def ifca(
     task: Task,
     learning_rate: Rate = DEFAULT_RATE,

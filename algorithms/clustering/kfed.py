@@ -23,6 +23,7 @@ from fedjax_lib.core.optimizers import DEFAULT_RATE
 from fedjax_lib.core.roles import Role
 from fedjax_lib.core.state import State
 from fedjax_lib.core.task import Task
+from fedjax_lib.core.tuning import tunable
 from fedjax_lib.core.types import PyTree, Rate
 from fedjax_lib.errors import UsageError
 
@@ -30,6 +31,7 @@ _FOUND = ("labels", "anchors", "anchored")
 _COUNTED = ("bytes_up", "dropouts", "rejected")
 
 
+@tunable("learning_rate")
 def kfed(
     task: Task,
     learning_rate: Rate = DEFAULT_RATE,

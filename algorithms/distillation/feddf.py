@@ -24,12 +24,14 @@ from fedjax_lib.core.optimizers import DEFAULT_RATE
 from fedjax_lib.core.precision import uploading_rounded
 from fedjax_lib.core.state import State
 from fedjax_lib.core.task import Task
+from fedjax_lib.core.tuning import tunable
 from fedjax_lib.core.types import Rate, Scalar
 from fedjax_lib.errors import UsageError
 
 _STEPS_WITH_VALIDATION, _STEPS_WITHOUT = 10_000, 100
 
 
+@tunable("learning_rate", "distillation_rate")
 def feddf(
     task: Tasks,
     learning_rate: Rate = DEFAULT_RATE,

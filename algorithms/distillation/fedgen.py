@@ -31,12 +31,14 @@ from fedjax_lib.core.randomness import Purpose, derive
 from fedjax_lib.core.roles import Role
 from fedjax_lib.core.state import State
 from fedjax_lib.core.task import Task, as_logits, labels_of, masked_mean
+from fedjax_lib.core.tuning import tunable
 from fedjax_lib.core.types import Batch, PyTree, Rate, Scalar
 
 _LEAST_WEIGHT = 1e-4
 _COUNTING_BATCH = 256
 
 
+@tunable("learning_rate", generated_weight="log:0.1:30")
 def fedgen(
     task: Task,
     learning_rate: Rate = 0.01,

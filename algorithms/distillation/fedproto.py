@@ -23,6 +23,7 @@ from fedjax_lib.core.randomness import Purpose, derive
 from fedjax_lib.core.roles import Role
 from fedjax_lib.core.state import State
 from fedjax_lib.core.task import Task, labels_of
+from fedjax_lib.core.tuning import tunable
 from fedjax_lib.core.types import Batch, PyTree, Rate, Scalar
 from fedjax_lib.core.uplink import Uplink
 
@@ -40,6 +41,7 @@ def prototype_distance(lam: Scalar) -> LossTerm:
     return term
 
 
+@tunable("learning_rate", "lam")
 def fedproto(
     task: Tasks,
     learning_rate: Rate = 0.01,

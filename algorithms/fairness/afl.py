@@ -24,9 +24,11 @@ from fedjax_lib.core.optimizers import DEFAULT_RATE
 from fedjax_lib.core.roles import Role
 from fedjax_lib.core.state import State
 from fedjax_lib.core.task import Task
+from fedjax_lib.core.tuning import tunable
 from fedjax_lib.core.types import Rate, Scalar
 
 
+@tunable("learning_rate")
 def afl(
     task: Task,
     learning_rate: Rate = DEFAULT_RATE,

@@ -27,11 +27,13 @@ from fedjax_lib.core.optimizers import DEFAULT_RATE
 from fedjax_lib.core.roles import Role
 from fedjax_lib.core.state import State
 from fedjax_lib.core.task import Task
+from fedjax_lib.core.tuning import tunable
 from fedjax_lib.core.types import Rate, Scalar
 
 Debias = Literal["none", "reweight", "pooled_reweight", "fairbatch", "fairrep"]
 
 
+@tunable("learning_rate")
 def fairfed(
     task: Task,
     learning_rate: Rate = DEFAULT_RATE,

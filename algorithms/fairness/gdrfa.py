@@ -29,9 +29,11 @@ from fedjax_lib.core.roles import Role
 from fedjax_lib.core.sampling import Sampler, Sampling
 from fedjax_lib.core.state import State
 from fedjax_lib.core.task import Task
+from fedjax_lib.core.tuning import tunable
 from fedjax_lib.core.types import Batch, Key, PyTree, Rate, Scalar
 
 
+@tunable("learning_rate")
 def gdrfa(
     task: Task,
     learning_rate: Rate = DEFAULT_RATE,

@@ -20,12 +20,14 @@ from fedjax_lib.core.optimizers import DEFAULT_RATE, rate_at
 from fedjax_lib.core.roles import Role
 from fedjax_lib.core.state import State
 from fedjax_lib.core.task import Task
+from fedjax_lib.core.tuning import tunable
 from fedjax_lib.core.types import PyTree, Rate, Scalar
 from fedjax_lib.errors import UsageError
 
 _LEAST_LOSS = 1e-10
 
 
+@tunable("learning_rate")
 def qffl(
     task: Task,
     learning_rate: Rate = DEFAULT_RATE,

@@ -29,9 +29,11 @@ from fedjax_lib.core.roles import Role
 from fedjax_lib.core.sampling import everyone
 from fedjax_lib.core.state import State
 from fedjax_lib.core.task import Task
+from fedjax_lib.core.tuning import tunable
 from fedjax_lib.core.types import PyTree, Rate, Scalar
 
 
+@tunable("learning_rate")
 def fedma(
     task: Task,
     learning_rate: Rate = DEFAULT_RATE,

@@ -11,10 +11,12 @@ from fedjax_lib.core.averaging import Options, averaging
 from fedjax_lib.core.messages import Weighting
 from fedjax_lib.core.optimizers import DEFAULT_RATE
 from fedjax_lib.core.task import Task, masked_mean
+from fedjax_lib.core.tuning import tunable
 from fedjax_lib.core.types import Batch, Key, PyTree, Rate, Scalar
 from fedjax_lib.models.position_aware import Encoding, PositionAware
 
 
+@tunable("learning_rate", amplitude="log:0.02:0.5")
 def pans(
     task: Task,
     learning_rate: Rate = DEFAULT_RATE,

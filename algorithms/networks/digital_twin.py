@@ -31,11 +31,13 @@ from fedjax_lib.core.sampling import everyone
 from fedjax_lib.core.state import State
 from fedjax_lib.core.task import Task
 from fedjax_lib.core.traffic import ByteCount
+from fedjax_lib.core.tuning import tunable
 from fedjax_lib.core.types import PyTree, Rate, Scalar, T
 from fedjax_lib.core.views import prepared, stored, view
 from fedjax_lib.errors import UsageError
 
 
+@tunable("learning_rate")
 def digital_twin(
     task: Task,
     learning_rate: Rate = DEFAULT_RATE,

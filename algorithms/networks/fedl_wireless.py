@@ -19,6 +19,7 @@ from fedjax_lib.core.method import Method
 from fedjax_lib.core.optimizers import DefaultRate
 from fedjax_lib.core.state import State
 from fedjax_lib.core.task import Task
+from fedjax_lib.core.tuning import tunable
 from fedjax_lib.core.types import Rate, Scalar
 from fedjax_lib.errors import UsageError
 from fedjax_lib.networks.allocation import (
@@ -42,6 +43,7 @@ class Learning(NamedTuple):
     rate: jax.Array
 
 
+@tunable("learning_rate")
 def fedl_wireless(
     task: Task,
     learning_rate: Rate = _PAPER_RATE,

@@ -14,6 +14,7 @@ from fedjax_lib.core.averaging import Options, averaging
 from fedjax_lib.core.messages import Weighting
 from fedjax_lib.core.optimizers import DEFAULT_RATE
 from fedjax_lib.core.task import Task
+from fedjax_lib.core.tuning import tunable
 from fedjax_lib.core.types import Rate
 from fedjax_lib.errors import UsageError
 from fedjax_lib.networks.fading import RayleighOptions, rayleigh
@@ -24,6 +25,7 @@ class LossyOptions(Options, RayleighOptions, total=False):
     """The settings that `lossy` hands on to `averaging` and to `rayleigh`."""
 
 
+@tunable("learning_rate")
 def lossy(
     task: Task,
     learning_rate: Rate = DEFAULT_RATE,

@@ -7,9 +7,11 @@ from fedjax_lib.core.averaging import Options, averaging
 from fedjax_lib.core.messages import Weighting
 from fedjax_lib.core.optimizers import DEFAULT_RATE
 from fedjax_lib.core.task import Task
+from fedjax_lib.core.tuning import tunable
 from fedjax_lib.core.types import Rate
 
 
+@tunable("learning_rate")
 def fedavg(
     task: Task, learning_rate: Rate = DEFAULT_RATE, *, weighting: Weighting = "examples", **options: Unpack[Options]
 ) -> Algorithm:

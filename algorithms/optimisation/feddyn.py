@@ -17,9 +17,11 @@ from fedjax_lib.core.method import Setup, zero_params
 from fedjax_lib.core.optimizers import DEFAULT_RATE
 from fedjax_lib.core.state import State
 from fedjax_lib.core.task import Task
+from fedjax_lib.core.tuning import tunable
 from fedjax_lib.core.types import PyTree, Rate, Scalar
 
 
+@tunable("learning_rate", alpha="log:0.001:1")
 def feddyn(
     task: Task,
     learning_rate: Rate = DEFAULT_RATE,

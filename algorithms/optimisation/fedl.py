@@ -20,12 +20,14 @@ from fedjax_lib.core.optimizers import DefaultRate
 from fedjax_lib.core.roles import Role
 from fedjax_lib.core.state import State
 from fedjax_lib.core.task import Task
+from fedjax_lib.core.tuning import tunable
 from fedjax_lib.core.types import Batch, PyTree, Rate, Scalar
 from fedjax_lib.errors import UsageError
 
 _PAPER_RATE = DefaultRate(0.003)
 
 
+@tunable("learning_rate", "eta")
 def fedl(
     task: Task,
     learning_rate: Rate = _PAPER_RATE,

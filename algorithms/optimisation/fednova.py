@@ -16,10 +16,12 @@ from fedjax_lib.core.optimizers import DEFAULT_RATE, rate_at
 from fedjax_lib.core.roles import Role
 from fedjax_lib.core.state import State
 from fedjax_lib.core.task import Task
+from fedjax_lib.core.tuning import tunable
 from fedjax_lib.core.types import Batch, PyTree, Rate, Scalar
 from fedjax_lib.errors import UsageError
 
 
+@tunable("learning_rate")
 def fednova(
     task: Task,
     learning_rate: Rate = DEFAULT_RATE,

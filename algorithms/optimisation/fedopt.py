@@ -16,6 +16,7 @@ from fedjax_lib.core.averaging import ClientOptions, averaging
 from fedjax_lib.core.messages import Weighting
 from fedjax_lib.core.optimizers import DEFAULT_RATE
 from fedjax_lib.core.task import Task
+from fedjax_lib.core.tuning import tunable
 from fedjax_lib.core.types import PyTree, Rate, Scalar
 
 SecondMoment = Callable[[jax.Array, jax.Array], jax.Array]
@@ -57,6 +58,7 @@ def adaptive(
     return lambda rate: optax.chain(optax.GradientTransformation(init, update), optax.scale(-rate))
 
 
+@tunable("learning_rate", beta1="linear:0.2:0.99")
 def fedavgm(
     task: Task,
     learning_rate: Rate = DEFAULT_RATE,
@@ -86,6 +88,7 @@ def fedavgm(
     return _fedopt("fedavgm", task, learning_rate, server, server_learning_rate, weighting, options)
 
 
+@tunable("learning_rate", "server_learning_rate")
 def fedadagrad(
     task: Task,
     learning_rate: Rate = DEFAULT_RATE,
@@ -115,6 +118,7 @@ def fedadagrad(
     return _fedopt("fedadagrad", task, learning_rate, server, server_learning_rate, weighting, options)
 
 
+@tunable("learning_rate", "server_learning_rate")
 def fedadam(
     task: Task,
     learning_rate: Rate = DEFAULT_RATE,
@@ -153,6 +157,7 @@ def fedadam(
     return _fedopt("fedadam", task, learning_rate, server, server_learning_rate, weighting, options)
 
 
+@tunable("learning_rate", "server_learning_rate")
 def fedyogi(
     task: Task,
     learning_rate: Rate = DEFAULT_RATE,

@@ -7,10 +7,12 @@ from fedjax_lib.core.averaging import Options, averaging
 from fedjax_lib.core.messages import Weighting
 from fedjax_lib.core.optimizers import DEFAULT_RATE
 from fedjax_lib.core.task import Task
+from fedjax_lib.core.tuning import tunable
 from fedjax_lib.core.types import Rate, Scalar
 from fedjax_lib.terms.prototypes import PrototypeWeighting, prototype_contrastive
 
 
+@tunable("learning_rate", temperature="log:0.05:2")
 def fedproc(
     task: Task,
     learning_rate: Rate = DEFAULT_RATE,

@@ -9,9 +9,11 @@ from fedjax_lib.core.local import proximal
 from fedjax_lib.core.messages import Weighting
 from fedjax_lib.core.optimizers import DEFAULT_RATE
 from fedjax_lib.core.task import Task
+from fedjax_lib.core.tuning import tunable
 from fedjax_lib.core.types import Rate, Scalar
 
 
+@tunable("learning_rate", mu="log:0.001:1")
 def fedprox(
     task: Task,
     learning_rate: Rate = DEFAULT_RATE,

@@ -19,10 +19,12 @@ from fedjax_lib.core.optimizers import DEFAULT_RATE, warm_up_and_decay
 from fedjax_lib.core.randomness import Purpose, derive, permute
 from fedjax_lib.core.state import State
 from fedjax_lib.core.task import Task
+from fedjax_lib.core.tuning import tunable
 from fedjax_lib.core.types import Batch, Key, PyTree, Rate, Scalar
 from fedjax_lib.errors import UsageError
 
 
+@tunable("learning_rate")
 def local_sgd(
     task: Task,
     learning_rate: Rate = DEFAULT_RATE,

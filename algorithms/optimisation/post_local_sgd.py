@@ -17,9 +17,11 @@ from fedjax_lib.core.optimizers import DEFAULT_RATE, warm_up_and_decay
 from fedjax_lib.core.randomness import Purpose, derive
 from fedjax_lib.core.state import State
 from fedjax_lib.core.task import Task
+from fedjax_lib.core.tuning import tunable
 from fedjax_lib.core.types import Rate, Scalar
 
 
+@tunable("learning_rate")
 def post_local_sgd(
     task: Task,
     learning_rate: Rate = DEFAULT_RATE,

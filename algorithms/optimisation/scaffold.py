@@ -17,6 +17,7 @@ from fedjax_lib.core.optimizers import DEFAULT_RATE
 from fedjax_lib.core.roles import Role
 from fedjax_lib.core.state import State
 from fedjax_lib.core.task import Task
+from fedjax_lib.core.tuning import tunable
 from fedjax_lib.core.types import Batch, PyTree, Rate
 
 
@@ -25,6 +26,7 @@ def correction(objective: Objective) -> jax.Array:
     return trees.dot(objective.params, objective.local.scratch["correction"])
 
 
+@tunable("learning_rate")
 def scaffold(
     task: Task,
     learning_rate: Rate = DEFAULT_RATE,

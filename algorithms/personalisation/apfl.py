@@ -19,9 +19,11 @@ from fedjax_lib.core.optimizers import DEFAULT_RATE, rate_at
 from fedjax_lib.core.randomness import Purpose, derive
 from fedjax_lib.core.state import State
 from fedjax_lib.core.task import Task
+from fedjax_lib.core.tuning import tunable
 from fedjax_lib.core.types import Batch, PyTree, Rate, Scalar
 
 
+@tunable("learning_rate", alpha="linear:0:1")
 def apfl(
     task: Task,
     learning_rate: Rate = DEFAULT_RATE,

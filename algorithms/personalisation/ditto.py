@@ -21,10 +21,12 @@ from fedjax_lib.core.optimizers import DEFAULT_RATE, Optimizer
 from fedjax_lib.core.randomness import Purpose, derive
 from fedjax_lib.core.state import State
 from fedjax_lib.core.task import Task
+from fedjax_lib.core.tuning import tunable
 from fedjax_lib.core.types import Batch, PyTree, Rate, Scalar
 from fedjax_lib.errors import UsageError
 
 
+@tunable("learning_rate", lam="log:0.01:3")
 def ditto(
     task: Task,
     learning_rate: Rate = DEFAULT_RATE,

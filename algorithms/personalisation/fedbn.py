@@ -15,9 +15,11 @@ from fedjax_lib.core.messages import Weighting
 from fedjax_lib.core.optimizers import DEFAULT_RATE
 from fedjax_lib.core.private import keeping_private
 from fedjax_lib.core.task import Forward, Task
+from fedjax_lib.core.tuning import tunable
 from fedjax_lib.core.types import Batch, Key, PyTree, Rate
 
 
+@tunable("learning_rate")
 def fedbn(
     task: Task,
     learning_rate: Rate = DEFAULT_RATE,

@@ -22,11 +22,13 @@ from fedjax_lib.core.private import keeping_private
 from fedjax_lib.core.stages import Stage, staged
 from fedjax_lib.core.state import State
 from fedjax_lib.core.task import Task
+from fedjax_lib.core.tuning import tunable
 from fedjax_lib.core.types import Batch, Key, PyTree, Rate, Scalar
 
 _INFERENCE_BATCH = 256
 
 
+@tunable("learning_rate", "eta")
 def fedhealth(
     task: Task,
     learning_rate: Rate = 0.01,

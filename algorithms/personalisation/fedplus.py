@@ -13,6 +13,7 @@ from fedjax_lib.core.averaging import Options, averaging
 from fedjax_lib.core.messages import Aggregator, Weighting
 from fedjax_lib.core.optimizers import DEFAULT_RATE
 from fedjax_lib.core.task import Task
+from fedjax_lib.core.tuning import tunable
 from fedjax_lib.core.types import PyTree, Rate, Scalar
 from fedjax_lib.errors import UsageError
 
@@ -46,6 +47,7 @@ def smoothed_median(form: Form, rho: Scalar, iterations: int) -> Aggregator:
     return Aggregator(form, combine)
 
 
+@tunable("learning_rate", alpha="log:0.001:1")
 def fedplus(
     task: Task,
     learning_rate: Rate = DEFAULT_RATE,

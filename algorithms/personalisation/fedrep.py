@@ -13,9 +13,11 @@ from fedjax_lib.core.messages import Weighting
 from fedjax_lib.core.optimizers import DEFAULT_RATE
 from fedjax_lib.core.private import keeping_private
 from fedjax_lib.core.task import Task
+from fedjax_lib.core.tuning import tunable
 from fedjax_lib.core.types import Batch, PyTree, Rate
 
 
+@tunable("learning_rate")
 def fedrep(
     task: Task,
     learning_rate: Rate = DEFAULT_RATE,

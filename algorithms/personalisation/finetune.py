@@ -11,9 +11,11 @@ from fedjax_lib.core.finetuning import finetuned
 from fedjax_lib.core.messages import Weighting
 from fedjax_lib.core.optimizers import DEFAULT_RATE
 from fedjax_lib.core.task import Task
+from fedjax_lib.core.tuning import tunable
 from fedjax_lib.core.types import Rate
 
 
+@tunable("learning_rate", finetune_learning_rate="log:0.003:0.3")
 def finetune(
     task: Task,
     learning_rate: Rate = DEFAULT_RATE,

@@ -16,10 +16,12 @@ from fedjax_lib.core.local import local_solver
 from fedjax_lib.core.messages import Weighting
 from fedjax_lib.core.optimizers import DEFAULT_RATE
 from fedjax_lib.core.task import Forward, Task, as_logits
+from fedjax_lib.core.tuning import tunable
 from fedjax_lib.core.types import Batch, Rate, Scalar
 from fedjax_lib.errors import UsageError
 
 
+@tunable("learning_rate", "diversity_weight", "transfer_weight")
 def kteps(
     task: Task,
     learning_rate: Rate = DEFAULT_RATE,

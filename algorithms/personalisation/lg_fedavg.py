@@ -16,10 +16,12 @@ from fedjax_lib.core.private import keeping_private
 from fedjax_lib.core.stages import Stage, staged
 from fedjax_lib.core.state import State
 from fedjax_lib.core.task import Task
+from fedjax_lib.core.tuning import tunable
 from fedjax_lib.core.types import Batch, PyTree, Rate
 from fedjax_lib.errors import UsageError
 
 
+@tunable("learning_rate")
 def lg_fedavg(
     task: Task,
     learning_rate: Rate = DEFAULT_RATE,

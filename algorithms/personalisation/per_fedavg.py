@@ -15,6 +15,7 @@ from fedjax_lib.core.messages import Weighting
 from fedjax_lib.core.optimizers import DEFAULT_RATE
 from fedjax_lib.core.randomness import Purpose, derive, permute
 from fedjax_lib.core.task import Task
+from fedjax_lib.core.tuning import tunable
 from fedjax_lib.core.types import Batch, Key, PyTree, Rate, Scalar
 from fedjax_lib.core.views import prepared, stored
 from fedjax_lib.errors import UsageError
@@ -23,6 +24,7 @@ Variant = Literal["first_order", "exact", "hessian_free"]
 _INNER, _CURVATURE = 0, 1
 
 
+@tunable("learning_rate", "alpha")
 def per_fedavg(
     task: Task,
     learning_rate: Rate = DEFAULT_RATE,

@@ -24,6 +24,7 @@ from fedjax_lib.core.one_server import serve
 from fedjax_lib.core.private import keeping_private
 from fedjax_lib.core.state import State
 from fedjax_lib.core.task import Task
+from fedjax_lib.core.tuning import tunable
 from fedjax_lib.core.types import PyTree, Rate, Scalar
 from fedjax_lib.errors import UsageError
 from fedjax_lib.models.hypernetwork import Hypernetwork, mlp_hypernetwork
@@ -48,6 +49,7 @@ class HyperOptions(TypedDict, total=False):
     new_client_server_rate: Rate | None
 
 
+@tunable("learning_rate", "server_learning_rate")
 def pfedhn(
     task: Tasks,
     learning_rate: Rate = 5e-3,
@@ -86,6 +88,7 @@ def pfedhn(
     return with_hypernetwork("pfedhn", methods, server_learning_rate, **options)
 
 
+@tunable("learning_rate", "server_learning_rate")
 def pfedhn_pc(
     task: Tasks,
     learning_rate: Rate = 5e-3,

@@ -15,11 +15,13 @@ from fedjax_lib.core.local import Local, Objective
 from fedjax_lib.core.messages import Reply, Weighting
 from fedjax_lib.core.optimizers import DefaultRate, rate_at
 from fedjax_lib.core.task import Task
+from fedjax_lib.core.tuning import tunable
 from fedjax_lib.core.types import Batch, PyTree, Rate, Scalar
 
 _PERSONAL_RATE = DefaultRate(0.05)
 
 
+@tunable("learning_rate", lam="log:1:30")
 def pfedme(
     task: Task,
     learning_rate: Rate = 0.01,

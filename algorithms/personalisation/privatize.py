@@ -28,6 +28,7 @@ from fedjax_lib.core.private import keeping_private
 from fedjax_lib.core.randomness import Purpose, derive
 from fedjax_lib.core.state import State
 from fedjax_lib.core.task import Forward, Task
+from fedjax_lib.core.tuning import tunable
 from fedjax_lib.core.types import Batch, Key, PyTree, Rate, Scalar
 from fedjax_lib.errors import UsageError
 
@@ -36,6 +37,7 @@ Variant = Literal[
 ]
 
 
+@tunable("learning_rate")
 def privatize(
     task: Task,
     learning_rate: Rate = 0.05,

@@ -26,6 +26,7 @@ from fedjax_lib.core.optimizers import DefaultRate, rate_at
 from fedjax_lib.core.state import State
 from fedjax_lib.core.task import Task
 from fedjax_lib.core.traffic import ByteCount
+from fedjax_lib.core.tuning import tunable
 from fedjax_lib.core.types import PyTree, Rate, Record, Scalar
 
 _CLIENT_RATE = DefaultRate(0.02)
@@ -39,6 +40,7 @@ class Edge(Record):
     active: jax.Array
 
 
+@tunable("learning_rate", "edge_learning_rate")
 def sfedhp(
     task: Task,
     learning_rate: Rate = _CLIENT_RATE,

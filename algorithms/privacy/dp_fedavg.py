@@ -7,12 +7,14 @@ from fedjax_lib.core.algorithm import Algorithm
 from fedjax_lib.core.averaging import Options, averaging
 from fedjax_lib.core.optimizers import DEFAULT_RATE
 from fedjax_lib.core.task import Task
+from fedjax_lib.core.tuning import tunable
 from fedjax_lib.core.types import Rate, Scalar
 from fedjax_lib.privacy import STAGES
 from fedjax_lib.privacy.stages import documenting_settings
 
 
 @documenting_settings
+@tunable("learning_rate", clip="log:0.01:3")
 def dp_fedavg(
     task: Task,
     learning_rate: Rate = DEFAULT_RATE,

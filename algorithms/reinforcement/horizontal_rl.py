@@ -15,6 +15,7 @@ from fedjax_lib.core.local import Local, LossTerm
 from fedjax_lib.core.messages import Aggregator, Reply, Weighting
 from fedjax_lib.core.optimizers import DefaultRate, Optimizer
 from fedjax_lib.core.task import Task
+from fedjax_lib.core.tuning import tunable
 from fedjax_lib.core.types import PyTree, Rate, Scalar
 from fedjax_lib.core.uplink import Uplink
 from fedjax_lib.environments.tasks import ControlTask
@@ -36,6 +37,7 @@ class AgentOptions(TypedDict, total=False):
     server_optimizer: Optimizer
 
 
+@tunable("learning_rate")
 def horizontal_rl(
     task: Task,
     learning_rate: Rate = ADAM_RATE,

@@ -28,6 +28,7 @@ from fedjax_lib.core.sampling import everyone
 from fedjax_lib.core.state import State
 from fedjax_lib.core.task import Task
 from fedjax_lib.core.traffic import ByteCount
+from fedjax_lib.core.tuning import tunable
 from fedjax_lib.core.types import Batch, PyTree, Rate, Scalar
 from fedjax_lib.environments.episodes import play
 from fedjax_lib.environments.policy_gradient import PolicyTask, policy_task, training_keys
@@ -35,6 +36,7 @@ from fedjax_lib.errors import UsageError
 from fedjax_lib.models import MLP
 
 
+@tunable("learning_rate")
 def vertical_rl(
     task: Task,
     learning_rate: Rate = ADAM_RATE,

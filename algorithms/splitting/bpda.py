@@ -25,10 +25,12 @@ from fedjax_lib.core.sampling import everyone
 from fedjax_lib.core.stages import Stage, staged
 from fedjax_lib.core.state import State
 from fedjax_lib.core.task import Task
+from fedjax_lib.core.tuning import tunable
 from fedjax_lib.core.types import Key, Rate, Scalar
 from fedjax_lib.errors import UsageError
 
 
+@tunable("distillation_rate", "refinement_rate")
 def bpda(
     task: Task,
     learning_rate: Rate = DEFAULT_RATE,

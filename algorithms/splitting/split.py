@@ -22,12 +22,14 @@ from fedjax_lib.core.method import Method, Setup
 from fedjax_lib.core.optimizers import DEFAULT_RATE
 from fedjax_lib.core.state import State
 from fedjax_lib.core.task import Task
+from fedjax_lib.core.tuning import tunable
 from fedjax_lib.core.types import PyTree, Rate
 from fedjax_lib.errors import UsageError
 
 Form = Literal["relay", "u_shaped", "splitfed_v1", "splitfed_v2"]
 
 
+@tunable("learning_rate")
 def split(
     task: Task,
     learning_rate: Rate = DEFAULT_RATE,

@@ -29,6 +29,7 @@ from fedjax_lib.core.optimizers import DEFAULT_RATE
 from fedjax_lib.core.sampling import everyone
 from fedjax_lib.core.state import State
 from fedjax_lib.core.task import Task
+from fedjax_lib.core.tuning import tunable
 from fedjax_lib.core.types import Batch, PyTree, Rate, Scalar
 from fedjax_lib.errors import UsageError
 from fedjax_lib.secure.protocol import library
@@ -36,6 +37,7 @@ from fedjax_lib.secure.protocol import library
 Summing = Literal["off", "compiled", "on_host"]
 
 
+@tunable("learning_rate")
 def vertical(
     task: Task,
     learning_rate: Rate = DEFAULT_RATE,

@@ -30,6 +30,7 @@ from fedjax_lib.core.state import State
 from fedjax_lib.core.task import Task
 from fedjax_lib.core.tasks.supervised import regression
 from fedjax_lib.core.traffic import ByteCount
+from fedjax_lib.core.tuning import tunable
 from fedjax_lib.core.types import Batch, Key, PyTree, Rate
 from fedjax_lib.errors import UsageError
 
@@ -37,6 +38,7 @@ _USUAL_RATE = DefaultRate(0.05)
 _HasModel = TypeVar("_HasModel", Local, Setup, State)
 
 
+@tunable("learning_rate")
 def vhfl(
     task: Task,
     learning_rate: Rate = _USUAL_RATE,

@@ -22,6 +22,7 @@ from fedjax_lib.core.randomness import Purpose, derive, permute
 from fedjax_lib.core.stages import Stage, staged
 from fedjax_lib.core.state import State
 from fedjax_lib.core.task import Task
+from fedjax_lib.core.tuning import tunable
 from fedjax_lib.core.types import Batch, Key, PyTree, Rate, Scalar
 from fedjax_lib.core.uplink import Uplink
 from fedjax_lib.errors import UsageError
@@ -38,6 +39,7 @@ class StageOptions(TypedDict, total=False):
     uplink: Sequence[Uplink]
 
 
+@tunable("learning_rate", "architecture_learning_rate")
 def fednas(
     task: Task,
     learning_rate: Rate = 0.025,

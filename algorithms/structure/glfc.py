@@ -28,6 +28,7 @@ from fedjax_lib.core.roles import Role
 from fedjax_lib.core.spread import store
 from fedjax_lib.core.state import State
 from fedjax_lib.core.task import Task, labels_of
+from fedjax_lib.core.tuning import tunable
 from fedjax_lib.core.types import Batch, PyTree, Rate, Scalar
 from fedjax_lib.core.uplink import Position, Uplink
 from fedjax_lib.errors import UsageError
@@ -65,6 +66,7 @@ def mean_entropy(task: Task, model: PyTree, client: Client) -> jax.Array:
     return client.visit(add_batch, jnp.zeros((), float), INFERENCE_ROWS) / client.size
 
 
+@tunable("learning_rate", distillation="linear:0:1")
 def glfc(
     task: Task,
     learning_rate: Rate = DEFAULT_RATE,

@@ -22,6 +22,7 @@ from fedjax_lib.core.series import Series, in_series
 from fedjax_lib.core.state import State
 from fedjax_lib.core.task import Task
 from fedjax_lib.core.traffic import ByteCount
+from fedjax_lib.core.tuning import tunable
 from fedjax_lib.core.types import PyTree, Rate, Scalar
 from fedjax_lib.errors import UsageError
 from fedjax_lib.networks.devices import durations
@@ -38,6 +39,7 @@ class Uploads(NamedTuple):
     size: jax.Array
 
 
+@tunable("learning_rate", server_learning_rate="log:0.1:3")
 def fedbuff(
     task: Task,
     learning_rate: Rate = DEFAULT_RATE,

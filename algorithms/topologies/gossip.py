@@ -13,6 +13,7 @@ from fedjax_lib.core.algorithm import Algorithm
 from fedjax_lib.core.local import LocalOptions
 from fedjax_lib.core.optimizers import DEFAULT_RATE
 from fedjax_lib.core.task import Task
+from fedjax_lib.core.tuning import tunable
 from fedjax_lib.core.types import PyTree, Rate, Scalar
 from fedjax_lib.datasets.readers.edges import read_edges
 from fedjax_lib.errors import UsageError
@@ -69,6 +70,7 @@ RULES: dict[str, Exchange] = {
 }
 
 
+@tunable("learning_rate")
 def gossip(
     task: Task,
     learning_rate: Rate = DEFAULT_RATE,

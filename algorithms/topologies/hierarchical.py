@@ -22,9 +22,11 @@ from fedjax_lib.core.series import in_series
 from fedjax_lib.core.state import State
 from fedjax_lib.core.task import Task
 from fedjax_lib.core.traffic import ByteCount
+from fedjax_lib.core.tuning import tunable
 from fedjax_lib.core.types import PyTree, Rate
 
 
+@tunable("learning_rate")
 def hierarchical(
     task: Task,
     learning_rate: Rate = DEFAULT_RATE,

@@ -17,6 +17,7 @@ from fedjax_lib.core.local import LocalOptions
 from fedjax_lib.core.method import Setup
 from fedjax_lib.core.optimizers import DEFAULT_RATE
 from fedjax_lib.core.task import Task
+from fedjax_lib.core.tuning import tunable
 from fedjax_lib.core.types import PyTree, Rate, Scalar
 from fedjax_lib.errors import UsageError
 from fedjax_lib.peers import Exchange, Mail, Message, Node
@@ -31,6 +32,7 @@ class Probe(Message):
     update: PyTree
 
 
+@tunable("learning_rate")
 def panm(
     task: Task,
     learning_rate: Rate = DEFAULT_RATE,

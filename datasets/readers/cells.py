@@ -44,9 +44,18 @@ def as_categories(cells: Any) -> Categories:
 
 
 def interpret(
-    sheet: Sheet, names: Collection[str], decimal: str | None, notes: list[str], *, numbers: bool = False
+    sheet: Sheet,
+    names: Collection[str],
+    decimal: str | None,
+    notes: list[str],
+    *,
+    numbers: bool = False,
+    usual: str | None = None,
 ) -> dict[str, Column]:
-    """Each named column as numbers if its cells are numbers or `numbers` says they must be, and else as categories."""
+    """Each named column as numbers if its cells are numbers or `numbers` says they must be, and else as categories.
+
+    The decimal mark is `decimal`, or else the one that the cells show, or else `usual`.
+    """
     columns: dict[str, Column] = {}
     candidates = {}
     for name in names:
@@ -62,7 +71,7 @@ def interpret(
         rows = np.broadcast_to(sheet.semicolons == semicolons, len(sheet))
         shown = {marks[0] for each in candidates.values() if len(marks := each.marks(rows)) == 1}
         for name, numerals in candidates.items():
-            mark = numerals.choose_mark(rows, decimal, min(shown) if len(shown) == 1 else None, semicolons)
+            mark = numerals.choose_mark(rows, decimal, min(shown) if len(shown) == 1 else usual, semicolons)
             columns[name][rows] = numerals.values(rows, mark)  # type: ignore[index]
     for numerals in candidates.values():
         notes += numerals.remarks()

@@ -46,7 +46,8 @@ def read_parties(
         notes += [f"{Path(sheet.name).name}: {remark}" for remark in remarks]
     held = _named_apart(held, notes)
     inputs = {name: column for own in held for name, column in own.items()}
-    return Records(Columns(inputs), target, len(target), attributes=inputs, notes=notes), tuple(map(tuple, held))
+    records = Records(Columns(inputs), target, len(target), attributes=inputs, notes=notes, decimal=roles.decimal)
+    return records, tuple(map(tuple, held))
 
 
 def _read(file: Path, id: str) -> Sheet:

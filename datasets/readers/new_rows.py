@@ -14,14 +14,16 @@ from fedjax_lib.datasets.records import Categories, Column
 from fedjax_lib.errors import UsageError
 
 
-def read_columns(rows: Any, fitted: Sequence[Mapping[str, Any]], decimal: str | None) -> list[Column]:
-    """One column for each that was fitted, of the kind that it had then."""
+def read_columns(
+    rows: Any, fitted: Sequence[Mapping[str, Any]], decimal: str | None, usual: str | None
+) -> list[Column]:
+    """One column for each that was fitted, of the kind that it had then. `usual` was the decimal mark then."""
     sheet = _sheet(rows, fitted[0]["name"])
     found = {fit["name"]: own for fit in fitted if (own := sheet.find(fit["name"])) is not None}
     if lacking := [fit["name"] for fit in fitted if fit["name"] not in found]:
         raise UsageError(f"{sheet.name} lacks the column {lacking[0]!r}. It has: {', '.join(sheet.columns)}.")
     numeric = [found[fit["name"]] for fit in fitted if "categories" not in fit]
-    numbers = interpret(sheet, numeric, decimal, [], numbers=True)
+    numbers = interpret(sheet, numeric, decimal, [], numbers=True, usual=usual)
     for name, column in numbers.items():
         if gaps := np.isnan(column).sum():  # type: ignore[arg-type]
             message = f"Column {name!r} has no number in {gaps} of {len(sheet)} rows, which get the training median."

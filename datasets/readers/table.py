@@ -54,7 +54,7 @@ def read_table(train: Sequence[Sheet], test: Sequence[Sheet], roles: Roles, clie
     if sensitive:
         groups = _complete(sheet, sensitive, columns[sensitive], "sensitive attribute")
         fields["sensitive"] = groups if isinstance(groups, Categories) else Categories.of(groups)
-    return Records(Columns(inputs), target, training_rows, clients, fields, columns, notes)
+    return Records(Columns(inputs), target, training_rows, clients, fields, columns, notes, decimal=roles.decimal)
 
 
 def typed_columns(

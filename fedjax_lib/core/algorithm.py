@@ -101,6 +101,11 @@ class Algorithm:
         """The stages that its replies pass."""
         return () if self.method is None else self.method.channel.uplink
 
+    @property
+    def is_private(self) -> bool:
+        """Whether a stage of the uplink gives differential privacy."""
+        return any(stage.audit for stage in self.uplink)
+
     def check_horizon(self, played: Any, rounds: int) -> None:
         """Refuse to play more rounds than a stage of the uplink has planned for."""
         for stage in self.uplink:

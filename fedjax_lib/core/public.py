@@ -28,6 +28,7 @@ from fedjax_lib.core.storage import on_host, shard
 from fedjax_lib.core.task import PARAMS_AND_STATE, Forward, Layout, Task, Weighted
 from fedjax_lib.core.tasks.supervised import classification, next_token, regression
 from fedjax_lib.core.traffic import ByteCount
+from fedjax_lib.core.tuning import tunable
 from fedjax_lib.core.uplink import Arrivals, Parcel, Position, Uplink
 from fedjax_lib.errors import UsageError
 
@@ -93,6 +94,7 @@ __all__ = [
     "simulate",
     "staged",
     "trees",
+    "tunable",
     "use_all_cores",
     "with_opening",
     "with_private",

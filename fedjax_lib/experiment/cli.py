@@ -6,6 +6,7 @@ import gc
 import json
 import logging
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -19,9 +20,10 @@ from fedjax_lib.errors import UsageError, unknown
 from fedjax_lib.experiment import exits, launch, workbench
 from fedjax_lib.experiment.config.request import Request, Tables, parse_overrides
 from fedjax_lib.experiment.exits import FAILED, INTERRUPTED, MISUSED
+from fedjax_lib.experiment.stored import caveats
 from fedjax_lib.experiment.stored.folder import Onlooker, fresh_path, local_path
 from fedjax_lib.experiment.stored.results import Run, Study
-from fedjax_lib.experiment.stored.scores import headline
+from fedjax_lib.experiment.stored.scores import closing_line
 from fedjax_lib.experiment.studies.plans import STUDY_FILE
 
 app = typer.Typer(
@@ -152,7 +154,8 @@ def compare(
     arguments: Annotated[list[str], typer.Argument(metavar="METHOD... [FILE.toml] [KEY=VALUE ...]")],
     seeds: Seeds = 3,
     tune: Annotated[
-        int | None, typer.Option(metavar="N", help="First try N settings of each, on validation data.")
+        int | None,
+        typer.Option(metavar="N", help="First try N settings of each, its defaults among them, on validation data."),
     ] = None,
     vary: Vary = None,
     recipe: Annotated[str | None, typer.Option(metavar="NAME", help="Start from a recipe, in place of a file.")] = None,
@@ -218,11 +221,13 @@ def inspect(
 def _picture_path(out: Path | None) -> Path:
     if out is None:
         return fresh_path("federation", ".png")
-    if local_path(out).suffix.lower() in (".png", ".pdf", ".svg"):
-        return out
-    if out.is_file() or (out.suffix and not out.is_dir()):
-        raise UsageError(f"--out must be a folder, or end in .png, .pdf or .svg; got {out}.")
-    return out / "federation.png"
+    if local_path(out).suffix.lower() not in (".png", ".pdf", ".svg"):
+        if out.is_file() or (out.suffix and not out.is_dir()):
+            raise UsageError(f"--out must be a folder, or end in .png, .pdf or .svg; got {out}.")
+        out = out / "federation.png"
+    if out.exists():
+        raise UsageError(f"{out} already exists, and is never overwritten. Choose another --out.")
+    return out
 
 
 @app.command("list")
@@ -289,24 +294,18 @@ def _play(path: Path | None, request: Request | None, changes: Tables, joining: 
     if ending == "interrupted":
         raise _exit(INTERRUPTED, f"Stopped and saved at round {summary['rounds']}. {how_to_resume}")
     if ending == "diverged":
-        first = next(row["round"] for row in result.rows if row["diverged"])
-        raise _exit(
-            FAILED,
-            f"Training diverged in round {first}: no update was finite.\nLower algorithm.learning_rate, or set "
-            f"algorithm.clip_norm.\n{where}",
-        )
-    if summary["rejected"]:
-        typer.echo(f"Warning: {summary['rejected']} replies were not finite, and were left out.", err=True)
-    scores = headline(summary | summary.get("test", {}))
-    verb = "Stopped early after" if ending == "stopped" else "Finished"
-    typer.echo(f"{verb} {summary['rounds']} rounds." + (scores and f" On test data: {scores}.") + f"\n{where}")
+        raise _exit(FAILED, "\n".join([*summary["troubles"], where]))
+    for caveat in caveats.of_run(result):
+        typer.echo(f"Warning: {caveat}", err=True)
+    typer.echo(f"{closing_line(summary)}\n{where}")
 
 
 def _study(play: Callable[..., Any], *arguments: Any, **options: Any) -> None:
     """Play a sweep or a comparison, and print what it came to."""
     with _reporting_errors():
         try:
-            study: Study = play(*arguments, **options)
+            with warnings.catch_warnings(action="ignore", category=workbench.ResultWarning):  # The notes say it.
+                study: Study = play(*arguments, **options)
         except KeyboardInterrupt as stop:
             raise _exit(INTERRUPTED, str(stop) or "Stopped.") from None
         from fedjax_lib.experiment.report import print_table
@@ -316,6 +315,8 @@ def _study(play: Callable[..., Any], *arguments: Any, **options: Any) -> None:
             typer.echo(note)
         if study.kind == "sweep" and study.best is None:
             raise _exit(FAILED, f"Every setting diverged. Try lower learning rates.\n{_where(study.path)}")
+        if all(run.summary["status"] == "diverged" for runs in study.runs.values() for run in runs):
+            raise _exit(FAILED, f"Every run diverged.\n{_where(study.path)}")
         if study.kind == "sweep":
             typer.echo(
                 f"Best by {study.score} on validation data: {study.best}\nIts config: {study.path / 'best.toml'}"

@@ -13,6 +13,7 @@ from fedjax_lib.errors import UsageError
 from fedjax_lib.experiment import exits, launch
 from fedjax_lib.experiment.config.request import Request, Tables, flattened, parse_overrides
 from fedjax_lib.experiment.running.callbacks import AnyCallback, as_callbacks
+from fedjax_lib.experiment.stored import caveats
 from fedjax_lib.experiment.stored.folder import Folder, Onlooker, PathLike, RunFolder, fresh_path, local_path
 from fedjax_lib.experiment.stored.results import Run, Study, load
 from fedjax_lib.experiment.studies.plans import STUDY_FILE, Plan
@@ -20,6 +21,10 @@ from fedjax_lib.experiment.studies.plans import STUDY_FILE, Plan
 if TYPE_CHECKING:
     from fedjax_lib.experiment.studies.planning import Methods
     from fedjax_lib.experiment.studies.spaces import Vary
+
+
+class ResultWarning(UserWarning):
+    """What went wrong in a run or a study, as the command line prints it."""
 
 
 def run(*config: Any, out: PathLike | None = None, callbacks: Sequence[AnyCallback] = (), quiet: bool = False) -> Run:
@@ -87,8 +92,8 @@ def compare(
             A dict gives each a label of your own.
         config: What all share, as for `run`. A method's key goes to those methods that take it.
         seeds: How many seeds each is run on, from `seed` up.
-        tune: First tries so many settings of each method on validation data, and keeps the best.
-        vary: What is tuned, as for `sweep`. By default the learning rate and each method's first setting of its own.
+        tune: First tries so many settings of each method on validation data, its defaults among them.
+        vary: What is tuned, as for `sweep`. By default what each method declares with `tunable`.
         score: The score to tune and rank by. By default the accuracy, or else the return or the loss.
         target: The level of that score to which rounds and bytes are counted.
         out: A new folder; by default one under runs/.
@@ -119,7 +124,7 @@ def resume(path: PathLike, *changes: Any, callbacks: Sequence[AnyCallback] = (),
         raise UsageError(f"A sweep or a comparison resumes as it was planned; got {changes[0]!r}. Start a new one.")
     launch.refuse_study_on_several()
     with Folder(path).locked():
-        return _play_study(path, Plan.read(path), as_callbacks(callbacks), quiet)
+        return _play_study(path, Plan.read(path), as_callbacks(callbacks), quiet, resumes=True)
 
 
 def report(
@@ -171,9 +176,10 @@ def _play_run(folder: RunFolder, changes: Tables, callbacks: Sequence[AnyCallbac
 def _result(folder: RunFolder, ending: str, signalled: bool) -> Run:
     if signalled:
         raise KeyboardInterrupt(f"Stopped and saved. Continue with fj.resume({str(folder.path)!r}).")
-    if ending == "diverged":
-        warnings.warn(f"Training diverged in {folder.path}. Lower algorithm.learning_rate.", stacklevel=3)
-    return Run(folder.path)
+    result = Run(folder.path)
+    for caveat in caveats.of_run(result):
+        warnings.warn(f"{folder.path}: {caveat}", ResultWarning, stacklevel=3)
+    return result
 
 
 def _unused(out: PathLike | None, name: str) -> Folder:
@@ -199,7 +205,7 @@ def _start_study(folder: Folder, plan: Plan, callbacks: Sequence[AnyCallback], q
             raise
 
 
-def _play_study(path: Path, plan: Plan, callbacks: Sequence[AnyCallback], quiet: bool) -> Study:
+def _play_study(path: Path, plan: Plan, callbacks: Sequence[AnyCallback], quiet: bool, resumes: bool = False) -> Study:
     from fedjax_lib.experiment.running.runner import load_report_meanwhile
     from fedjax_lib.experiment.studies.playing import play_study
 
@@ -207,18 +213,28 @@ def _play_study(path: Path, plan: Plan, callbacks: Sequence[AnyCallback], quiet:
         load_report_meanwhile()
     try:
         with exits.advising(launch.how_to_resume(path)):
-            refusals = play_study(path, plan, console_of(quiet), callbacks)
+            refusals = play_study(path, plan, console_of(quiet), callbacks, resumes=resumes)
     except KeyboardInterrupt:
         raise KeyboardInterrupt(f"Stopped. {launch.how_to_resume(path)}") from None
     study = Study(path)
+    if study.kind == "sweep" and study.best is not None:
+        _write_best(study, study.best)
     if study.runs and draws:
         study.write_report()
-    if study.kind == "sweep" and study.best is not None:
-        shutil.copyfile(study.runs[study.best][0].path / "config.toml", path / "best.toml")
+    if lines := caveats.of_groups(study.runs):
+        warnings.warn("\n".join([f"{path}:", *lines]), ResultWarning, stacklevel=3 if resumes else 4)
     if refusals:
         more = f"\n{len(refusals) - 1} more were refused too." * (len(refusals) > 1)
         raise UsageError(f"{refusals[0]}{more}" + f"\nThe results of the others are in {path}." * bool(study.runs))
     return study
+
+
+def _write_best(study: Study, best: str) -> None:
+    """A best.toml that is no run's config has been edited, and stays."""
+    file = study.path / "best.toml"
+    configs = {label: RunFolder(runs[0].path).config.read_bytes() for label, runs in study.runs.items()}
+    if not file.exists() or file.read_bytes() in configs.values():
+        Folder(study.path).write(file, configs[best])
 
 
 def _found_in(path: Path) -> list[Run | Study]:

@@ -16,7 +16,7 @@ from fedjax_lib.core.precision import round_weights
 from fedjax_lib.experiment.building.assemble import assemble
 from fedjax_lib.experiment.config.request import Request
 from fedjax_lib.experiment.config.validation import to_toml, validate
-from fedjax_lib.experiment.stored.checkpoints import Checkpoints
+from fedjax_lib.experiment.stored.checkpoints import Checkpoints, Snapshot
 
 RATE, WIDTHS = 0.3, (2, 5)
 
@@ -159,8 +159,8 @@ def test_a_config_lists_architectures_and_its_state_survives_a_checkpoint(tmp_pa
     state = experiment.init()
     assert [params["head"]["kernel"].shape for params in state.params] == [(4, 10), (3, 10), (64, 10)]
     checkpoints = Checkpoints(tmp_path, experiment)
-    checkpoints.save(state.replace(round=state.round + 1))
-    restored = checkpoints.restore(jax.tree.map(jax.numpy.zeros_like, state), pytest.fail)
+    checkpoints.save(Snapshot(state, {}))
+    restored = checkpoints.load(0, jax.tree.map(jax.numpy.zeros_like, state)).state
     chex.assert_trees_all_equal(learned(restored), learned(state))
 
 

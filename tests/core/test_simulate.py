@@ -27,7 +27,7 @@ from fedjax_lib import algorithms, datasets, samplers
 from fedjax_lib.experiment.building.assemble import Experiment
 from fedjax_lib.experiment.config.request import Request
 from fedjax_lib.experiment.config.validation import validate
-from fedjax_lib.experiment.stored.checkpoints import Checkpoints
+from fedjax_lib.experiment.stored.checkpoints import Checkpoints, Snapshot
 
 CLIENTS = regression_clients((12, 5, 0, 9, 20))
 DATA = datasets.from_clients(CLIENTS, test=CLIENTS)
@@ -166,8 +166,8 @@ def test_stages_change_shapes_and_resume_from_a_checkpoint(tmp_path):
     assert_close(algorithm.global_model(whole), np.full(4, 0.3 + 0.18))
     checkpoints = Checkpoints(tmp_path, Experiment(validate(Request({}, {})), algorithm, data))
     for played in (2, 3):
-        checkpoints.save(fj.simulate(algorithm, start, data, rounds=played, key=KEY, max_rounds=4)[0])
-        restored = checkpoints.restore(start, pytest.fail)
+        checkpoints.save(Snapshot(fj.simulate(algorithm, start, data, rounds=played, key=KEY, max_rounds=4)[0], {}))
+        restored = checkpoints.load(played, start).state
         chex.assert_trees_all_equal(
             fj.simulate(algorithm, restored, data, rounds=4 - played, key=KEY, max_rounds=4)[0], whole
         )

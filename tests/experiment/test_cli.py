@@ -219,6 +219,8 @@ def test_a_folder_is_never_overwritten_or_changed_by_a_refused_resume(unbroken, 
 def test_an_edited_config_does_not_meet_the_old_checkpoints(unbroken, tmp_path, old, new, message):
     path = shutil.copytree(unbroken, tmp_path / "run")
     (path / "config.toml").write_text((path / "config.toml").read_text().replace(old, new))
+    assert "config.toml was edited" in cli("resume", path, status=2).stderr
+    (path / "origin.json").unlink()
     assert message in cli("resume", path, status=2).stderr
     assert (path / "checkpoints" / "8").is_dir()
 

@@ -14,6 +14,7 @@ from xml.etree import ElementTree
 import matplotlib
 import numpy as np
 import pytest
+from commands import cli
 from markdown_it import MarkdownIt
 from rich.console import Console
 from run_folders import make_run
@@ -24,6 +25,8 @@ from fedjax_lib.experiment.report.drawing import draw
 from fedjax_lib.experiment.report.files import file_name, write_files
 from fedjax_lib.experiment.report.gallery import Gallery, trials_of
 from fedjax_lib.experiment.report.lineup import Lineup
+from fedjax_lib.experiment.report.tables import cells
+from fedjax_lib.experiment.stored import caveats
 from fedjax_lib.experiment.stored.results import Run
 
 SCRIPT = "</svg><script>alert(1)</script>"
@@ -112,6 +115,68 @@ def test_the_default_target_is_just_within_reach_of_every_leading_seed(run):
     assert (many["target"].iloc[0], many["reached"].sum()) == (0.6, 8)
     search = {str(percent): [run(percent / 100, split="validation")] for percent in (10, 70, 80, 90)}
     assert table(search, split="validation")["target"].iloc[0] == 0.7
+
+
+def test_rounds_to_target_are_no_finer_than_the_evaluations(run):
+    def every_tenth(*scores):
+        return run(*(each for score in scores for each in [*[None] * 9, score]))
+
+    coarse = [every_tenth(0.5, 0.9, 0.9), every_tenth(0.5, 0.5, 0.9), every_tenth(0.5, 0.5, 0.9)]
+    frame = table({"coarse": coarse, "fine": [run(0.5, 0.9), run(0.5, 0.5, 0.9), run(0.5, 0.5, 0.9)]}, target=0.9)
+    assert frame["evaluated_every"].tolist() == [10, 1]
+    assert [row[-2:] for row in cells(frame).rows] == [["at most 30", "at most 10.7 kB"], ["3", "1.07 kB"]]
+
+
+def test_troubles_show_in_every_table_and_on_the_page(run, tmp_path, drawn):
+    aborted = run(0.5, seed=1, summary={"troubles": ["14 of 20 rounds were aborted."]})
+    write_report({"a": [aborted]}, tmp_path / "alone", title="")
+    assert "14 of 20 rounds were aborted." in (tmp_path / "alone/report.html").read_text("utf-8")
+
+    groups = {"a": [run(0.5), aborted], "b": [run(0.6, status="diverged")], "c": [run(0.6, summary={"rejected": 2})]}
+    write_report(groups, tmp_path, title="")
+    page = (tmp_path / "report.html").read_text("utf-8")
+    assert all(line in page for line in ("a, seed 1: 14 of 20", "b, seed 0: Training diverged", "c, seed 0: Some rep"))
+    assert all("2 (1 troubled)" in (tmp_path / f"table.{kind}").read_text("utf-8") for kind in ("md", "tex"))
+    assert table(groups)["troubled"].tolist() == [1, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("status", "config", "summary", "reason"),
+    [
+        ("finished", {"repeatable": False}, {"private": True}, None),
+        ("interrupted", {"repeatable": False}, {}, None),
+        ("finished", {"repeatable": True}, {"private": False}, "came from the seed"),
+        ("interrupted", {"repeatable": True}, {}, "came from the seed"),
+        ("finished", {}, {}, "came from the seed"),
+        ("finished", {"repeatable": False}, {"private": False, "epsilon": None}, "epsilon is infinite"),
+    ],
+)
+def test_an_epsilon_that_guarantees_nothing_is_called_not_private(run, status, config, summary, reason):
+    noised = run(0.5, status=status, each={"epsilon": 2.0, "delta": 1e-5}, config=config, summary=summary)
+    frame = table({"dp": [noised], "plain": [run(0.6)]})
+    assert frame["private"].tolist() == pytest.approx([int(reason is None), math.nan], nan_ok=True)
+    for text in (printed(frame), formats.to_markdown(frame), formats.to_latex(frame)):
+        assert text.count("NOT") == bool(reason)
+    assert [reason in line for line in caveats.of_run(noised)] == [True] * bool(reason)
+
+
+def test_the_page_of_a_repeatable_run_says_that_it_is_not_private(run, tmp_path, drawn):
+    noised = run(0.5, config={"repeatable": True}, summary={"epsilon": 2.0, "delta": 1e-5, "private": False})
+    write_report({"dp": [noised]}, tmp_path, title="")
+    page = (tmp_path / "report.html").read_text("utf-8")
+    assert "2 (NOT private)" in page
+    assert "This run is NOT private: the noise came from the seed" in page
+
+
+def test_a_page_with_a_private_run_shows_no_client_names_or_label_counts(run, tmp_path, drawn):
+    named = {"clients": {"names": ["Mercy", "B", "C", "D"]}}
+    private = run(0.5, summary={"epsilon": 2.0, "private": True}, **named)
+    plain = run(0.6, summary={"notes": ["Mercy has 3 rows without a label."]}, **named)
+    for groups, shows in (({"a": [private]}, False), ({"a": [private], "b": [plain]}, False), ({"b": [plain]}, True)):
+        drawn.clear()
+        write_report(groups, tmp_path / "out", title="")
+        assert bool(re.search("Mercy|training example", (tmp_path / "out/report.html").read_text("utf-8"))) == shows
+        assert any(hasattr(chart, "counts") for chart in drawn) == shows
 
 
 def test_a_float32_score_reaches_the_target_that_it_equals(run):
@@ -497,6 +562,8 @@ def test_the_page_warns_of_what_does_not_compare(run, tmp_path, drawn):
     assert "different data sets" not in page
     write_report({"a": [run(0.5)], "b": [run(0.5, config={"data": {"name": "mnist"}})]}, tmp_path, title="")
     assert "different data sets" in (tmp_path / "report.html").read_text("utf-8")
+    write_report({label: [run(0.5, summary={"data_sha256": label})] for label in "ab"}, tmp_path, title="")
+    assert "had different examples" in (tmp_path / "report.html").read_text("utf-8")
 
 
 def test_a_metric_of_some_runs_gets_no_figure_while_it_is_zero(run):
@@ -513,13 +580,57 @@ def test_a_new_page_removes_only_the_files_of_the_old_one(run, tmp_path, drawn):
     assert file_name("../A b", taken={"a-b"}) == "a-b-2"
 
 
-def test_a_failed_write_leaves_the_old_page(tmp_path):
-    write_files(tmp_path, "old", {})
-    (tmp_path / "table.csv").mkdir()
-    with pytest.raises(OSError, match=r"table\.csv"):
-        write_files(tmp_path, "new", {"table.csv": b""})
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["report.html", "table.csv"]
-    assert (tmp_path / "report.html").read_text() == "old"
+def contents(folder):
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("had_a_report", [False, True])
+@pytest.mark.parametrize("name", ["table.tex", "table.csv", "report.html", "figures/global-accuracy.pdf"])
+def test_a_users_file_is_never_overwritten(run, tmp_path, drawn, name, had_a_report):
+    arguments = "report", run(0.5).path, run(0.6, config={"algorithm": {"name": "moon"}}).path, "--out", tmp_path / "a"
+    (tmp_path / "a/figures").mkdir(parents=True)
+    if had_a_report:
+        cli(*arguments)
+        cli(*arguments, "--target", 0.4)
+    with (tmp_path / "a" / name).open("a") as file:
+        file.write("A week's work.")
+    before = contents(tmp_path / "a")
+    assert f"{name} is not as a report left it" in cli(*arguments, status=2).stderr
+    assert contents(tmp_path / "a") == before
+
+
+def test_an_edited_file_that_the_new_page_lacks_stays(tmp_path):
+    write_files(tmp_path, "old", {"table.md": b"ours", "table.csv": b"ours"})
+    (tmp_path / "table.md").write_text("theirs")
+    write_files(tmp_path, "new", {})
+    assert contents(tmp_path).keys() == {"report.html", "table.md"}
+
+
+def test_a_page_without_hashes_is_set_aside_with_its_files(run, tmp_path, drawn):
+    groups, out = {"a": [run(0.5)], "b": [run(0.6)]}, tmp_path / "out"
+    write_report(groups, out, title="")
+    (out / "report.html").write_bytes((out / "report.html").read_bytes().partition(b"<!-- sha256")[0])
+    (out / "table.tex").write_text("A week's work.")
+    before = contents(out)
+    write_report(groups, out, title="")
+    assert contents(out / "earlier-report") == before
+    assert "booktabs" in (out / "table.tex").read_text()
+
+
+def test_a_failed_write_leaves_the_old_report(tmp_path):
+    write_files(tmp_path, "old", {"table.csv": b"old"})
+    (tmp_path / "figures").touch()
+    before = contents(tmp_path)
+    with pytest.raises(OSError, match="figures"):
+        write_files(tmp_path, "new", {"table.csv": b"new", "figures/a.png": b""})
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("out", ["federation.png", "."])
+def test_inspect_overwrites_no_picture(tmp_path, out):
+    (tmp_path / "federation.png").write_text("mine")
+    assert "never overwritten" in cli("inspect", "--out", tmp_path / out, status=2).stderr
+    assert contents(tmp_path) == {"federation.png": b"mine"}
 
 
 def test_a_runs_own_report_loads_neither_jax_nor_pandas(run):

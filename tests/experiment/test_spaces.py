@@ -32,6 +32,11 @@ def test_a_grid_is_every_combination_and_python_values_serve():
     assert len({str(point) for point in points(axes, 3, 0)}) == 3
 
 
+def test_a_grid_too_large_to_number_can_still_be_sampled():
+    drawn = points(parse_axes({f"key{index}": "whole:1:1000:1000" for index in range(8)}), 5, 0)
+    assert len({str(point) for point in drawn}) == 5
+
+
 def test_a_random_search_covers_each_axis_and_shares_its_draws_between_methods():
     rates = {"rate": "log:0.0001:1"}
     drawn = points(parse_axes(rates | {"size": "whole:1:4", "name": ["a", "b"]}), 4, seed=0)
@@ -52,6 +57,7 @@ def test_a_random_search_covers_each_axis_and_shares_its_draws_between_methods()
         (["a=log:1"], "must have values"),
         (["a=log:1:2:1"], "number of values"),
         (["a=log:1:2"], "--samples"),
+        ({"a": range(10**30)}, "over 10,000 values"),
         (["a=1", "a=2"], "twice"),
         (["seed=0,1"], "--seeds"),
         (["a=linear:0:1:1000", "b=linear:0:1:1000"], "1,000,000 settings"),

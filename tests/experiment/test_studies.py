@@ -1,6 +1,8 @@
 """Sweeps and comparisons."""
 
+import json
 import os
+import shutil
 import signal
 
 import numpy as np
@@ -33,7 +35,7 @@ def alone(member, out):
 
 @pytest.fixture(scope="module")
 def swept(tmp_path_factory):
-    with compilations() as compiled:
+    with compilations() as compiled, pytest.warns(UserWarning, match="diverged"):
         study = fj.sweep(*SCAFFOLD, vary=RATES, seeds=2, out=tmp_path_factory.mktemp("sweep"), quiet=True)
     return study, compiled
 
@@ -125,7 +127,7 @@ def test_a_tuned_comparison_from_the_command_line(tmp_path):
     tuning = ["--tune", 2, "--vary", "algorithm.learning_rate=0.001,0.5", "--target", 0.5]
     printed = cli("compare", "fedavg", "fedprox", *settings, "--seeds", 2, *tuning, "--out", out).stdout
     study = fj.load(out)
-    assert "Tuning fedprox, among 2 on validation data, chose learning_rate=0.5." in printed
+    assert "Tuning fedprox, among 3 on validation data, chose learning_rate=0.5." in printed
     assert {"table.csv", "table.md", "table.tex", "report.html"} <= {file.name for file in out.iterdir()}
     # Without its term FedProx is FedAvg, so only other partitions, first models or cohorts could part them.
     for plain, proximal in zip(*study.runs.values(), strict=True):
@@ -150,18 +152,41 @@ def test_each_method_gets_the_keys_that_it_takes_and_the_same_budget():
     plan = comparison(["fedavg", "fedprox", "ditto algorithm.lam=2", "apfl", "cfl"], "algorithm.mu=0.5", tune=5)
     assert [group.label for group in plan.groups] == ["fedavg", "fedprox", "ditto lam=2", "apfl", "cfl"]
     assert ["algorithm.mu" in group.settings for group in plan.groups] == [False, True, False, False, False]
-    tuned = [{key.removeprefix("algorithm.") for key in group.trials[0]} for group in plan.groups[:4]]
-    assert tuned == [{"learning_rate"}] * 3 + [{"learning_rate", "alpha"}]
-    assert len({tuple(trial["algorithm.learning_rate"] for trial in group.trials) for group in plan.groups}) == 1
-    assert {len(group.trials) for group in plan.groups} == {5}
-    assert (plan.groups[-1].settings["cohort.size"], plan.notes) == ("none", ["cfl draws its own cohorts (everyone)."])
+    assert {len(group.trials) + len(group.refinements) for group in plan.groups} == {5}
+    assert [bool(group.refinements) for group in plan.groups] == [False, False, False, True, True]
+    assert (plan.groups[-1].settings["cohort.size"], plan.notes[0]) == ("none", "cfl draws its own cohorts (everyone).")
 
 
-def test_where_seeds_draw_their_own_test_rows_each_tunes_by_itself(tmp_path):
-    counts = [
-        len(list(comparison(["fedavg"], *more, tune=2).tuning_plans(tmp_path))) for more in ([], ["partition.test=0.1"])
-    ]
-    assert counts == [1, 2]
+@pytest.mark.slow
+def test_a_stored_comparison_whose_seeds_tune_by_themselves_resumes_so(tmp_path):
+    trials = [{"algorithm.learning_rate": rate} for rate in (0.001, 0.5)]
+    stored = {
+        "format": 1,
+        "kind": "comparison",
+        "title": "fedavg on digits",
+        "request": {"base": {}, "overrides": Request.parse([*ONE, "partition.test=0.1"]).overrides, "name": "run"},
+        "groups": [{"label": "fedavg", "settings": {"algorithm.name": "fedavg"}, "trials": trials}],
+        "seeds": [0, 1],
+        "tuning": {"evaluation.split": "validation", "partition.validation": 200},
+        "tunes_each_seed": True,
+    }
+    (tmp_path / "study.json").write_text(json.dumps(stored))
+    study = fj.resume(tmp_path, quiet=True)
+    assert study.notes[1] == "Tuning fedavg for seed 1, among 2 on validation data, chose learning_rate=0.5."
+    assert [run.config["algorithm"]["learning_rate"] for run in study.runs["fedavg"]] == [0.5, 0.5]
+    assert len(list(tmp_path.glob("tuning/*/runs/*"))) == 4
+
+
+def test_troubles_reach_the_terminal_and_python_and_an_edited_best_config_stays(swept, tmp_path):
+    out = shutil.copytree(swept[0].path, tmp_path / "sweep")
+    summary = out / "runs/002-seed1/summary.json"
+    summary.write_text(json.dumps(json.loads(summary.read_text()) | {"troubles": ["3 of 4 rounds were aborted."]}))
+    (out / "best.toml").write_text("rounds = 500")
+    line = "learning_rate=0.5, seed 1: 3 of 4 rounds were aborted."
+    assert line in cli("resume", out).stdout
+    with pytest.warns(UserWarning, match=f"(?s)1e.38, seed 0: Training diverged in round 1.*{line}"):
+        fj.resume(out, quiet=True)
+    assert (out / "best.toml").read_text() == "rounds = 500"
 
 
 def test_a_sweep_over_methods_varies_a_key_only_where_it_is_taken():
@@ -178,6 +203,12 @@ def test_a_sweep_over_methods_varies_a_key_only_where_it_is_taken():
         ("sweep algorithm.learning_rate=0.1,1 --seeds 2", "--vary algorithm.learning_rate="),
         ("sweep evaluation.split=test --seeds 2", "validation data alone"),
         ("sweep --seeds 0", "seeds must be"),
+        ("sweep --seeds 1000000", "seeds must be at most 1,000"),
+        ("compare fedavg --tune 1000000000", "tune must be at most 1,000"),
+        ("compare fedavg scaffold ditto fedprox --tune 1000", "12,012 runs"),
+        ("compare fedavg seed=4294967295", "seed must be"),
+        ("sweep --vary algorithm.learning_rate=log:0.01:1:5000 --seeds 900", "4,500,000 runs"),
+        ("sweep --vary algorithm.learning_rate=log:0.01:1 --samples 1000000000", "the most is 10,000"),
         ("sweep --vary cohort.size=50,60", "cohort.size is 50"),
         ("compare fedavg fedavg", "named twice"),
         ("compare fedavg scafold", "Did you mean 'scaffold'"),

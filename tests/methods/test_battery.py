@@ -23,7 +23,7 @@ from fedjax_lib.experiment.building.assemble import Experiment
 from fedjax_lib.experiment.config.request import Request, recipes
 from fedjax_lib.experiment.config.settings import settings_of
 from fedjax_lib.experiment.config.validation import validate
-from fedjax_lib.experiment.stored.checkpoints import Checkpoints
+from fedjax_lib.experiment.stored.checkpoints import Checkpoints, Snapshot
 
 SIZES, TEST_SIZES = (9, 0, 4, 1, 14, 6, 0, 3), (3, 2, 0, 5, 1, 4, 0, 2)
 EMPTY = [1, 6]
@@ -195,9 +195,9 @@ def test_resuming_from_a_checkpoint_is_exact(method, tmp_path):
     checkpoints = Checkpoints(tmp_path, Experiment(validate(Request({}, {})), method.algorithm, method.data))
     unbroken, _ = method.simulate(method.start, 2 * ROUNDS)
     for state in method.left:
-        checkpoints.save(state)
+        checkpoints.save(Snapshot(state, {}))
         # As NumPy's arrays the state belongs to no device, and so the program compiled for the first run serves.
-        resumed, _ = method.simulate(jax.device_get(checkpoints.restore(method.start, pytest.fail)), 1)
+        resumed, _ = method.simulate(jax.device_get(checkpoints.load(int(state.round), method.start).state), 1)
         chex.assert_trees_all_equal(method.simulate(resumed, 2 * ROUNDS - int(resumed.round))[0], unbroken)
 
 

@@ -62,7 +62,8 @@ def _divided(config: Config, source: datasets.Source) -> FederatedData:
     keys, partition = config.partition, build(config, "partition")
     with blaming(config, "partition"):
         shares = {"validation": keys.validation, "test": keys.test or 0.0, "held_out": keys.held_out}
-        data = datasets.federate(source, partition, seed=config.seed, **shares)
+        seed = config.seed if keys.split_seed is None else keys.split_seed
+        data = datasets.federate(source, partition, seed=seed, **shares)
         data = data if keys.parties is None else datasets.by_columns(data, keys.parties)
     data = _shifted(config, data)
     if (attack := build(config, "attack")) is not None:

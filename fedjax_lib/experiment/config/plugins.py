@@ -23,7 +23,7 @@ def resolve(key: str, reference: str) -> Callable[..., Any]:
         raise UsageError(f"{key} must be written package.module:name; got {reference!r}.")
     module_name, _, name = reference.partition(":")
     try:
-        with _working_folder_on_path():
+        with working_folder_on_path():
             found: Any = importlib.import_module(module_name)
     except ModuleNotFoundError as error:
         if not f"{module_name}.".startswith(f"{error.name}."):
@@ -52,7 +52,7 @@ def reference_to(key: str, function: Any) -> str:
 
 
 @contextlib.contextmanager
-def _working_folder_on_path() -> Iterator[None]:
+def working_folder_on_path() -> Iterator[None]:
     """It comes last, so that a folder such as `datasets` there hides no installed package."""
     before = list(sys.path)
     sys.path += [folder] if (folder := str(Path.cwd())) not in sys.path else []

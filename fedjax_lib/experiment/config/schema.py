@@ -36,6 +36,8 @@ class PartitionKeys(Named):
     test: Annotated[float, Field(ge=0, lt=1)] | None = None
     """The share of each client's examples that is held out for testing. By default 0.2 if clients would have no
     test examples otherwise, and else 0."""
+    split_seed: Annotated[int, Field(ge=0, lt=2**32)] | None = None
+    """Decides the clients' examples, and which are for validation and testing, in place of `seed`."""
     held_out: Annotated[int | float, Field(ge=0)] = 0
     """How many clients, or what share of them, never train and are scored apart."""
     parties: Count | list[list[str | int]] | None = None

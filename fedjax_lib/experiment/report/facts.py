@@ -12,6 +12,7 @@ from fedjax_lib.experiment.report.lineup import Group, Lineup, mean_and_deviatio
 from fedjax_lib.experiment.report.tables import Cells
 from fedjax_lib.experiment.report.trace import Trace
 from fedjax_lib.experiment.report.wording import counted
+from fedjax_lib.experiment.stored import caveats
 
 _SPLITS = ("validation", "test", "train")
 
@@ -28,7 +29,7 @@ def introduction(lineup: Lineup) -> str:
         for run in (trace.run for trace in lineup.traces)
         if run.summary.keys() >= {"clients", "train_examples"}
     }
-    if len(sizes) == 1:
+    if len(sizes) == 1 and not lineup.hides_clients:
         clients, examples = sizes.pop()
         text += f" {counted(clients, 'client')} with {counted(examples, 'training example')}."
     return text
@@ -44,9 +45,8 @@ def headlines(lineup: Lineup, group: Group) -> dict[str, str]:
             if (text := _score(traces, name, split)) != wording.MISSING:
                 found[wording.words(name) + f" ({split})" * bool(metric)] = text + "%" * wording.is_share(name)
     if epsilons := [trace.epsilon for trace in traces if not math.isnan(trace.epsilon)]:
-        found[f"epsilon at delta {traces[0].final('delta'):.3g}".removesuffix(" at delta nan")] = wording.number(
-            max(epsilons)
-        )
+        label = f"epsilon at delta {traces[0].final('delta'):.3g}".removesuffix(" at delta nan")
+        found[label] = wording.epsilon(max(epsilons), group.is_private)
     for cost, label in (("bytes", "sent, both ways"), ("seconds", "simulated seconds"), ("joules", "simulated joules")):
         if totals := [total for trace in traces for total in trace.spent(cost).values[-1:]]:
             found[label] = (wording.byte_count if cost == "bytes" else wording.number)(mean_and_deviation(totals)[0])
@@ -74,7 +74,10 @@ def final_scores(lineup: Lineup, groups: Sequence[Group]) -> Cells | None:
 
 def warnings_of(lineup: Lineup) -> Iterator[str]:
     """The data's notes, and what could mislead a reader who did not know it."""
-    yield from (note for trace in lineup.traces for note in trace.run.summary.get("notes", ()))
+    groups = {group.label: [trace.run for trace in group.traces] for group in lineup.groups}
+    yield from caveats.of_groups(groups) if lineup.traces[1:] else caveats.of_run(lineup.traces[0].run)
+    if not lineup.hides_clients:  # They count and name rows and clients.
+        yield from (note for trace in lineup.traces for note in trace.run.summary.get("notes", ()))
     if len(lineup.traces) > 1:
         for status, verb in (("diverged", "diverged"), ("unfinished", "did not finish")):
             if count := sum(trace.status == status for trace in lineup.traces):
@@ -84,6 +87,8 @@ def warnings_of(lineup: Lineup) -> Iterator[str]:
     sources = (trace.run.config.get("data", {}) for trace in lineup.traces)
     if len({repr([source.get(key) for key in ("name", "path", "paths", "label")]) for source in sources}) > 1:
         yield "The runs are on different data sets or labels, so their scores do not rank the methods."
+    elif _data_changed(lineup):
+        yield "Runs with the same seed and data settings had different examples, so their scores do not compare."
     for group in lineup.groups:
         if len({trace.run.config.get("seed") for trace in group.traces}) < len(group.traces):
             yield f"Some runs of {group.label} have the same seed, so its spread is too small."
@@ -99,6 +104,14 @@ def configs(lineup: Lineup) -> tuple[str, dict[str, str]]:
             f"{key}={wording.setting(value)}" for key, value in keys.items() if key not in stated
         )
     return tomli_w.dumps(shared), own
+
+
+def _data_changed(lineup: Lineup) -> bool:
+    hashes: dict[str, set[str]] = {}
+    for run in (trace.run for trace in lineup.traces if "data_sha256" in trace.run.summary):
+        settings = repr([run.config.get(key) for key in ("seed", "data", "partition", "shift", "attack", "drift")])
+        hashes.setdefault(settings, set()).add(run.summary["data_sha256"])
+    return any(len(found) > 1 for found in hashes.values())
 
 
 def _shared(tables: Sequence[dict[str, Any]]) -> dict[str, Any]:

@@ -38,7 +38,7 @@ class Gallery:
         for panel in panels_of(names, lineup.score, classes):
             self._add(self._without_steady(panel) if panel.is_optional else panel)
         self.sections[panels.PRIVACY] += self._against("epsilon")
-        self.sections[panels.CLIENTS] += [*self._spread(), *self._partitions()]
+        self.sections[panels.CLIENTS] += [*self._spread(), *(() if lineup.hides_clients else self._partitions())]
 
     def _without_steady(self, panel: Panel) -> Panel:
         for name in panel.labels:

@@ -11,6 +11,7 @@ import numpy as np
 
 from fedjax_lib.errors import UsageError, unknown
 from fedjax_lib.experiment.report.trace import Status, Trace
+from fedjax_lib.experiment.stored.caveats import has_epsilon, why_not_private
 from fedjax_lib.experiment.stored.results import Run, main_score
 from fedjax_lib.experiment.stored.scores import higher_is_better
 
@@ -34,6 +35,11 @@ class Group:
 
     def that(self, *statuses: Status) -> list[Trace]:
         return [trace for trace in self.traces if trace.status in statuses]
+
+    @property
+    def is_private(self) -> bool:
+        """For a group with an epsilon: whether it holds for every seed."""
+        return not any(why_not_private(trace.run) for trace in self.traces)
 
     def final(self, name: str, split: str | None = None) -> tuple[float, float]:
         """The mean and deviation over the seeds that finished."""
@@ -99,6 +105,11 @@ class Lineup:
         rounds, values = trace.series(self.score)
         reached = rounds[self.sign * (values - self.target) >= -_FLOAT32_SLACK * abs(self.target)]
         return reached[0] if len(reached) else math.nan
+
+    @cached_property
+    def hides_clients(self) -> bool:
+        """Clients' names, sizes and labels have no noise, so they stay off a page that has a private run."""
+        return any(has_epsilon(trace.run) for trace in self.traces)
 
     @cached_property
     def curve_split(self) -> str:

@@ -8,6 +8,7 @@ import numpy as np
 
 from fedjax_lib.experiment.report import wording
 from fedjax_lib.experiment.report.lineup import Group, Lineup, mean_and_deviation
+from fedjax_lib.experiment.stored import caveats
 from fedjax_lib.experiment.stored.results import Run
 from fedjax_lib.experiment.stored.scores import higher_is_better
 
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     import pandas
 
 Record = Mapping[str, float]
+_FAILURES = ("diverged", "unfinished", "troubled")
 
 
 class Cells(NamedTuple):
@@ -38,11 +40,12 @@ def table(
         target: By default, just under the best that the weakest seed of the leading groups reaches.
 
     Returns:
-        The counts `seeds`, `diverged` and `unfinished`. The mean, over the seeds that finished, of the score and of
-        its global, personal and worst-tenth forms. The `target`, how many seeds `reached` it, and those seeds' mean
-        `rounds_to_target`, `bytes_to_target` and simulated `seconds_to_target`. The largest `epsilon` and
-        `delta`. Each mean has its sample deviation in a column that ends in `_sd`. A column that applies to no group is
-        left out.
+        The counts `seeds`, `diverged`, `unfinished` and `troubled`. The mean, over the seeds that finished, of the
+        score and of its global, personal and worst-tenth forms. The `target`, how many seeds `reached` it, and those
+        seeds' mean `rounds_to_target`, `bytes_to_target` and simulated `seconds_to_target`, which are upper bounds
+        where `evaluated_every` is above 1. The largest `epsilon` and `delta`, and `private`, which is 0 if they
+        guarantee nothing. Each mean has its sample deviation in a column that ends in `_sd`. A column that applies to
+        no group is left out.
     """
     return tabulate(Lineup(groups, split, score, target))
 
@@ -65,6 +68,7 @@ def _record(lineup: Lineup, group: Group, scores: Sequence[str]) -> Record:
         "seeds": len(group.traces),
         "diverged": len(group.that("diverged")),
         "unfinished": len(group.that("unfinished")),
+        "troubled": sum(bool(caveats.troubles_of(trace.run)) for trace in group.that("finished")),
     }
     for name in scores:
         record[name], record[f"{name}_sd"] = group.final(name)
@@ -79,8 +83,11 @@ def _record(lineup: Lineup, group: Group, scores: Sequence[str]) -> Record:
     }
     for cost, paid in costs.items():
         record[f"{cost}_to_target"], record[f"{cost}_to_target_sd"] = mean_and_deviation(paid)
+    gaps = [trace.evaluated_every(lineup.score, when) for trace, when in arrivals]
+    record["evaluated_every"] = max(gaps, default=math.nan)
     record["epsilon"] = np.fmax.reduce([trace.epsilon for trace in group.traces])
     record["delta"] = np.fmax.reduce([trace.final("delta") for trace in group.traces])
+    record["private"] = math.nan if math.isnan(record["epsilon"]) else int(group.is_private)
     return record
 
 
@@ -101,7 +108,7 @@ def cells(frame: "pandas.DataFrame") -> Cells:
 
 def _columns(frame: "pandas.DataFrame") -> dict[str, Callable[[Record], str]]:
     def seeds(record: Record) -> str:
-        failed = [f"{record[status]:.0f} {status}" for status in ("diverged", "unfinished") if record[status]]
+        failed = [f"{record[status]:.0f} {status}" for status in _FAILURES if record[status]]
         return f"{record['seeds']:.0f}" + f" ({', '.join(failed)})" * bool(failed)
 
     def reached(record: Record) -> str:
@@ -110,15 +117,31 @@ def _columns(frame: "pandas.DataFrame") -> dict[str, Callable[[Record], str]]:
     def estimate(name: str) -> Callable[[Record], str]:
         return lambda record: wording.estimate(name, record[name], record[f"{name}_sd"])
 
+    def cost(name: str, worded: Callable[[float], str]) -> Callable[[Record], str]:
+        """Between two evaluations the target may have been reached in any round."""
+
+        def cell(record: Record) -> str:
+            is_bound = record["evaluated_every"] > 1 and not math.isnan(record[name])
+            value = _whole_evaluations(record) if name == "rounds_to_target" else record[name]
+            return "at most " * is_bound + worded(value)
+
+        return cell
+
     optional = {
         **{name: (wording.heading(name), estimate(name)) for name in frame.attrs["scores"]},
         "reached": ("Reached target", reached),
-        "rounds_to_target": ("Rounds to target", lambda record: wording.number(round(record["rounds_to_target"], 1))),
-        "bytes_to_target": ("Bytes to target", lambda record: wording.byte_count(record["bytes_to_target"])),
-        "seconds_to_target": ("Simulated seconds", lambda record: wording.number(record["seconds_to_target"])),
-        "epsilon": ("Epsilon", lambda record: wording.number(record["epsilon"])),
+        "rounds_to_target": ("Rounds to target", cost("rounds_to_target", wording.number)),
+        "bytes_to_target": ("Bytes to target", cost("bytes_to_target", wording.byte_count)),
+        "seconds_to_target": ("Simulated seconds", cost("seconds_to_target", wording.number)),
+        "epsilon": ("Epsilon", lambda record: wording.epsilon(record["epsilon"], record["private"] != 0)),
     }
     return {"Seeds": seeds} | dict(column for name, column in optional.items() if name in frame)
+
+
+def _whole_evaluations(record: Record) -> float:
+    """The rounds to the target, no finer than they were measured. A bound is rounded up, so that it stays one."""
+    rounds, every = record["rounds_to_target"], record["evaluated_every"]
+    return np.ceil(rounds / every) * every if every > 1 else np.floor(rounds + 0.5)
 
 
 def _caption(frame: "pandas.DataFrame") -> str:
@@ -131,6 +154,10 @@ def _caption(frame: "pandas.DataFrame") -> str:
         where = f" on {curve_split} data" if wording.metric_of(score) else ""
         text += f". Target: {wording.words(score)} of {level} or {'more' if higher_is_better(score) else 'less'}{where}"
         text += ". Costs are means over the seeds that reached it, up to the first evaluation that did"
+        if "evaluated_every" in frame and (every := frame["evaluated_every"].max()) > 1:
+            text += f", and bounds where evaluations were up to {every:,.0f} rounds apart"
+    if frame["troubled"].any():
+        text += ". A troubled seed met faults, such as rejected replies or aborted rounds, and counts in the means"
     if "delta" in frame and (deltas := sorted(set(frame["delta"].dropna()))):
         text += f". Epsilon is at delta {' or '.join(f'{delta:.3g}' for delta in deltas)}"
     return text + "."

@@ -48,6 +48,11 @@ class Trace:
             self._series[name] = Series(*array[np.isfinite(array[:, 1])].T)
         return self._series[name]
 
+    def evaluated_every(self, name: str, until: float) -> float:
+        """The most rounds from one value of a metric to the next, up to a round that has one."""
+        rounds = self.series(name).rounds
+        return np.diff(rounds[rounds <= until], prepend=0).max()
+
     def spent(self, cost: str) -> Series:
         """The running total of "bytes", of the "clock", or of a metric such as "seconds". Empty if it is unknown."""
         if cost == "epsilon":  # Already a total.

@@ -74,6 +74,10 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"
 
 
+def epsilon(value: float, is_private: bool) -> str:
+    return number(value) + " (NOT private)" * (not is_private)
+
+
 def estimate(name: str, mean: float, deviation: float = math.nan) -> str:
     """A mean, with its deviation to the same decimal place. A share is in percent, without the sign."""
     if is_share(name) and math.isfinite(mean):

@@ -1,26 +1,48 @@
 """The files that a method leaves in its run folder: a first line, and one more after every round."""
 
+import codecs
+import hashlib
 import os
 
 from fedjax_lib.core.algorithm import Algorithm
 from fedjax_lib.core.state import State
 from fedjax_lib.errors import UsageError
 from fedjax_lib.experiment import team
+from fedjax_lib.experiment.stored.checkpoints import Snapshot
 from fedjax_lib.experiment.stored.folder import RunFolder
 
 
 class Journals:
     """Keeps those files in step with the rounds. It is true while there are any, and rounds must come one by one."""
 
-    def __init__(self, folder: RunFolder, algorithm: Algorithm, state: State) -> None:
-        """Wind the files back to `state`. A first line waits for the first round, which may yet be refused."""
+    def __init__(self, folder: RunFolder, algorithm: Algorithm, start: Snapshot) -> None:
+        """Read the files up to `start`. A first line waits for the first round, which may yet be refused."""
+        state = start.state
         self._folder, self._algorithm, self._names = folder, algorithm, list(algorithm.journals(state))
         self._last: dict[str, str] = {}
+        self._saved: dict[str, bytes] = {}
         for name, write in algorithm.journals(state).items() if team.leads() else ():
-            self._last[name] = self._rewind(name, int(state.round)) if state.round else write(state, None)
+            if state.round:
+                lines = self._read(name, int(state.round), start.journals.get(name))
+                self._saved[name] = _joined(lines)
+                self._last[name] = lines[-1].decode(errors="replace")
+            else:
+                self._last[name] = write(state, None)
+        self._digests = {name: hashlib.sha256(self._saved.get(name, b"")) for name in self._last}
 
     def __bool__(self) -> bool:
         return bool(self._names)
+
+    @property
+    def digests(self) -> dict[str, str]:
+        """Of each file as it is now."""
+        return {name: digest.hexdigest() for name, digest in self._digests.items()}
+
+    def rewind(self) -> None:
+        """Forget the lines of the rounds that are about to be played again."""
+        while self._saved:
+            name, content = self._saved.popitem()
+            self._folder.write(self._folder.path / name, content)
 
     def append(self, state: State, *, durable: bool) -> None:
         """Add the round that `state` has just played. Lines must be durable before their checkpoint is saved."""
@@ -29,19 +51,32 @@ class Journals:
         for name in self._names if team.leads() else ():
             previous, self._last[name] = self._last[name], journals[name](state, self._last[name])
             is_first = state.round == 1
-            with (self._folder.path / name).open("w" if is_first else "a", encoding="utf-8", newline="") as file:
-                file.writelines(f"{line}\n" for line in [previous] * bool(is_first) + [self._last[name]])
+            content = _joined([line.encode() for line in [previous] * bool(is_first) + [self._last[name]]])
+            self._digests[name].update(content)
+            with (self._folder.path / name).open("wb" if is_first else "ab") as file:
+                file.write(content)
                 if durable:
                     file.flush()
                     os.fsync(file.fileno())
 
-    def _rewind(self, name: str, played: int) -> str:
+    def _read(self, name: str, played: int, digest: str | None) -> list[bytes]:
+        """The lines of the saved rounds, without what an editor adds: blank lines, other line ends, a leading mark."""
         path = self._folder.path / name
-        lines = path.read_bytes().split(b"\n")[:-1][: played + 1] if path.is_file() else []
-        if len(lines) <= played:
+        content = path.read_bytes().removeprefix(codecs.BOM_UTF8) if path.is_file() else b""
+        lines = [line for line in content.splitlines() if line.strip()]
+        for candidate in (content.split(b"\n"), lines):  # The method's own lines may be blank.
+            if hashlib.sha256(_joined(candidate[: played + 1])).hexdigest() == digest:
+                return candidate[: played + 1]
+        whole = lines if content.endswith(b"\n") else lines[:-1]
+        if len(whole) <= played:
             raise UsageError(
-                f"{path} has {len(lines)} lines, and needs {played + 1} for the {played} rounds that are saved. "
+                f"{path} has {len(whole)} lines, and needs {played + 1} for the {played} rounds that are saved. "
                 "Restore it, or start a new run."
             )
-        os.truncate(path, sum(len(line) + 1 for line in lines))
-        return lines[-1].decode(errors="replace")
+        if digest is not None:
+            raise UsageError(f"{path} was edited after round {played} was saved. Restore it, or start a new run.")
+        return whole[: played + 1]
+
+
+def _joined(lines: list[bytes]) -> bytes:
+    return b"".join(line + b"\n" for line in lines)

@@ -27,11 +27,11 @@ from fedjax_lib.experiment.running.players import Alone, Player
 from fedjax_lib.experiment.running.progress import Bar
 from fedjax_lib.experiment.running.recorder import Ending, Recorder
 from fedjax_lib.experiment.stored.folder import RunFolder
+from fedjax_lib.experiment.stored.origin import CHANGEABLE
 from fedjax_lib.experiment.stored.results import Run
 from fedjax_lib.experiment.stored.scores import headline
 
 _SECONDS_A_CALL = 1.0  # Bounds how long Ctrl-C and the progress bar wait.
-_CHANGEABLE = ("rounds", "checkpoint", "evaluation", "execution", "stopping", "output")
 
 
 def play(
@@ -118,13 +118,13 @@ def _introduction(experiment: Experiment) -> str:
 
 def _read_config(folder: RunFolder, changes: Tables) -> Config:
     request, asked = folder.read_request(), flattened(changes)
-    fixed = sorted(set(changes) - set(_CHANGEABLE))
+    fixed = sorted(set(changes) - set(CHANGEABLE))
     # Curves that changed their split midway would mislead.
     if (split := flattened(request.base).get("evaluation.split")) and asked.get("evaluation.split", split) != split:
         fixed.append("evaluation.split")
     if fixed:
         raise UsageError(
-            f"A run's {fixed[0]} cannot change when it resumes; only these can: {', '.join(_CHANGEABLE)}.\n"
+            f"A run's {fixed[0]} cannot change when it resumes; only these can: {', '.join(CHANGEABLE)}.\n"
             f"For other settings start a new run: fedjax-lib run {folder.config} KEY=VALUE"
         )
     return validate(request.overridden(changes))

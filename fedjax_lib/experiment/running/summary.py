@@ -3,6 +3,7 @@
 import platform
 from collections.abc import Mapping
 from importlib import metadata
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -16,22 +17,44 @@ from fedjax_lib.experiment.stored.folder import FORMAT, Row
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 _MOST_CLIENTS, _MOST_LABEL_COUNTS = 2000, 10**8
+_TOTALS = ("rejected", "aborted", "seconds", "joules")
 
 
-def summarise(
-    experiment: Experiment, state: State, by_split: Mapping[str, Scores], rows: list[Row], status: str
-) -> Row:
+class Outcome(NamedTuple):
+    """How a run ended. `kept` is its last state or, where it chose one, that of its `best_round`."""
+
+    status: str
+    rounds: int
+    kept: State
+    best_round: int | None
+    by_split: Mapping[str, Scores]
+    figures: dict[str, float]
+    rows: list[Row]
+    troubles: list[str]
+
+
+def final_figures(experiment: Experiment, last: State, kept: State) -> dict[str, float]:
+    """The method's own figures of the state that is kept. The privacy of the rounds after it is spent all the same."""
+    figures = experiment.algorithm.report(last, experiment.data)
+    if kept is last:
+        return figures
+    spent = {name: figures[name] for name in ("epsilon", "delta") if name in figures}
+    return experiment.algorithm.report(kept, experiment.data) | spent
+
+
+def summarise(experiment: Experiment, outcome: Outcome) -> Row:
     """The contents of summary.json."""
-    data, config = experiment.data, experiment.config
-    scores = {split: summary_scores(own) for split, own in by_split.items()}
+    data, config, state, rows = experiment.data, experiment.config, outcome.kept, outcome.rows
+    scores = {split: summary_scores(own) for split, own in outcome.by_split.items()}
     has_global = jax.eval_shape(experiment.algorithm.global_model, state.replace(clients={})) is not None
     accuracy = scores.get("test", {}).get("global_accuracy" if has_global else "personal_accuracy_pooled")
-    totals = [name for name in rows[-1] if name.startswith("bytes_") or name in ("rejected", "seconds", "joules")]
+    totals = [name for name in rows[-1] if name.startswith("bytes_") or name in _TOTALS]
     return {
         "format": FORMAT,
-        "status": status,
+        "status": outcome.status,
         "algorithm": config.algorithm.name,
-        "rounds": int(state.round),
+        "rounds": outcome.rounds,
+        **({} if outcome.best_round is None else {"best_round": outcome.best_round}),
         **({"design": state.design} if state.design else {}),
         "clients": data.num_clients,
         "held_out_clients": data.held_out,
@@ -41,9 +64,11 @@ def summarise(
         "personalised": experiment.personalises,
         **({} if accuracy is None else {"accuracy": accuracy, "accuracy_of": "global" if has_global else "personal"}),
         **scores,
-        **experiment.algorithm.report(state, data),
+        **outcome.figures,
         **{name: sum(row.get(name) or 0 for row in rows) for name in totals},
-        "notes": list(data.about.notes),
+        # Notes on the data quote its files, counts and medians, without noise.
+        "notes": [] if experiment.algorithm.is_private else list(data.about.notes),
+        "troubles": outcome.troubles,
         "params_sha256": sha256(
             (state.params, state.model_state, None if has_global else with_plain_table(state).clients)
         ),
@@ -58,8 +83,10 @@ def summarise(
 
 
 def describe_clients(experiment: Experiment, by_split: Mapping[str, Scores]) -> Row:
-    """The contents of clients.json. Of very many clients it has an evenly spaced sample."""
+    """The contents of clients.json: of very many clients an evenly spaced sample, and of a private run's none."""
     data, names = experiment.plain_data, experiment.data.about.clients
+    if experiment.algorithm.is_private:
+        return {"labels": list(data.about.classes)} if data.about.classes else {}
     ids = np.linspace(0, data.num_clients - 1, min(data.num_clients, _MOST_CLIENTS)).round().astype(int)
     clients = {
         "ids": ids.tolist(),

@@ -1,9 +1,11 @@
 """Checkpoints: one orbax folder a saved round, holding the state's arrays by their paths."""
 
+import contextlib
+import hashlib
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -15,9 +17,27 @@ from fedjax_lib.core.storage import HostTable
 from fedjax_lib.errors import UsageError
 from fedjax_lib.experiment import team
 from fedjax_lib.experiment.building.assemble import Experiment
-from fedjax_lib.experiment.stored.folder import FORMAT
+from fedjax_lib.experiment.stored.folder import FORMAT, Folder, read_json
 
 _TABLE = "clients."
+_CHECKSUMS = "sha256.json"
+# A checkpoint that cannot be read for one of these reasons may well be whole.
+_NOT_DAMAGE = (PermissionError, MemoryError, KeyboardInterrupt, jax.errors.JaxRuntimeError)
+
+
+class Snapshot(NamedTuple):
+    """What a checkpoint holds: a state, and a digest of each of the method's journals up to it."""
+
+    state: State
+    journals: dict[str, str]
+
+
+class DamagedCheckpoint(UsageError):
+    """A checkpoint whose files are not as they were saved."""
+
+    def __init__(self, path: Path, cause: str) -> None:
+        super().__init__(f"The checkpoint {path} is damaged ({cause}). Restore it, or delete it and resume the run.")
+        self.path, self.cause = path, cause
 
 
 class Checkpoints:
@@ -26,67 +46,82 @@ class Checkpoints:
     def __init__(self, folder: Path, experiment: Experiment) -> None:
         self._folder, self._experiment = folder.resolve(), experiment
 
-    def save(self, state: State) -> None:
-        """Save atomically, and only then delete the oldest. A failure to write is an `OSError`."""
-        about = {"format": FORMAT, "stage": state.stage, "data_sha256": self._experiment.data_sha256}
-        about["design"] = state.design
+    def rounds(self) -> list[int]:
+        """The rounds that are saved, the newest first."""
+        return sorted((int(path.name) for path in self._folder.glob("*") if path.name.isdecimal()), reverse=True)
+
+    def save(self, snapshot: Snapshot) -> None:
+        """Save atomically. A failure to write is an `OSError`."""
+        state = snapshot.state
+        path = self._folder / str(int(state.round))
+        about = {
+            "format": FORMAT,
+            "stage": state.stage,
+            "design": state.design,
+            "data_sha256": self._experiment.data_sha256,
+            "journals": snapshot.journals,
+        }
+        if self._experiment.algorithm.is_private and team.leads():  # The clients' own state has no noise in it.
+            self._folder.mkdir(0o700, parents=True, exist_ok=True)
         _delete(self._folder.glob("*.orbax-checkpoint-tmp*"))
         try:
             with ocp.StandardCheckpointer() as checkpointer:
-                checkpointer.save(self._folder / str(int(state.round)), _arrays(state), custom_metadata=about)
+                checkpointer.save(path, _arrays(state), custom_metadata=about)
         except ValueError as error:  # How tensorstore reports a full disk.
             raise OSError(str(error).split(" [")[0]) from error
-        _delete(self._newest_first()[self._experiment.config.checkpoint.keep :])
+        if team.leads():
+            Folder(path).write_json(path / _CHECKSUMS, _checksums(path))
 
-    def restore(self, initial: State, warn: Callable[[str], None]) -> State:
-        """The latest whole checkpoint, or `initial` if there is none. Damaged ones are set aside."""
-        for path in self._newest_first():
+    def delete(self, rounds: Iterable[int]) -> None:
+        _delete(self._folder / str(round_) for round_ in rounds)
+
+    def newest_whole(self, initial: State) -> tuple[Snapshot | None, list[DamagedCheckpoint]]:
+        """The newest checkpoint that can be read, if any, and what is wrong with those that are newer."""
+        faults = []
+        for round_ in self.rounds():
             try:
-                return self._load(path, initial)
-            except (UsageError, PermissionError):
-                raise
-            except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-                aside = path.with_name(f"{path.name}.damaged-{len(list(self._folder.glob('*.damaged-*')))}")
-                team.wait()
-                if team.leads():
-                    path.rename(aside)
-                warn(f"Checkpoint {path.name} cannot be read ({type(error).__name__}); it is now {aside}.")
-        return initial
+                return self.load(round_, initial), faults
+            except DamagedCheckpoint as fault:
+                faults.append(fault)
+        return None, faults
 
-    def latest(self, initial: State) -> State:
-        """The latest checkpoint, for a reader, who changes nothing in the folder."""
-        if not (saved := self._newest_first()):
-            raise UsageError(f"{self._folder} holds no checkpoint.")
-        return self._load(saved[0], initial)
+    def set_aside(self, fault: DamagedCheckpoint) -> str:
+        """Rename a damaged checkpoint, and say so."""
+        path = fault.path
+        aside = path.with_name(f"{path.name}.damaged-{len(list(self._folder.glob('*.damaged-*')))}")
+        if team.leads():
+            path.rename(aside)
+        return f"Checkpoint {path.name} cannot be read ({fault.cause}); it is now {aside}."
 
-    def _newest_first(self) -> list[Path]:
-        saved = [path for path in self._folder.glob("*") if path.name.isdecimal()]
-        return sorted(saved, key=lambda path: -int(path.name))
-
-    def _load(self, path: Path, template: State) -> State:
-        experiment = self._experiment
+    def load(self, round_: int, initial: State) -> Snapshot:
+        """The checkpoint of a round. Nothing in the folder changes."""
+        path = self._folder / str(round_)
+        _require_as_saved(path)
         with ocp.StandardCheckpointer() as checkpointer:
-            metadata = checkpointer.metadata(path)
-            about, stored = metadata.custom_metadata, metadata.item_metadata.tree
-            if about["format"] > FORMAT:
-                raise UsageError(f"{path} has format {about['format']}; this version reads up to {FORMAT}. Upgrade it.")
-            if about["data_sha256"] != experiment.data_sha256:
+            with _reading(path):
+                metadata = checkpointer.metadata(path)
+                about, stored = metadata.custom_metadata, metadata.item_metadata.tree
+                version, stage, data_sha256 = int(about["format"]), int(about["stage"]), about["data_sha256"]
+            if version > FORMAT:
+                raise UsageError(f"{path} has format {version}; this version reads up to {FORMAT}. Upgrade it.")
+            if data_sha256 != self._experiment.data_sha256:
                 raise UsageError(f"{path} was trained on other data. Restore the data and config.toml as they were.")
-            template = template.replace(design=about.get("design"))
-            for _ in range(about["stage"]):
-                template = enter_next_stage(experiment.algorithm, template, experiment.data, experiment.key)
+            template = self._in_stage(initial.replace(design=about.get("design")), stage)
             expected = _arrays(template)
-            if stored.keys() != expected.keys() or not all(
-                _fits(name, stored[name], leaf, about["stage"]) for name, leaf in expected.items()
-            ):
-                raise UsageError(f"{path} does not fit the model, method and storage of config.toml. Was it edited?")
+            if template.stage != stage or not _fit(stored, expected, stage):
+                raise UsageError(
+                    f"{path} does not fit the model, method and storage of config.toml. Was that edited, or its code?"
+                )
             target = {name: _target(name, stored[name], leaf) for name, leaf in expected.items()}
-            arrays = checkpointer.restore(path, target, strict=False)
-        state = jax.tree.map_with_path(lambda keys, leaf: arrays.get(_name(keys), leaf), with_plain_table(template))
-        if isinstance(template.clients, HostTable):
-            table = HostTable(template.clients.initial)
-            table.write(state.clients["visited"], state.clients["rows"])
-            return state.replace(clients=table)
+            with _reading(path):
+                arrays = checkpointer.restore(path, target, strict=False)
+        return Snapshot(_filled(template, arrays), about.get("journals", {}))
+
+    def _in_stage(self, state: State, stage: int) -> State:
+        """`state` with the structure that it has in a stage, or in the last if there are fewer."""
+        experiment = self._experiment
+        for _ in experiment.algorithm.stages[1 : stage + 1]:
+            state = enter_next_stage(experiment.algorithm, state, experiment.data, experiment.key)
         return state
 
 
@@ -98,10 +133,58 @@ def with_plain_table(state: State) -> State:
     return state.replace(clients={"visited": visited, "rows": table.read(visited)})
 
 
-def _fits(name: str, stored: Any, expected: Any, stage: int) -> bool:
+def _filled(template: State, arrays: dict[str, Any]) -> State:
+    state = jax.tree.map_with_path(lambda keys, leaf: arrays.get(_name(keys), leaf), with_plain_table(template))
+    if not isinstance(template.clients, HostTable):
+        return state
+    table = HostTable(template.clients.initial)
+    table.write(state.clients["visited"], state.clients["rows"])
+    return state.replace(clients=table)
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    """Orbax reports damage by errors of many classes, and wraps whatever stops a read in a bare `Exception`."""
+    try:
+        yield
+    except _NOT_DAMAGE:
+        raise
+    except Exception as error:
+        if isinstance(error.__cause__, _NOT_DAMAGE):
+            raise error.__cause__ from None
+        raise DamagedCheckpoint(path, type(error.__cause__ or error).__name__) from None
+
+
+def _require_as_saved(path: Path) -> None:
+    """Orbax keeps no checksum of the arrays. Process 0 checks ours, so that all pass over the same checkpoints."""
+    changed = []
+    if team.leads():
+        with contextlib.suppress(UsageError):  # Without its checksums it is left to orbax.
+            saved = read_json(path / _CHECKSUMS)
+            found = _checksums(path) if saved else {}
+            changed = [name for name, digest in saved.items() if found.get(name) != digest]
+    if any(team.largest(len(changed))):
+        raise DamagedCheckpoint(path, f"{changed[0] if changed else 'a file'} is missing or has changed")
+
+
+def _checksums(path: Path) -> dict[str, str]:
+    digests = {}
+    for each in sorted(path.rglob("*")):
+        if each.is_file() and each.name not in (_CHECKSUMS, "_CHECKPOINT_METADATA"):  # Orbax may update its own.
+            with each.open("rb") as file:
+                digests[each.relative_to(path).as_posix()] = hashlib.file_digest(file, "sha256").hexdigest()
+    return digests
+
+
+def _fit(stored: dict[str, Any], expected: dict[str, Any], stage: int) -> bool:
     """A table's length depends on its storage, and a later stage's shapes may depend on what was learned."""
-    axes = slice(name.startswith(_TABLE), None)
-    return stored.dtype == expected.dtype and (stage > 0 or tuple(stored.shape)[axes] == expected.shape[axes])
+
+    def form(name: str, array: Any) -> tuple[Any, ...]:
+        return array.dtype, None if stage > 0 else tuple(array.shape)[name.startswith(_TABLE) :]
+
+    return stored.keys() == expected.keys() and all(
+        form(name, stored[name]) == form(name, array) for name, array in expected.items()
+    )
 
 
 def _target(name: str, stored: Any, expected: Any) -> Any:

@@ -6,23 +6,23 @@ import json
 import math
 import os
 import re
+import threading
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from fedjax_lib.errors import UsageError
 from fedjax_lib.experiment.config.request import Request, read_toml
+from fedjax_lib.experiment.stored.json_files import Row, damaged, is_figure, read_json, read_lines
+from fedjax_lib.experiment.stored.locks import LEASE, LOCK, holding
 
 FORMAT = 1
 """The version of the layout of run and study folders, with their configs and checkpoints."""
 
-Row = dict[str, Any]
 PathLike = str | os.PathLike[str]
 ROLL_CALL = ".roll-call-"
-_PARTIAL, _LOCK = ".partial", ".lock"
+_PARTIAL = ".partial"
 _SCHEME = re.compile(r"[A-Za-z][\w+.:-]+:")  # One letter is a Windows drive.
 
 
@@ -32,9 +32,11 @@ class Folder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.report = path / "report.html"
+        self._taken_over = threading.Event()
 
     def write(self, path: Path, content: str | bytes) -> None:
         """Leave either the old file or the whole new one."""
+        self._require_lock()
         partial = path.with_name(path.name + _PARTIAL)
         with partial.open("wb") as file:
             file.write(content.encode() if isinstance(content, str) else content)
@@ -46,6 +48,7 @@ class Folder:
         self.write(path, json.dumps(_finite(value), indent=indent) + "\n")
 
     def append(self, path: Path, rows: Iterable[Row], *, durable: bool = False) -> None:
+        self._require_lock()
         with path.open("a", encoding="utf-8") as file:
             file.write(_lines(rows))
             if durable:
@@ -55,16 +58,12 @@ class Folder:
     def remove(self, path: Path) -> None:
         path.unlink(missing_ok=True)
 
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        try:
-            lock = filelock.FileLock(self.path / _LOCK).acquire(blocking=False)
-        except filelock.Timeout:
-            raise UsageError(f"Another process is running in {self.path}. Wait for it, or stop it.") from None
-        except PermissionError as error:
-            raise UsageError(f"Cannot write to {self.path}: {error.strerror}.") from None
-        with lock:
-            yield
+    def locked(self) -> contextlib.AbstractContextManager[None]:
+        return holding(self.path, on_loss=self._taken_over.set)
+
+    def _require_lock(self) -> None:
+        if self._taken_over.is_set():
+            raise UsageError(f"This process has lost its lock on {self.path}, where another may be running now.")
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
@@ -79,7 +78,7 @@ class Folder:
             yield
 
     def refuse_if_used(self) -> None:
-        leftovers = {_LOCK, f"request.json{_PARTIAL}", f"study.json{_PARTIAL}"}
+        leftovers = {LOCK, LEASE, f"request.json{_PARTIAL}", f"study.json{_PARTIAL}"}
         if self.path.is_file() or {entry.name for entry in self.path.glob("*")} - leftovers:
             raise UsageError(
                 f"{self.path} already exists, and is never overwritten.\n"
@@ -88,7 +87,7 @@ class Folder:
 
     def give_back(self, files: Iterable[Path], keep_folder: bool) -> None:
         """Undo a claim that came to nothing."""
-        for file in (*files, self.path / _LOCK):
+        for file in (*files, self.path / LOCK, self.path / LEASE):
             self.remove(file)
         if not keep_folder:
             with contextlib.suppress(OSError):
@@ -101,6 +100,7 @@ class RunFolder(Folder):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self.config = path / "config.toml"
+        self.origin = path / "origin.json"
         self.encoding = path / "encoding.json"
         self.metrics = path / "metrics.jsonl"
         self.clock = path / "clock.jsonl"
@@ -131,7 +131,8 @@ class RunFolder(Folder):
     def abandon(self) -> None:
         """Give the folder back, if it is new and no round has been played."""
         if self._is_new and not self.read_metrics():
-            self.give_back([self._request, self.config, self.encoding, self.metrics, self.clock], self._existed)
+            files = self._request, self.config, self.origin, self.encoding, self.metrics, self.clock
+            self.give_back(files, self._existed)
 
     @classmethod
     @contextlib.contextmanager
@@ -149,19 +150,43 @@ class RunFolder(Folder):
     def read_request(self) -> Request:
         if self.config.is_file():
             return Request(read_toml(self.config), {})
-        return Request(**read_json(self._request))
+        stored = read_json(self._request)
+        if {name: type(value) for name, value in stored.items()} != {"base": dict, "overrides": dict, "name": str}:
+            raise damaged(self._request, "it holds no settings")
+        return Request(**stored)
 
     def write_config(self, text: str) -> None:
         self.write(self.config, text)
         self.remove(self._request)
 
-    def read_metrics(self) -> list[Row]:
-        return read_lines(self.metrics)
+    def read_metrics(self, rounds: int | None = None) -> list[Row]:
+        """A row for each round so far, or for each of the first `rounds`. With a gap, every total would be wrong."""
+        rows = read_lines(self.metrics, rounds)
+        whole = sum(row["round"] == round_ for round_, row in enumerate(rows, 1))
+        if whole < (len(rows) if rounds is None else rounds):
+            raise UsageError(
+                f"{self.metrics} lacks round {whole + 1}, or its line is damaged. Restore the file, or train again: "
+                f"fedjax-lib run {self.config}"
+            )
+        return rows
 
-    def rewind(self, rounds: int) -> None:
-        """Forget the rounds after a checkpoint, which are about to be played again."""
-        for path in (self.metrics, self.clock):
-            self.write(path, _lines(row for row in read_lines(path) if row["round"] <= rounds))
+    def read_clock(self, rounds: int | None = None) -> list[Row]:
+        rows = read_lines(self.clock, rounds)
+        if any(row.get("seconds") is None for row in rows):
+            raise damaged(self.clock, "a line has no seconds")
+        return rows
+
+    def read_summary(self) -> Row:
+        """Empty until the run has ended."""
+        summary = read_json(self.summary)
+        if self.summary.is_file() and (fault := next(_faults_of(summary), None)):
+            raise damaged(self.summary, f"{fault!r} is missing or is not what a run writes")
+        return summary
+
+    def rewind(self, rows: Iterable[Row], clock: Iterable[Row]) -> None:
+        """Keep only the rows up to a checkpoint. The later rounds are about to be played again."""
+        self.write(self.metrics, _lines(rows))
+        self.write(self.clock, _lines(clock))
 
     def append_metrics(self, rows: Iterable[Row], *, durable: bool) -> None:
         """Rows must be durable before their checkpoint is saved, or a power cut could leave a gap."""
@@ -203,27 +228,25 @@ def local_path(path: PathLike) -> Path:
     return Path(path)
 
 
-def read_json(path: Path) -> Any:
-    """The contents of a file that we wrote, or an empty dict if there is none."""
-    try:
-        return json.loads(path.read_text("utf-8")) if path.is_file() else {}
-    except ValueError as error:
-        raise UsageError(f"{path} is damaged: {error}. Was it edited?") from None
-
-
-def read_lines(path: Path) -> list[Row]:
-    """The rows of a JSON Lines file, up to the first that was cut off."""
-    rows = []
-    with contextlib.suppress(FileNotFoundError, ValueError), path.open("rb") as lines:
-        for line in lines:
-            rows.append(json.loads(line))
-    return rows
-
-
 def fresh_path(name: str, suffix: str = "") -> Path:
     stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
     names = itertools.chain([stem], (f"{stem}-{attempt}" for attempt in itertools.count(2)))
     return next(path for name in names if not (path := Path("runs", name + suffix)).exists())
+
+
+def _faults_of(summary: Row) -> Iterator[str]:
+    """The entries of a summary that its readers could not use."""
+    if summary.get("status") not in ("finished", "stopped", "diverged"):
+        yield "status"
+    for name in ("rounds", *summary.keys() & {"best_round", "clients", "train_examples"}):
+        if type(summary.get(name)) is not int or not 0 <= summary[name] < 2**63:
+            yield name
+    for name in summary.keys() & {"test", "validation"}:
+        if not isinstance(summary[name], dict) or not all(map(is_figure, summary[name].values())):
+            yield name
+    for name in summary.keys() & {"notes", "troubles"}:
+        if not isinstance(summary[name], list) or not all(isinstance(each, str) for each in summary[name]):
+            yield name
 
 
 def _lines(rows: Iterable[Row]) -> str:

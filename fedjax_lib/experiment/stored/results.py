@@ -1,15 +1,18 @@
 """What a run or a study left in its folder. Only its models need JAX."""
 
+import itertools
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedjax_lib.errors import UsageError, unknown
 from fedjax_lib.experiment.config.request import Tables, read_toml
-from fedjax_lib.experiment.stored.folder import PathLike, Row, RunFolder, local_path, read_json, read_lines
+from fedjax_lib.experiment.stored import caveats
+from fedjax_lib.experiment.stored.folder import PathLike, Row, RunFolder, local_path, read_json
 from fedjax_lib.experiment.stored.scores import higher_is_better, main_score_among
+from fedjax_lib.experiment.studies import halving
 from fedjax_lib.experiment.studies.plans import STUDY_FILE, Plan
 
 if TYPE_CHECKING:
@@ -55,12 +58,12 @@ class Run:
     @cached_property
     def summary(self) -> Row:
         """summary.json. For a run that has not ended, only its "status" and "rounds"."""
-        return read_json(self._folder.summary) or {"status": "interrupted", "rounds": len(self.rows)}
+        return self._folder.read_summary() or {"status": "interrupted", "rounds": len(self.rows)}
 
     @cached_property
     def clock(self) -> list[Row]:
         """The wall-clock "seconds" of training up to each evaluated "round"."""
-        return read_lines(self._folder.clock)
+        return self._folder.read_clock()
 
     @cached_property
     def clients(self) -> Row:
@@ -89,8 +92,9 @@ class Run:
         return self._trained.encoding
 
     def model(self, client: int | str | None = None) -> Any:
-        """The final global model as plain Flax variables; or the model of a client, by its index or its name.
+        """The run's global model as plain Flax variables; or the model of a client, by its name.
 
+        A number is a client's index, unless clients are named by numbers.
         A client's model is rebuilt from the checkpoint, and needs the training data where it was.
         """
         return self._trained.model(client)
@@ -196,11 +200,16 @@ class Study:
         """The label of a sweep's best mean validation score, among the settings whose seeds all ended well."""
         if self.kind != "sweep":
             raise UsageError("A comparison is scored on test data, on which nothing may be chosen. See its table.")
-        means = {}
+        plan, means = self._plan, {}
+        if plan.rungs:
+            places = range(len(plan.groups))
+            trials = [[Run(plan.run_path(self.path, index, seed)) for seed in plan.seeds] for index in places]
+            index = halving.winner(trials, plan.rungs, plan.score)
+            return None if index is None else plan.groups[index].label
         for label, runs in self.runs.items():
             ended = [run.summary for run in runs if run.summary["status"] in ("finished", "stopped")]
             scores = [summary.get("validation", {}).get(self.score) for summary in ended]
-            if len(scores) == len(self._plan.seeds) and None not in scores:
+            if len(scores) == len(plan.seeds) and None not in scores:
                 means[label] = statistics.fmean(scores)
         return (max if higher_is_better(self.score) else min)(means, key=means.__getitem__, default=None)
 
@@ -212,13 +221,15 @@ class Study:
     @property
     def notes(self) -> list[str]:
         """What a reader of the results should know, and what tuning chose."""
-        plan, notes = self._plan, list(self._plan.notes)
-        for path, tuning in plan.tuning_plans(self.path):
-            if (path / STUDY_FILE).is_file():
-                chosen, seed = Study(path).best, f" for seed {tuning.seeds[0]}" * plan.tunes_each_seed
-                outcome = f"chose {chosen}" if chosen else "found no trial that ended well, and changed nothing"
-                notes.append(f"{tuning.title}{seed}, among {len(tuning.groups)} on validation data, {outcome}.")
-        if missing := len(plan.groups) * len(plan.seeds) - sum(map(len, self.runs.values())):
+        plan, runs = self._plan, self.runs
+        notes = [*caveats.of_groups(runs), *plan.notes, *self._choices()]
+        chooses = [group for group in plan.groups if group.trials or (self.kind == "sweep" and plan.groups[1:])]
+        if any(caveats.has_epsilon(run) for group in chooses for run in runs.get(group.label, ())):
+            notes.append(
+                "Each epsilon is that of one run. The choice among settings read validation scores that have no "
+                "noise, and every setting trained on the same clients: no epsilon here covers that."
+            )
+        if missing := len(plan.groups) * len(plan.seeds) - sum(map(len, runs.values())):
             notes.append(f"{missing} runs have not been played.")
         return notes
 
@@ -235,6 +246,16 @@ class Study:
             settings={group.label: group.settings for group in plan.groups} if is_sweep else None,
         )  # fmt: skip
         return folder / "report.html"
+
+    def _choices(self) -> Iterator[str]:
+        plan = self._plan
+        for (index, group), seed in itertools.product(enumerate(plan.groups), plan.choosing_seeds):
+            for path in list(plan.searches(self.path, index, seed))[-1:]:
+                if (path / STUDY_FILE).is_file():
+                    chosen, count = Study(path).best, len(group.trials) + len(group.refinements)
+                    outcome = f"chose {chosen}" if chosen else "found no trial that ended well, and changed nothing"
+                    subject = group.label + f" for seed {seed}" * plan.tunes_each_seed
+                    yield f"Tuning {subject}, among {count} on validation data, {outcome}."
 
     @property
     def _split(self) -> str:

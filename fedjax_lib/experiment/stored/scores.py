@@ -5,7 +5,9 @@ from collections.abc import Collection
 from fedjax_lib.experiment.stored.folder import Row
 
 _MAIN_METRICS = {"accuracy": ".1%", "return": ".4g", "loss": ".4g"}
-_LOWER_IS_BETTER = {"loss", "error", "success", "std", "gap", "forgetting", "epsilon", "distance"}
+_LOWER_IS_BETTER = {
+    "loss", "error", "mse", "rmse", "mae", "perplexity", "success", "std", "gap", "forgetting", "epsilon", "distance",
+}  # fmt: skip
 
 
 def main_score_among(names: Collection[str], personalised: bool) -> str:
@@ -37,6 +39,16 @@ def headline(scores: Row) -> str:
         if parts := [f"{label} {scores[name]:{style}}" for name, label in labels.items() if name in scores]:
             return ", ".join(parts + risks)
     return ", ".join(risks)
+
+
+def closing_line(summary: Row) -> str:
+    """How a run that has a model ended, and what that model scores."""
+    verb = "Stopped early after" if summary["status"] == "stopped" else "Finished"
+    line = f"{verb} {summary['rounds']} rounds"
+    if "best_round" in summary:
+        line += f", and kept the model of round {summary['best_round']}"
+    scores = headline(summary | summary.get("test", {}))
+    return f"{line}. On test data: {scores}." if scores else f"{line}."
 
 
 def _epsilon(value: float) -> str:

@@ -1,6 +1,9 @@
 """A finished run's models, and prediction with them."""
 
 import dataclasses
+import json
+import re
+from decimal import Decimal
 from functools import cached_property
 from typing import Any
 
@@ -21,11 +24,18 @@ from fedjax_lib.experiment import team
 from fedjax_lib.experiment.building.assemble import Experiment, assemble
 from fedjax_lib.experiment.building.methods import build_method
 from fedjax_lib.experiment.building.tasks import build_module
+from fedjax_lib.experiment.config.plugins import is_reference
+from fedjax_lib.experiment.config.request import Request, Tables, flattened
+from fedjax_lib.experiment.config.schema import Config
 from fedjax_lib.experiment.config.validation import validate
 from fedjax_lib.experiment.stored.checkpoints import Checkpoints
-from fedjax_lib.experiment.stored.folder import FORMAT, RunFolder, read_json
+from fedjax_lib.experiment.stored.folder import RunFolder
+from fedjax_lib.experiment.stored.json_files import damaged, read_json
+from fedjax_lib.experiment.stored.origin import require_unedited
+from fedjax_lib.experiment.stored.signature import Signature, encoding_sha256, read_signature
 
 _ROWS_AT_ONCE = 256
+_NUMERAL = re.compile(r"[-+]?[0-9]+(\.[0-9]*)?")
 
 
 def save_model(folder: RunFolder, experiment: Experiment, state: State) -> None:
@@ -35,88 +45,107 @@ def save_model(folder: RunFolder, experiment: Experiment, state: State) -> None:
         folder.write(folder.model, serialization.msgpack_serialize(jax.tree.map(team.whole, model)))
     else:
         folder.remove(folder.model)
-    signature = {
-        "format": FORMAT,
-        "stage": state.stage,
-        "fields": {name: [list(row.shape[1:]), row.dtype.name] for name, row in data.example.items()},
-        "classes": data.about.classes and list(data.about.classes),
-        "vocabulary": source.vocabulary,
-        "pixels": dataclasses.asdict(data.preprocess) if isinstance(data.preprocess, Pixels) else None,
-        "stands_alone": "y" in data.example and isinstance(data.preprocess, Pixels | None),
-    }
-    folder.write_json(folder.signature, signature)
+    signature = Signature.model_construct(
+        stage=state.stage,
+        fields={name: (row.shape[1:], row.dtype.name) for name, row in data.example.items()},
+        classes=data.about.classes and list(data.about.classes),
+        vocabulary=source.vocabulary,
+        pixels=dataclasses.asdict(data.preprocess) if isinstance(data.preprocess, Pixels) else None,
+        stands_alone="y" in data.example and isinstance(data.preprocess, Pixels | None),
+        encoding_sha256=encoding_sha256(folder),
+    )
+    folder.write_json(folder.signature, dict(signature))
 
 
 class Trained:
-    """The models of a run folder. The training data is loaded only for what cannot do without it."""
+    """The models of a run folder. Its data is loaded, and the code that it names is run, only for what needs them."""
 
     def __init__(self, folder: RunFolder) -> None:
-        self._folder, self._config = folder, validate(folder.read_request())
-        self._signature = read_json(folder.signature) if folder.summary.is_file() else {}
-        if not self._signature:
-            raise UsageError(f"The run in {folder.path} has not ended. Finish it: fedjax-lib resume {folder.path}")
+        self._folder = folder
         self._predictors: dict[Task, Any] = {}
 
     @cached_property
     def restored(self) -> tuple[Experiment, State]:
-        config = self._config.model_copy(deep=True)
+        """The experiment, and the state that its summary describes."""
+        self._require_sound()
+        config = self._validated(self._tables)
         config.execution.devices = min(config.execution.devices or 1, jax.device_count())
         experiment = assemble(config)
-        return experiment, Checkpoints(self._folder.checkpoints, experiment).latest(experiment.init())
+        checkpoints = Checkpoints(self._folder.checkpoints, experiment)
+        if (round_ := self._summary.get("best_round", self._summary["rounds"])) not in checkpoints.rounds():
+            raise UsageError(
+                f"This model is rebuilt from the checkpoint of round {round_}, which {self._folder.checkpoints} lacks. "
+                f"Restore it, or train again: fedjax-lib run {self._folder.config}"
+            )
+        return experiment, checkpoints.load(round_, experiment.init()).state
 
     @cached_property
     def encoding(self) -> Encoding | None:
-        path = self._folder.encoding
-        return Encoding.from_json(path.read_text("utf-8")) if path.is_file() else None
+        folder = self._folder
+        digest = encoding_sha256(folder)
+        if folder.summary.is_file() and self._signature.encoding_sha256 not in (None, digest):
+            raise UsageError(
+                f"{folder.encoding} {'was edited' if digest else 'is missing'}, so new rows would not be read as the "
+                f"training rows were. Restore it, or write it again: fedjax-lib resume {folder.path}"
+            )
+        if digest is None:
+            return None
+        try:
+            encoding = Encoding.from_json(json.dumps(read_json(folder.encoding)))
+        except (KeyError, TypeError):
+            raise damaged(folder.encoding, "it holds no encoding") from None
+        if decimal := flattened(self._tables).get("data.decimal"):  # The first release kept it only in the config.
+            return dataclasses.replace(encoding, inputs={"decimal": decimal} | encoding.inputs)
+        return encoding
 
     @property
     def classes(self) -> np.ndarray | None:
         """Names that are all whole numbers are those numbers."""
-        if (names := self._signature["classes"]) is None:
+        if (names := self._signature.classes) is None:
             return None
-        are_numbers = all(name.removeprefix("-").isdecimal() and str(int(name)) == name for name in names)
+        are_numbers = all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", name) for name in names)
         return np.array(names).astype(np.int64 if are_numbers else object)
 
     @cached_property
     def module(self) -> Any:
-        return build_module(self._config, self._source)
+        return build_module(self._config_for("model"), self._source)
 
     def model(self, client: int | str | None) -> PyTree:
-        if client is None and self._folder.model.is_file():
-            return serialization.msgpack_restore(self._folder.model.read_bytes())
+        if client is None and self._summary and (path := self._folder.model).is_file():
+            try:
+                return serialization.msgpack_restore(path.read_bytes())
+            except (ValueError, TypeError):
+                raise UsageError(
+                    f"{path} is damaged. Restore it, or write it again: fedjax-lib resume {self._folder.path}"
+                ) from None
         experiment, state = self.restored
         algorithm, data = experiment.algorithm, experiment.plain_data
         if client is not None:
             return algorithm.client_model(state, _id_of(client, data), jax.device_put(data), experiment.key)
         if (model := algorithm.global_model(state)) is None:
-            raise UsageError(f"{algorithm.name} has no global model. Name a client, as in client=0.")
+            example = data.about.clients[0] if data.about.clients else 0
+            raise UsageError(f"{algorithm.name} has no global model. Name a client, as in client={example!r}.")
         return model
 
     def batch(self, rows: Any, decimal: str | None) -> dict[str, Any]:
         """New rows as a batch that the task reads. All fields but "x" are zeros."""
-        fields = self._signature["fields"]
+        fields = self._signature.fields
         if "y" not in fields and isinstance(self.task, ControlTask):
             raise UsageError(
                 "This run learned to act, and predicts nothing from rows. Draw a policy's actions with "
                 "run.task.act(run.model(), observations, key), or read Q values with run.module.apply."
             )
-        x = self.encoding.transform(rows, decimal) if self.encoding else np.asarray(rows)
-        shape, dtype = fields["x"]
-        if (
-            x.ndim < 1
-            or x.dtype.kind not in "iufb"
-            or [n for n in x.shape[1:] if n != 1] != [n for n in shape if n != 1]
-        ):
-            raise UsageError(f"rows must be numbers of shape {('rows', *shape)}; got {x.dtype} of shape {x.shape}.")
-        if dtype == "uint8" and x.dtype.kind == "f":
-            raise UsageError("rows must hold whole numbers from 0 to 255, as the training images did; got floats.")
-        batch = {name: np.zeros((len(x), *shape), dtype) for name, (shape, dtype) in fields.items()}
-        batch["x"] = x.reshape(len(x), *shape).astype(dtype)
+        if "x" not in fields:
+            raise UsageError(f'New rows fill the field "x", and this run\'s examples have only {list(fields)}.')
+        x = self._signature.as_trained(self.encoding.transform(rows, decimal) if self.encoding else np.asarray(rows))
+        batch = {name: np.zeros((len(x), *shape), dtype) for name, (shape, dtype) in fields.items()} | {"x": x}
         return {**(self._source.preprocess or dict)(batch), "mask": np.ones(len(x), bool)}
 
     def outputs(self, rows: Any, client: int | str | None, decimal: str | None) -> np.ndarray:
         """One logit a class, or amounts in the units of the label."""
-        model, batch, task = self.model(client), self.batch(rows, decimal), self.task
+        self._require_sound()
+        task = self.task
+        model, batch = self.model(client), self.batch(rows, decimal)
         task.require("predict")
         predict = self._predictors.setdefault(task, Program(lambda model, batch: task.infer("predict", model, batch)))
         starts = range(0, max(len(batch["mask"]), 1), _ROWS_AT_ONCE)
@@ -131,22 +160,56 @@ class Trained:
 
     @cached_property
     def task(self) -> Task:
-        alone = self._signature["stands_alone"] and self._config.repair.after is None
-        algorithm = build_method(self._config, self._source) if alone else self.restored[0].algorithm
-        return (algorithm.stages[self._signature["stage"]].algorithm if algorithm.stages else algorithm).task
+        if self._signature.stands_alone and "repair.after" not in flattened(self._tables):
+            algorithm = build_method(self._config_for("model", "algorithm"), self._source)
+        else:
+            algorithm = self.restored[0].algorithm
+        if (stage := self._signature.stage) >= max(len(algorithm.stages), 1):
+            raise damaged(self._folder.signature, f"{algorithm.name} has no stage {stage}")
+        return (algorithm.stages[stage].algorithm if algorithm.stages else algorithm).task
+
+    @cached_property
+    def _signature(self) -> Signature:
+        return read_signature(self._folder)
+
+    @cached_property
+    def _summary(self) -> dict[str, Any]:
+        if not (summary := self._folder.read_summary()):
+            path = self._folder.path
+            raise UsageError(f"The run in {path} has not ended. Finish it: fedjax-lib resume {path}")
+        return summary
+
+    @cached_property
+    def _tables(self) -> Tables:
+        return self._folder.read_request().base
 
     @cached_property
     def _source(self) -> Source:
         """The data's source, or one row of zeros in its place where that is enough to build the model."""
         signature = self._signature
-        if not signature["stands_alone"]:
+        if not signature.stands_alone:
             return dataclasses.replace(self.restored[0].source, preprocess=self.restored[0].data.preprocess)
-        row = {name: np.zeros((1, *shape), dtype) for name, (shape, dtype) in signature["fields"].items()}
-        pixels = signature["pixels"] and Pixels(**{name: tuple(x) for name, x in signature["pixels"].items()})
-        classes = signature["classes"] and len(signature["classes"])
-        return Source(
-            row, classes=classes, preprocess=pixels, vocabulary=signature["vocabulary"], encoding=self.encoding
-        )
+        row = {name: np.zeros((1, *shape), dtype) for name, (shape, dtype) in signature.fields.items()}
+        pixels = Pixels(**signature.pixels) if signature.pixels else None  # type: ignore[misc]
+        classes = len(signature.classes) if signature.classes else None
+        return Source(row, classes=classes, preprocess=pixels, vocabulary=signature.vocabulary, encoding=self.encoding)
+
+    def _config_for(self, *sections: str) -> Config:
+        """The config without the other sections that name code, which validating them would import."""
+        named = {key.partition(".")[0] for key, value in flattened(self._tables).items() if _names_code(key, value)}
+        return self._validated({name: each for name, each in self._tables.items() if name not in named - {*sections}})
+
+    def _validated(self, tables: Tables) -> Config:
+        require_unedited(self._folder, tables)
+        return validate(Request(tables, {}))
+
+    def _require_sound(self) -> None:
+        if self._summary["status"] == "diverged":
+            raise UsageError(f"Training diverged in {self._folder.path}, so it has no model to use. Train it again.")
+
+
+def _names_code(key: str, value: Any) -> bool:
+    return key.endswith(".name") and is_reference(value)
 
 
 def _is_plain(tree: PyTree) -> bool:
@@ -157,10 +220,22 @@ def _is_plain(tree: PyTree) -> bool:
 
 
 def _id_of(client: int | str, data: FederatedData) -> int:
-    """Text is a client's name, and a number its index."""
-    if not isinstance(client, str):
-        return client
-    names = data.about.clients or tuple(map(str, range(data.num_clients)))
-    if client not in names:
-        raise unknown("client", client, names[:50])
-    return names.index(client)
+    """Text is a client's name. So is a number, if any client is named by one, and otherwise it is an index."""
+    names = data.about.clients or ()
+    numbered = {index: name for index, name in enumerate(names) if _NUMERAL.fullmatch(name)}
+    if isinstance(client, str):
+        names = names or tuple(map(str, range(data.num_clients)))
+        if client not in names:
+            raise unknown("client", client, names[:50])
+        return names.index(client)
+    number = np.asarray(client).tolist()
+    if type(number) not in (int, float) or number % 1 != 0:
+        raise UsageError(f"client must be one client's name or number; got {client!r:.60}.")
+    if not numbered:
+        return int(number)
+    matches = [index for index, name in numbered.items() if Decimal(name) == number]
+    if not matches:
+        raise unknown("client", str(number), names[:50])
+    if len(matches) > 1:
+        raise UsageError(f"client={number} may be {' or '.join(repr(names[i]) for i in matches)}. Give it as text.")
+    return matches[0]

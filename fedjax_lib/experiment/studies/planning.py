@@ -1,57 +1,69 @@
 """From what a user asks of `sweep` or `compare` to a plan. Every setting is checked before any is run."""
 
-import inspect
+import dataclasses
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from fedjax_lib.core import checks
-from fedjax_lib.core.algorithm import Algorithm
 from fedjax_lib.errors import UsageError
-from fedjax_lib.experiment.building.federation import Federations
-from fedjax_lib.experiment.building.methods import build_algorithm
 from fedjax_lib.experiment.config import catalogue
 from fedjax_lib.experiment.config.request import Request, Tables, as_toml, flattened, parse_overrides
 from fedjax_lib.experiment.config.schema import Config
 from fedjax_lib.experiment.config.validation import section_model, validate
+from fedjax_lib.experiment.studies.builder import Builder
+from fedjax_lib.experiment.studies.inputs import pinned
 from fedjax_lib.experiment.studies.plans import Group, Plan, label_of
-from fedjax_lib.experiment.studies.spaces import Axis, Range, Vary, parse_axes, points
+from fedjax_lib.experiment.studies.spaces import Axis, Vary, parse_axes, points
+from fedjax_lib.experiment.studies.trials import with_trials
 
 T = TypeVar("T")
 Methods = Sequence[Any] | Mapping[str, Any]
 """Names, each perhaps followed by settings of its own, or factories; or a dict from labels to those or to settings."""
 
 _VALIDATION_SHARE = 0.2
-_SPANS = ((30, 10), (10, 3), (10, 1))
-"""How far below and above its value a setting is tuned: the first span whose ends the method accepts."""
+_TUNING_SEEDS = 3
+_EVALUATIONS_OF_A_TRIAL = 20
+_MOST_ROUNDS_ALL_SCORED = 200
+_MOST = {"seeds": 1000, "tune": 1000}
+_MOST_RUNS = 10_000
+_ONE_SPLIT = (
+    "All seeds share one division into clients and test rows, so that nothing is chosen on any seed's test rows. "
+    "Their spread is that of training alone."
+)
 
 
 def plan_sweep(
     request: Request, vary: Vary, samples: int | None, seeds: int, score: str | None, target: float | None
 ) -> Plan:
     _check_counts(seeds=seeds, samples=samples, target=target)
-    axes, federations = parse_axes(vary), Federations()
+    axes, builder = parse_axes(vary), Builder()
     if not axes and seeds == 1:
         raise UsageError("Say what to sweep, as in --vary algorithm.learning_rate=0.01,0.1 or --seeds 5.")
     shared, request = _without_method_keys(request, axes)
     seed = validate(request).seed
-    tried = _where_taken(request, shared, points(axes, samples, seed))
+    drawn = points(axes, samples, seed)
+    _check_size(len(drawn) * seeds)
+    tried = _where_taken(request, shared, drawn)
     groups = list({label_of(own): Group(label_of(own), taken | own) for taken, own in tried}.values())
     first = request.overridden(groups[0].settings)
     if flattened(request.overrides).get("evaluation.split", "validation") != "validation" or "evaluation.split" in axes:
         raise UsageError("A sweep chooses on validation data alone. Leave evaluation.split out.")
-    validating, notes = _validating(first, federations), list[str]()
+    validating, notes = _validating(first, builder), list[str]()
     if "partition.validation" in validating:
-        notes.append(f"{validating['partition.validation']:,} training examples are set aside for validation.")
+        notes.append(f"{_VALIDATION_SHARE:.0%} of the training examples are set aside for validation.")
     request = request.overridden(validating)
-    for group in groups:
-        config, _ = _built(request.overridden(group.settings), federations)
-    if config.partition.test and seeds > 1:
-        notes.append(
-            "Each seed draws its own test rows, and validates on others', so the best's test score may flatter."
-        )
-    title = f"Sweep of {'methods' if 'algorithm.name' in axes else config.algorithm.name} on {config.data_title}"
-    return Plan("sweep", title, request, groups, list(range(seed, seed + seeds)), score, target, notes)
+    configs = [builder.build(request.overridden(group.settings))[0] for group in groups]
+    if len(groups) > 1 and seeds > 1 and _test_rows_follow_the_seed(configs):
+        request = request.overridden({"partition.split_seed": seed})
+        notes.append(_ONE_SPLIT)
+    if target is not None:
+        request = _scoring_every_round(request, configs)
+    title = (
+        f"Sweep of {'methods' if 'algorithm.name' in axes else configs[0].algorithm.name} on {configs[0].data_title}"
+    )
+    plan = Plan("sweep", title, request, groups, _seeds(seed, seeds), score, target, notes)
+    return pinned(plan, builder)
 
 
 def plan_comparison(
@@ -64,43 +76,87 @@ def plan_comparison(
     target: float | None,
 ) -> Plan:
     _check_counts(seeds=seeds, tune=tune, target=target)
-    contenders, axes, federations, notes = _contenders(methods), parse_axes(vary), Federations(), list[str]()
+    contenders, axes, builder, notes = _contenders(methods), parse_axes(vary), Builder(), list[str]()
+    _check_size(len(contenders) * (seeds + (tune or 0) * _TUNING_SEEDS))
     if axes and tune is None:
         raise UsageError("--vary needs --tune N, the number of settings that each method may try.")
     if "algorithm.name" in {*flattened(request.overrides), *axes}:
         raise UsageError("Name the methods first, as in `compare fedavg scaffold`, and leave algorithm.name out.")
     shared, request = _without_method_keys(request, {key: None for own in contenders.values() for key in own})
     settled = [taken | own for taken, own in _where_taken(request, shared, contenders.values())]
-    spaces = [taken for taken, _ in _where_taken(request, axes, contenders.values())]
-    groups, tuning, own_cohorts = list[Group](), Tables(), dict[str, str]()
-    for label, settings, space in zip(contenders, settled, spaces, strict=True):
-        config, algorithm = _built(own := request.overridden(settings), federations)
+    groups, configs, own_cohorts = list[Group](), list[Config](), dict[str, str]()
+    for label, settings in zip(contenders, settled, strict=True):
+        config, algorithm = builder.build(request.overridden(settings))
         if (sampler := algorithm.last_stage.sampler) is not None:
             own_cohorts[label] = sampler.name
             settings |= {"sampler.name": "default"} | ({"cohort.size": "none"} if sampler.size else {})
-        trials = []
-        if tune is not None:
-            tuning = tuning or _validating(own, federations)
-            trials = _distinct(points(space if axes else _usual_space(own, federations), tune, config.seed))
-            for trial in trials:
-                _built(own.overridden(trial | tuning), federations)
-            if len(trials) < tune:
-                notes.append(f"{label} had only {len(trials)} of {tune} settings to try.")
-        groups.append(Group(label, settings, trials))
+        elif algorithm.is_private:
+            own_cohorts[label] = "for its privacy"
+        groups.append(Group(label, settings))
+        configs.append(config)
     if len({own_cohorts.get(label) for label in contenders}) > 1:
         notes += [f"{label} draws its own cohorts ({name})." for label, name in own_cohorts.items()]
     title = f"{', '.join(contenders) if len(groups) < 6 else f'{len(groups)} methods'} on {config.data_title}"
-    # Where each seed draws its own test rows, those are another seed's validation rows.
-    each_seed, all_seeds = bool(config.partition.test), list(range(config.seed, config.seed + seeds))
-    return Plan("comparison", title, request, groups, all_seeds, score, target, notes, tuning, each_seed)
+    plan = Plan("comparison", title, request, groups, _seeds(config.seed, seeds), score, target, notes)
+    if tune is not None:
+        spaces = [taken if axes else None for taken, _ in _where_taken(request, axes, contenders.values())]
+        plan = _tuned(plan, configs, spaces, tune, builder)
+    if target is not None or max(each.rounds for each in configs) <= _MOST_ROUNDS_ALL_SCORED:
+        plan = dataclasses.replace(plan, request=_scoring_every_round(plan.request, configs))
+    return pinned(plan, builder)
+
+
+def _tuned(
+    plan: Plan, configs: Sequence[Config], spaces: Sequence[dict[str, Axis] | None], count: int, builder: Builder
+) -> Plan:
+    """`plan` with so many trials for each method: in the space that it declares, where `spaces` has None."""
+    request, notes, groups = plan.request, list(plan.notes), list[Group]()
+    if _test_rows_follow_the_seed(configs):
+        request = request.overridden({"partition.split_seed": plan.seeds[0]})
+        notes += [_ONE_SPLIT] if plan.seeds[1:] else []
+    tuning = _validating(request.overridden(plan.groups[0].settings), builder)
+    if _may_choose_evaluations(configs):
+        tuning["evaluation.every"] = max(1, min(each.rounds for each in configs) // _EVALUATIONS_OF_A_TRIAL)
+    for group, space in zip(plan.groups, spaces, strict=True):
+        tuned, own_notes = with_trials(group, request.overridden(group.settings | tuning), space, count, builder)
+        groups.append(tuned)
+        notes += own_notes
+    seeds = _seeds(plan.seeds[0], _TUNING_SEEDS)
+    return dataclasses.replace(plan, request=request, groups=groups, notes=notes, tuning=tuning, tuning_seeds=seeds)
+
+
+def _test_rows_follow_the_seed(configs: Sequence[Config]) -> bool:
+    return any(config.partition.test and config.partition.split_seed is None for config in configs)
+
+
+def _may_choose_evaluations(configs: Sequence[Config]) -> bool:
+    """Patience counts evaluations, so more of them would stop a run sooner."""
+    return all(config.evaluation.every is None and config.stopping.patience is None for config in configs)
+
+
+def _scoring_every_round(request: Request, configs: Sequence[Config]) -> Request:
+    """So that the rounds to a target are exact."""
+    return request.overridden({"evaluation.every": 1}) if _may_choose_evaluations(configs) else request
+
+
+def _seeds(first: int, count: int) -> list[int]:
+    validate(Request({"seed": first + count - 1}, {}))
+    return list(range(first, first + count))
 
 
 def _check_counts(target: float | None, **counts: int | None) -> None:
     for name, count in counts.items():
         if count is not None:
             checks.count(name, count)
+            if count > _MOST.get(name, count):
+                raise UsageError(f"{name} must be at most {_MOST[name]:,}; got {count:,}.")
     if target is not None:
         checks.number("target", target)
+
+
+def _check_size(runs: int) -> None:
+    if runs > _MOST_RUNS:
+        raise UsageError(f"That is {runs:,} runs, and the most is {_MOST_RUNS:,}. Ask for fewer settings or seeds.")
 
 
 def _contenders(methods: Methods) -> dict[str, Tables]:
@@ -128,7 +184,7 @@ def _without_method_keys(request: Request, varied: Mapping[str, Any]) -> tuple[T
     overrides = flattened(request.overrides)
     apart = {key: value for key, value in overrides.items() if f"{key.partition('.')[0]}.name" in varied}
     kept = {key: value for key, value in overrides.items() if key not in apart}
-    return apart, Request(request.base, {}, request.name).overridden(kept)
+    return apart, dataclasses.replace(request, overrides={}).overridden(kept)
 
 
 def _where_taken(
@@ -139,7 +195,9 @@ def _where_taken(
     def takes(own: Tables, key: str) -> bool:
         section, _, last = key.partition(".")
         name = (flattened(request.base) | flattened(request.overrides) | dict(shared) | own).get(f"{section}.name")
-        return section not in catalogue.FACTORIES or name is None or last in section_model(section, name).model_fields
+        if section not in catalogue.FACTORIES or not isinstance(name, str):  # Unnamed, or one of several to tune.
+            return True
+        return last in section_model(section, name).model_fields
 
     settings = list(settings)
     used = {key for own in settings for key in (*shared, *own) if takes(own, key)}
@@ -150,45 +208,10 @@ def _where_taken(
     return [(part(shared, own), part(own, own)) for own in settings]
 
 
-def _built(request: Request, federations: Federations) -> tuple[Config, Algorithm]:
-    config = validate(request)
-    source, data = federations.of(config)
-    return config, build_algorithm(config, source, data)
-
-
-def _validating(request: Request, federations: Federations) -> Tables:
+def _validating(request: Request, builder: Builder) -> Tables:
     """The settings that score a run on validation data. A count of it keeps the shapes alike for all seeds."""
-    config = validate(request)
-    data = federations.of(config)[1]
+    data = builder.data(request)
     if data.validation is not None:
         return {"evaluation.split": "validation"}
     count = round(_VALIDATION_SHARE * int(data.train.offsets[-1]))
     return {"evaluation.split": "validation", "partition.validation": count}
-
-
-def _usual_space(request: Request, federations: Federations) -> dict[str, Axis]:
-    """The learning rate and the method's first setting of its own, around their values, unless the user set them."""
-    keys = validate(request).algorithm
-    own = inspect.signature(catalogue.find("algorithm", keys.name)).parameters
-    reals = {name: value for name, value in keys if isinstance(value, float) and value > 0}
-    names = ["learning_rate", *[name for name in own if name in reals and name != "learning_rate"][:1]]
-
-    def accepts(key: str, value: float) -> bool:
-        try:
-            _built(request.overridden({key: value}), federations)
-        except UsageError:
-            return False
-        return True
-
-    space: dict[str, Axis] = {}
-    for name in names:
-        if name in reals and (key := f"algorithm.{name}") not in flattened(request.overrides):
-            spans = (Range("log", reals[name] / below, reals[name] * above) for below, above in _SPANS)
-            space[key] = next(
-                (span for span in spans if accepts(key, span.low) and accepts(key, span.high)), [reals[name]]
-            )
-    return space
-
-
-def _distinct(settings: list[Tables]) -> list[Tables]:
-    return list({label_of(each): each for each in settings}.values())

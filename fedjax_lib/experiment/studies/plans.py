@@ -2,7 +2,6 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,6 +10,7 @@ from fedjax_lib.experiment.config.request import Request, Tables
 from fedjax_lib.experiment.stored.folder import FORMAT, read_json
 
 STUDY_FILE = "study.json"
+_MOST_STORED_RUNS = 100_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,11 +21,17 @@ class Group:
         label: Its name in tables and figures.
         settings: What it changes, by dotted keys.
         trials: The further settings among which tuning chooses, if any.
+        refinements: Those among which a second search chooses, on top of what the first chose.
+        rungs: The rounds at which its trials are judged.
+        data_sha256: The hash of its data on the first seed, when it was planned.
     """
 
     label: str
     settings: Tables
     trials: list[Tables] = dataclasses.field(default_factory=list)
+    refinements: list[Tables] = dataclasses.field(default_factory=list)
+    rungs: list[int] = dataclasses.field(default_factory=list)
+    data_sha256: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +48,10 @@ class Plan:
         target: The level of it to which rounds and bytes are counted. By default the report chooses.
         notes: What a reader of its results should know.
         tuning: What all trials change, so as to be scored on validation data.
-        tunes_each_seed: Whether each seed chooses among trials by itself, and not the first seed for all.
+        tunes_each_seed: Whether each seed chooses among trials by itself, as in some stored comparisons.
+        tuning_seeds: The seeds of each trial; without any, the seed that chooses.
+        rungs: For a sweep that halves, the rounds at which its groups are judged. Without any, all play to the end.
+        digests: By name, those of the user's own code and graph when the study was planned.
     """
 
     kind: Literal["sweep", "comparison"]
@@ -55,17 +64,24 @@ class Plan:
     notes: list[str] = dataclasses.field(default_factory=list)
     tuning: Tables = dataclasses.field(default_factory=dict)
     tunes_each_seed: bool = False
+    tuning_seeds: list[int] = dataclasses.field(default_factory=list)
+    rungs: list[int] = dataclasses.field(default_factory=list)
+    digests: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def read(cls, folder: Path) -> "Plan":
-        stored = read_json(folder / STUDY_FILE)
+        import pydantic  # Not before it is needed, so that the command line starts quickly.
+
+        stored = read_json(file := folder / STUDY_FILE)
+        if isinstance(version := stored.get("format"), int) and version > FORMAT:
+            raise UsageError(f"{folder} has format {version}; this version reads up to {FORMAT}. Upgrade it.")
         try:
-            if (version := stored.pop("format")) > FORMAT:
-                raise UsageError(f"{folder} has format {version}; this version reads up to {FORMAT}. Upgrade it.")
-            groups = [Group(**group) for group in stored["groups"]]
-            return cls(**stored | {"request": Request(**stored["request"]), "groups": groups})
-        except (KeyError, TypeError, AttributeError):
-            raise UsageError(f"{folder / STUDY_FILE} is missing or damaged. Was it edited?") from None
+            plan = pydantic.TypeAdapter(cls).validate_python(stored)
+        except pydantic.ValidationError:
+            raise UsageError(f"{file} is missing or damaged. Was it edited?") from None
+        if not 0 < (runs := len(plan.groups) * len(plan.seeds)) <= _MOST_STORED_RUNS:
+            raise UsageError(f"{file} has {runs:,} runs, and not from 1 to {_MOST_STORED_RUNS:,}. Was it edited?")
+        return plan
 
     def stored(self) -> dict[str, Any]:
         return {"format": FORMAT, **dataclasses.asdict(self)}
@@ -73,17 +89,24 @@ class Plan:
     def run_path(self, folder: Path, group: int, seed: int) -> Path:
         return folder / "runs" / f"{self._name(group)}-seed{seed}"
 
-    def tuning_path(self, folder: Path, group: int, seed: int) -> Path:
-        """The sweep that chooses for a run."""
-        return folder / "tuning" / f"{self._name(group)}-seed{seed if self.tunes_each_seed else self.seeds[0]}"
+    @property
+    def choosing_seeds(self) -> list[int]:
+        """The seeds that have searches to their name."""
+        return self.seeds if self.tunes_each_seed else self.seeds[:1]
 
-    def tuning_plans(self, folder: Path) -> Iterator[tuple[Path, "Plan"]]:
-        for index, group in enumerate(self.groups):
-            request = self.request.overridden(group.settings | self.tuning | {"output.report": False})
-            trials = [Group(label_of(trial), trial) for trial in group.trials]
-            for seed in self.seeds[: None if self.tunes_each_seed else 1] if trials else ():
-                plan = Plan("sweep", f"Tuning {group.label}", request, trials, [seed], self.score)
-                yield self.tuning_path(folder, index, seed), plan
+    def searches(self, folder: Path, group: int, seed: int) -> dict[Path, list[Tables]]:
+        """The sweeps that choose for a run, in turn, with their trials. The last one's best is the choice."""
+        name, own = f"{self._name(group)}-seed{seed if self.tunes_each_seed else self.seeds[0]}", self.groups[group]
+        searches = {folder / "tuning" / name: own.trials} if own.trials else {}
+        return searches | ({folder / "tuning" / f"{name}-refined": [{}, *own.refinements]} if own.refinements else {})
+
+    def search(self, group: int, seed: int, trials: list[Tables]) -> "Plan":
+        """The sweep of some trials of a group."""
+        own = self.groups[group]
+        request = self.request.overridden(own.settings | self.tuning | {"output.report": False})
+        groups = [Group(label_of(trial) if trial else "the defaults", trial) for trial in trials]
+        seeds = self.tuning_seeds or [seed]
+        return Plan("sweep", f"Tuning {own.label}", request, groups, seeds, self.score, rungs=own.rungs)
 
     def _name(self, group: int) -> str:
         words = re.sub(r"[^A-Za-z0-9_]+", "-", self.groups[group].label)[:40].strip("-")

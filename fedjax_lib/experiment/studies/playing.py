@@ -15,87 +15,148 @@ from fedjax_lib.core.width import client_footprint
 from fedjax_lib.errors import UsageError
 from fedjax_lib.experiment.building.assemble import Experiment, assemble
 from fedjax_lib.experiment.building.federation import Federations
-from fedjax_lib.experiment.config.request import Request
+from fedjax_lib.experiment.config.request import Request, Tables
 from fedjax_lib.experiment.config.validation import validate
 from fedjax_lib.experiment.running.callbacks import AnyCallback
 from fedjax_lib.experiment.running.players import can_share, kinship, players_for, side_by_side
 from fedjax_lib.experiment.running.progress import Bar
-from fedjax_lib.experiment.running.recorder import Recorder
-from fedjax_lib.experiment.running.runner import start_jax, train
+from fedjax_lib.experiment.running.runner import start_jax
 from fedjax_lib.experiment.stored.folder import Folder, RunFolder
-from fedjax_lib.experiment.stored.results import Study
+from fedjax_lib.experiment.stored.results import Run, Study
+from fedjax_lib.experiment.studies.batches import Batch, Member
+from fedjax_lib.experiment.studies.builder import Builder
+from fedjax_lib.experiment.studies.halving import survivors
+from fedjax_lib.experiment.studies.inputs import refuse_if_changed
 from fedjax_lib.experiment.studies.plans import STUDY_FILE, Plan
 
 _MOST_TOGETHER = 64
 _SHARE_OF_MEMORY = 1 / 8  # States are held one by one, stacked, and as a call's results.
 
+Pending = tuple[RunFolder, Request]
+Family = collections.deque[Pending]
 
-def play_study(path: Path, plan: Plan, console: Console, callbacks: Sequence[AnyCallback] = ()) -> list[str]:
+
+def play_study(
+    path: Path, plan: Plan, console: Console, callbacks: Sequence[AnyCallback] = (), *, resumes: bool = False
+) -> list[str]:
     """Play whatever has not ended, tuning first. Returns why any run was refused; Ctrl-C saves and is raised."""
-    return _Study(console, callbacks, threading.Event()).play(path, plan)
+    study = _Study(console, callbacks)
+    if resumes and not _is_over(path, plan):
+        refuse_if_changed(path, plan, Builder(study.federations))
+    study.play(path, plan)
+    return list(dict.fromkeys(study.refusals))
 
 
 class _Study:
-    def __init__(self, console: Console, callbacks: Sequence[AnyCallback], stop: threading.Event) -> None:
-        self._console, self._callbacks, self._stop, self._federations = console, callbacks, stop, Federations()
+    def __init__(self, console: Console, callbacks: Sequence[AnyCallback]) -> None:
+        self._console, self._callbacks, self._stop = console, callbacks, threading.Event()
+        self.federations, self.refusals = Federations(), list[str]()
+        self._noted = set[str]()
 
-    def play(self, path: Path, plan: Plan) -> list[str]:
-        refusals = []
-        for inner, tuning in plan.tuning_plans(path):
-            inner.mkdir(parents=True, exist_ok=True)
-            Folder(inner).write_json(inner / STUDY_FILE, tuning.stored())
-            refusals += self.play(inner, tuning)
-        families, rounds = collections.defaultdict(list), 0
-        for folder, request in _unfinished(path, plan):
+    def play(self, path: Path, plan: Plan) -> None:
+        chosen = {
+            (index, seed): self._tune(path, plan, index, seed)
+            for index in range(len(plan.groups))
+            for seed in plan.choosing_seeds
+        }
+        batches = list[Batch]()  # Those that were loaded last stay in memory, in case the next rung needs no others.
+        with contextlib.ExitStack() as held:
+            for rung, until in enumerate([*plan.rungs[:-1], None]):
+                if pending := list(_pending(path, plan, rung, until, chosen)):
+                    count = f"{len(pending)} of {len(plan.groups) * len(plan.seeds)}"
+                    self._console.print(f"{plan.title}: {count} runs to play" + f" to round {until}" * bool(until))
+                    self._play_until(until, pending, batches, held)
+
+    def _play_until(
+        self, until: int | None, pending: Sequence[Pending], batches: list[Batch], held: contextlib.ExitStack
+    ) -> None:
+        """If `batches` lack any of the runs, they are let go by closing `held`, and others take their place."""
+        families, rounds = collections.defaultdict(Family), 0
+        for folder, request in pending:
             config = validate(request)
             families[kinship(config)].append((folder, request))
-            rounds += config.rounds
-        if families:
-            count, total = sum(map(len, families.values())), len(plan.groups) * len(plan.seeds)
-            self._console.print(f"{plan.title}: {count} of {total} runs to play")
+            rounds += until or config.rounds
+        paths = {folder.path for folder, _ in pending}
         with Bar(self._console, rounds) as bar:
-            for family in map(collections.deque, families.values()):
+            if paths <= {member.folder.path for batch in batches for member in batch.members}:
+                self._play(batches, paths, until, bar)
+                return
+            for family in families.values():
                 while family:
-                    refusals += self._play_some(family, bar)
-        return refusals
+                    batches.clear()
+                    held.close()
+                    batches += self._load(family, held)
+                    self._play(batches, paths, until, bar)
 
-    def _play_some(self, family: collections.deque[tuple[RunFolder, Request]], bar: Bar) -> list[str]:
-        """Take as many runs from `family` as fit, and play them. One that is refused does not hold up the others."""
-        recorders, states, refusals, share = list[Recorder](), list[State](), list[str](), 0.0
-        with contextlib.ExitStack() as locks:
-            while family and len(recorders) < _MOST_TOGETHER and share < _SHARE_OF_MEMORY:
-                folder, request = family.popleft()
-                with _noting(refusals, folder):
-                    config = validate(request)
-                    start_jax(config, self._console, saved=folder.config.exists())
-                    recorder = Recorder(folder, assemble(config, self._federations), self._callbacks)
-                    folder.path.mkdir(parents=True, exist_ok=True)
-                    locks.enter_context(folder.locked())
-                    states.append(recorder.begin(self._console.print))
-                    share += _share_of_memory(recorder.experiment, states[-1], [each.experiment for each in recorders])
-                    recorders.append(recorder)
-            for indices, player in players_for([each.experiment for each in recorders], states):
-                playing = [recorders[index] for index in indices]
-                bar.advance_by(sum(each.played for each in playing))
-                with _noting(refusals, playing[0].folder):
-                    train(playing, player, bar, self._stop)
-                if self._stop.is_set():
-                    raise KeyboardInterrupt
-                bar.advance_by(sum(each.config.rounds - each.played for each in playing))
-        return refusals
+    def _tune(self, path: Path, plan: Plan, group: int, seed: int) -> Tables:
+        """What a group's searches choose. If every trial fails, the untuned settings stand in, and the notes say so."""
+        chosen, builder = Tables(), Builder(self.federations)
+        for inner, trials in plan.searches(path, group, seed).items():
+            search = plan.search(group, seed, [chosen | trial for trial in trials])
+            if chosen:  # Each trial was checked only beside the defaults.
+                sound = [each.settings for each in search.groups if builder.accepts(search.request, each.settings)]
+                search = plan.search(group, seed, sound)
+            inner.mkdir(parents=True, exist_ok=True)
+            Folder(inner).write_json(inner / STUDY_FILE, search.stored())
+            self.play(inner, search)
+            chosen = Study(inner).best_settings or {}
+        return chosen
+
+    def _load(self, family: Family, held: contextlib.ExitStack) -> list[Batch]:
+        """Take as many runs from `family` as fit. One that is refused does not hold up the others."""
+        members, states, share = list[Member](), list[State](), 0.0
+        while family and len(members) < _MOST_TOGETHER and share < _SHARE_OF_MEMORY:
+            folder, request = family.popleft()
+            with _noting(self.refusals, folder):
+                config = validate(request)
+                start_jax(config, self._console, saved=folder.config.exists())
+                experiment = assemble(config, self.federations)
+                folder.path.mkdir(parents=True, exist_ok=True)
+                held.enter_context(folder.locked())
+                member = Member(folder, experiment, self._callbacks)
+                held.callback(member.release)
+                states.append(member.begin(self._console.print))
+                share += _share_of_memory(member.experiment, states[-1], [each.experiment for each in members])
+                members.append(member)
+                self._show_notes(member.experiment)
+        players = players_for([each.experiment for each in members], states)
+        return [Batch([members[index] for index in indices], player) for indices, player in players]
+
+    def _play(self, batches: list[Batch], paths: set[Path], until: int | None, bar: Bar) -> None:
+        for batch in batches:
+            with _noting(self.refusals, batch.members[0].folder):
+                batch.play(paths, until, bar, self._stop)
+            if self._stop.is_set():
+                raise KeyboardInterrupt
+
+    def _show_notes(self, experiment: Experiment) -> None:
+        for note in experiment.data.about.notes:
+            if note not in self._noted:
+                self._noted.add(note)
+                self._console.print(f"Note: {note}")
 
 
-def _unfinished(path: Path, plan: Plan) -> Iterator[tuple[RunFolder, Request]]:
-    for seed in plan.seeds:
-        for index, group in enumerate(plan.groups):
-            if (folder := RunFolder(plan.run_path(path, index, seed))).summary.exists():
+def _is_over(path: Path, plan: Plan) -> bool:
+    places = (plan.run_path(path, index, seed) for index in range(len(plan.groups)) for seed in plan.seeds)
+    return all(RunFolder(place).summary.exists() for place in places)
+
+
+def _pending(
+    path: Path, plan: Plan, rung: int, until: int | None, chosen: dict[tuple[int, int], Tables]
+) -> Iterator[Pending]:
+    """The runs that are still in after so many rungs, and have yet to reach the next, or their end."""
+    runs = [[Run(plan.run_path(path, index, seed)) for seed in plan.seeds] for index in range(len(plan.groups))]
+    alive = survivors(runs, plan.rungs[:rung], plan.score)
+    for place, seed in enumerate(plan.seeds):
+        for index in alive:
+            folder = RunFolder(plan.run_path(path, index, seed))
+            if folder.summary.exists() or (until and len(runs[index][place].rows) >= until):
                 continue
             if folder.is_begun:
                 yield folder, folder.read_request()
-                continue
-            chosen = Study(plan.tuning_path(path, index, seed)).best_settings if group.trials else {}
-            # If every trial diverged, the untuned settings stand in, and the report says so.
-            yield folder, plan.request.overridden(group.settings | (chosen or {}) | {"seed": seed})
+            else:
+                tuned = chosen[index, seed if plan.tunes_each_seed else plan.seeds[0]]
+                yield folder, plan.request.overridden(plan.groups[index].settings | tuned | {"seed": seed})
 
 
 def _share_of_memory(experiment: Experiment, state: State, others: Sequence[Experiment]) -> float:

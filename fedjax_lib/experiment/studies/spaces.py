@@ -11,7 +11,7 @@ import numpy as np
 from fedjax_lib.errors import UsageError
 from fedjax_lib.experiment.config.request import Tables, as_toml, flattened, parse_value
 
-MOST_POINTS = 100_000
+MOST_POINTS = 10_000
 _SCALES = ("log", "linear", "whole")
 _FORMS = "values such as 0.1,0.3 or a range such as log:0.001:1:10, linear:0:1:5 or whole:1:20"
 
@@ -62,10 +62,10 @@ def points(axes: Mapping[str, Axis], samples: int | None, seed: int) -> list[Tab
         raise UsageError(f"The range of {ranges[0]} needs a number of values, as in log:0.001:1:10, or --samples.")
     size = min(math.inf if ranges else math.prod(map(len, lists)), samples or math.inf)
     if size > MOST_POINTS:
-        raise UsageError(f"That is {size:,} settings, and the most is {MOST_POINTS:,}. Draw some with --samples.")
-    if not ranges:
-        shape = list(map(len, lists))
-        if size == (total := math.prod(shape)):
+        raise UsageError(f"That is {size:,} settings, and the most is {MOST_POINTS:,}. Draw fewer with --samples.")
+    shape = list(map(len, lists))
+    if not ranges and (total := math.prod(shape)) < 2**63:  # A larger grid has no index, and draws seldom meet in it.
+        if size == total:
             return [dict(zip(axes, values, strict=True)) for values in itertools.product(*lists)]
         drawn = np.unravel_index(np.sort(np.random.default_rng(seed).choice(total, int(size), replace=False)), shape)
         return [{key: axis[i] for key, axis, i in zip(axes, lists, at, strict=True)} for at in zip(*drawn, strict=True)]
@@ -78,7 +78,23 @@ def points(axes: Mapping[str, Axis], samples: int | None, seed: int) -> list[Tab
     return [dict(zip(axes, values, strict=True)) for values in zip(*map(column, axes, axes.values()), strict=True)]
 
 
+def spread_around(axis: Axis, count: int, default: Any) -> list[Any]:
+    """Up to so many values that cover an axis evenly together with `default`, which is tried in any case."""
+    if isinstance(axis, list):
+        others = [value for value in axis if value != default]
+        count = min(count, len(others))
+        return [others[int((index + 0.5) * len(others) / count)] for index in range(count)]
+    is_inside = isinstance(default, int | float) and axis.low <= default <= axis.high
+    parts = count + is_inside
+    # The default stands for the part of the range that it lies in; on a border, for the lower one.
+    taken = sum(axis.at(index / parts) < default for index in range(1, parts)) if is_inside else None
+    values = (axis.at((index + 0.5) / parts) for index in range(parts) if index != taken)
+    return [value for value in dict.fromkeys(values) if value != default]
+
+
 def _axis(key: str, values: Any) -> Axis:
+    if isinstance(values, range) and values[MOST_POINTS:]:
+        raise UsageError(f"{key} has over {MOST_POINTS:,} values. Give a range such as whole:1:20, with --samples.")
     if isinstance(values, str):
         if values.partition(":")[0].strip() in _SCALES:
             return _range(key, values)

@@ -1,0 +1,61 @@
+"""What every account of some runs must say of them. This module must not import JAX."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from fedjax_lib.experiment.stored.scores import is_private
+
+if TYPE_CHECKING:
+    from fedjax_lib.experiment.stored.results import Run
+
+_MOST_LISTED = 20
+
+
+def of_run(run: "Run") -> list[str]:
+    """Its troubles, and whether its epsilon guarantees nothing."""
+    reason = why_not_private(run)
+    return [f"This run is NOT private: {reason}."] * bool(reason) + troubles_of(run)
+
+
+def of_groups(groups: Mapping[str, Sequence["Run"]]) -> list[str]:
+    """The same for groups of seeds. Of many troubled runs, every group's first is listed before any second."""
+    reasons = dict.fromkeys(why_not_private(run) for runs in groups.values() for run in runs)
+    lines = [f"Some of these runs are NOT private: {reason}." for reason in reasons if reason]
+    troubled = [
+        (place, f"{label}, seed {run.config.get('seed', 0)}: {' '.join(troubles_of(run))}")
+        for label, runs in groups.items()
+        for place, run in enumerate(filter(troubles_of, runs))
+    ]
+    if (more := len(troubled) - _MOST_LISTED) <= 0:
+        return lines + [line for _, line in troubled]
+    lines += [line for _, line in sorted(troubled, key=lambda each: each[0])[:_MOST_LISTED]]
+    return [*lines, f"{more:,} more runs had troubles. The table counts them, and each one's summary.json has them."]
+
+
+def troubles_of(run: "Run") -> list[str]:
+    """What went wrong in a run, such as a divergence, rejected replies or aborted rounds."""
+    summary = run.summary
+    if "troubles" in summary:
+        return summary["troubles"]
+    # Not every stored summary has its sentences.
+    found = {
+        "Training diverged.": summary.get("status") == "diverged",
+        "Some replies were not finite, and rejected.": summary.get("rejected"),
+        "Secure aggregation aborted in some rounds.": any(row.get("aborted") for row in run.rows),
+    }
+    return [sentence for sentence, applies in found.items() if applies]
+
+
+def has_epsilon(run: "Run") -> bool:
+    """Whether the run is one of differential privacy, sound or not."""
+    return any(map(is_private, (run.summary, *run.rows)))
+
+
+def why_not_private(run: "Run") -> str | None:
+    """Why the run's epsilon guarantees nothing; None if it does, or if the run has none."""
+    from_seed = run.config.get("repeatable", True)  # A config that lacks the key is of a run without a secret key.
+    if not has_epsilon(run) or run.summary.get("private", not from_seed):
+        return None
+    if from_seed:
+        return "the noise came from the seed, so anyone who has the config can draw it again and subtract it"
+    return "epsilon is infinite"

@@ -1,0 +1,35 @@
+"""Building a study's methods before any is played, so that a setting is refused early."""
+
+from fedjax_lib.core.algorithm import Algorithm
+from fedjax_lib.core.data import FederatedData
+from fedjax_lib.errors import UsageError
+from fedjax_lib.experiment.building.federation import Federations
+from fedjax_lib.experiment.building.methods import build_algorithm
+from fedjax_lib.experiment.config.request import Request, Tables
+from fedjax_lib.experiment.config.schema import Config
+from fedjax_lib.experiment.config.validation import validate
+
+
+class Builder:
+    """Builds what requests describe. It holds the latest data, so that the next request need not divide it again."""
+
+    def __init__(self, federations: Federations | None = None) -> None:
+        self._federations = federations or Federations()
+        self._held: FederatedData | None = None
+
+    def data(self, request: Request) -> FederatedData:
+        _, self._held = self._federations.of(validate(request))
+        return self._held
+
+    def build(self, request: Request) -> tuple[Config, Algorithm]:
+        config = validate(request)
+        source, self._held = self._federations.of(config)
+        return config, build_algorithm(config, source, self._held)
+
+    def accepts(self, request: Request, settings: Tables) -> bool:
+        """Whether the method can be built with some further settings."""
+        try:
+            self.build(request.overridden(settings))
+        except UsageError:
+            return False
+        return True
