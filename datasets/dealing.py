@@ -2,6 +2,8 @@
 
 import numpy as np
 
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
+
 
 def rows_by_group(groups: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]:
     """The rows of each value that occurs, in order of value, and shuffled within each."""
@@ -11,7 +13,26 @@ def rows_by_group(groups: np.ndarray, rng: np.random.Generator) -> list[np.ndarr
 
 def ranks_within(groups: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Each row's place in a random order of its group."""
-    order = np.lexsort((rng.random(len(groups)), groups))
+    return _ranks(groups, rng.random(len(groups)))
+
+
+def ranks_by_own_rows(groups: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Like `ranks_within`, but no group's order depends on how many rows the others have.
+
+    A group's rows step round a circle by the golden ratio, from a random start of its own.
+    """
+    starts = rng.random(count + 1)[groups]
+    places = _ranks(groups, np.arange(len(groups)))
+    return _ranks(groups, (starts + places * _GOLDEN_RATIO) % 1)
+
+
+def ranks_by_bout(bouts: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Each row's place in an order that keeps a bout's rows together. Any part of it is spread evenly over the data."""
+    return _ranks(np.zeros_like(bouts), (rng.random() + bouts * _GOLDEN_RATIO) % 1)
+
+
+def _ranks(groups: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    order = np.lexsort((keys, groups))
     ranks = np.empty(len(groups), np.int64)
     ranks[order] = np.arange(len(groups)) - np.searchsorted(groups[order], groups[order])
     return ranks

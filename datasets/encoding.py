@@ -1,4 +1,4 @@
-"""From records to arrays. All that is fitted is fitted on the rows that will be trained on."""
+"""From records to arrays. What is not declared is fitted on the rows that will be trained on."""
 
 import collections
 import dataclasses
@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedjax_lib.datasets.records import Categories, Column, Records, require_size
+from fedjax_lib.datasets.records import Categories, Column, Fit, Records, require_size
 from fedjax_lib.datasets.source import Examples, Pixels, Source
 from fedjax_lib.errors import UsageError
 
 MOST_CATEGORIES = 100
 _MOST_WORDS = 10_000
 _WORD = re.compile(r"\w+(?:'\w+)*|[!?]")
+_USUAL_SCALE = 0.1, 5
 _FORMAT = 1
 
 
@@ -59,7 +60,7 @@ class Encoding:
 
             return _table(read_columns(rows, fitted["columns"], decimal, fitted.get("decimal")), fitted["columns"])
         if kind in ("pixels", "array"):
-            return np.asarray(rows)
+            return _scaled(np.asarray(rows), fitted) if "mean" in fitted else np.asarray(rows)
         texts = [rows] if isinstance(rows, str) else list(rows)
         if not all(isinstance(text, str) for text in texts):
             raise UsageError(f"rows must be a list of texts; got {rows!r:.60}.")
@@ -90,22 +91,30 @@ class Inputs(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Columns:
-    """A table's inputs. Numbers are standardised, with the median where one is missing, and categories are one-hot."""
+    """A table's inputs. Numbers are standardised, with the median where one is missing, and categories are one-hot.
+
+    `fits` gives each column's encoding, where that is not to be fitted.
+    """
 
     columns: Mapping[str, Column]
+    fits: Sequence[Fit] | None = None
 
     def encode(self, rows: np.ndarray) -> Inputs:
         notes: list[str] = []
-        fitted = [_fit_column(name, column, rows, notes) for name, column in self.columns.items()]
+        fitted = self.fits or [fit_column(name, column, rows, notes) for name, column in self.columns.items()]
         return Inputs(_table(list(self.columns.values()), fitted), {"kind": "columns", "columns": fitted}, notes)
 
 
 @dataclasses.dataclass(frozen=True)
 class Words:
-    """Texts as `length` ids of lower-case words: 0 is padding, and 1 a word that is not in the vocabulary."""
+    """Texts as `length` ids of lower-case words: 0 is padding, and 1 a word that is not in the vocabulary.
+
+    The vocabulary is that of the `public` texts, if there are any.
+    """
 
     texts: Sequence[str]
     length: int
+    public: Sequence[str] = ()
 
     @cached_property
     def words(self) -> list[list[str]]:
@@ -113,26 +122,44 @@ class Words:
 
     def encode(self, rows: np.ndarray) -> Inputs:
         require_size(f"{len(self.texts):,} texts of {self.length} words", 4 * len(self.texts) * self.length, "")
-        counts = collections.Counter(word for row in rows.tolist() for word in self.words[row])
+        fitted_on = Words(self.public, self.length).words or [self.words[row] for row in rows.tolist()]
+        counts = collections.Counter(word for words in fitted_on for word in words)
         # A word seen once counts as unknown, so that the model learns what to make of unknown words.
         known = sorted((word for word in counts if counts[word] > 1), key=lambda w: (-counts[w], w))[:_MOST_WORDS]
         x = _word_ids(self.words, known, self.length)
         cut = sum(len(words) > self.length for words in self.words)
         notes = [f"{cut:,} of {len(x):,} texts are cut to their first {self.length} words."] * (cut > 0)
+        if self.public:  # A count of the clients' texts is private.
+            notes = [f"Texts are cut to their first {self.length} words."]
         return Inputs(x, {"kind": "words", "length": self.length, "words": known}, notes, len(known) + 2)
 
 
 @dataclasses.dataclass(frozen=True)
 class Arrays:
-    """Inputs that are numbers already, and are used as they are. Images of bytes reach the model in [0, 1]."""
+    """Inputs that are numbers already. Images of bytes reach the model in [0, 1].
+
+    With `scale`, flat inputs of a size far from 1 are standardised like a table's columns: by the `public` ones, if
+    there are any. All others are used as they are.
+    """
 
     x: np.ndarray
+    scale: bool = False
+    public: np.ndarray | None = None
 
     def encode(self, rows: np.ndarray) -> Inputs:
         if self.x.dtype == np.uint8 and self.x.ndim >= 3:
             images = self.x[..., None] if self.x.ndim == 3 else self.x
             return Inputs(images, {"kind": "pixels", "shape": list(images.shape[1:])}, preprocess=Pixels())
-        return Inputs(self.x.astype(np.float32, copy=False), {"kind": "array", "shape": list(self.x.shape[1:])})
+        require_size(f"An array of shape {self.x.shape}", 4 * self.x.size, "Pass memory maps to datasets.from_flat.")
+        with np.errstate(over="ignore"):
+            x = self.x.astype(np.float32, copy=False)
+        if x is not self.x and np.isinf(x).any():
+            raise UsageError(f"An input is {np.abs(self.x).max():.3g}, too large for 32 bits. Scale the inputs down.")
+        fitted = {"kind": "array", "shape": list(x.shape[1:])}
+        if self.scale and x.ndim == 2 and _is_out_of_scale(known := x[rows] if self.public is None else self.public):
+            fitted |= _moments(known)
+            return Inputs(_scaled(x, fitted), fitted, ["The inputs are far from unit size, so each is standardised."])
+        return Inputs(x, fitted)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -170,7 +197,8 @@ def encode(records: Records, rows: np.ndarray | None = None) -> Source:
     if isinstance(target, Categories):
         y, classes, about_target = target.codes, target.names, dict[str, Any](classes=target.names)
     else:
-        classes, about_target = None, _moments(target[rows])
+        scale = records.scale or _moments(target[rows])
+        classes, about_target = None, {name: scale[name] for name in ("mean", "deviation")}
         y = ((target - np.array(about_target["mean"])) / about_target["deviation"]).astype(np.float32)
     about_inputs = inputs.fitted | ({"decimal": records.decimal} if records.decimal else {})
     examples = {"x": inputs.x, "y": y, **{name: field.codes for name, field in records.fields.items()}}
@@ -186,8 +214,10 @@ def encode(records: Records, rows: np.ndarray | None = None) -> Source:
         client_names=None if clients is None else clients.names,
         attributes={name: getattr(column, "codes", column) for name, column in records.attributes.items()},
         encoding=Encoding(about_inputs, about_target, {name: field.names for name, field in records.fields.items()}),
-        refit=lambda rows: encode(records, rows),
+        refit=None if records.is_declared else lambda rows: encode(records, rows),
         notes=(*records.notes, *inputs.notes),
+        is_declared=records.is_declared,
+        undeclared=records.undeclared,
     )
 
 
@@ -201,9 +231,22 @@ def _table(columns: Sequence[Column], fitted: Sequence[Mapping[str, Any]]) -> np
             hot = np.array([places.get(name, -1) for name in column.names])[column.codes]
             x[np.flatnonzero(hot >= 0), start + hot[hot >= 0]] = 1
         else:
-            x[:, start] = (np.where(np.isnan(column), fit["fill"], column) - fit["mean"]) / fit["deviation"]
+            filled = np.where(np.isnan(column), fit["fill"], column)
+            x[:, start] = (np.clip(filled, *fit.get("range", (-np.inf, np.inf))) - fit["mean"]) / fit["deviation"]
         start += _width(fit)
     return x
+
+
+def _is_out_of_scale(x: np.ndarray) -> bool:
+    """Judged by the largest column, which bounds the step size for all."""
+    largest = np.sqrt(np.einsum("ij,ij->j", x, x, dtype=float, casting="unsafe").max() / len(x))
+    return not _USUAL_SCALE[0] <= largest <= _USUAL_SCALE[1]
+
+
+def _scaled(x: np.ndarray, fitted: Mapping[str, Any]) -> np.ndarray:
+    if x.shape[-1:] != tuple(fitted["shape"]) or x.dtype.kind not in "biuf":
+        raise UsageError(f"rows must have {fitted['shape'][0]} numbers each; got {x.dtype} of shape {x.shape}.")
+    return (x.astype(np.float32, copy=False) - np.float32(fitted["mean"])) / np.float32(fitted["deviation"])
 
 
 def _word_ids(texts: Sequence[list[str]], known: Sequence[str], length: int) -> np.ndarray:
@@ -211,7 +254,11 @@ def _word_ids(texts: Sequence[list[str]], known: Sequence[str], length: int) -> 
     return _padded(([ids.get(word, 1) for word in words] for words in texts), len(texts), length)
 
 
-def _fit_column(name: str, column: Column, rows: np.ndarray, notes: list[str]) -> dict[str, Any]:
+def fit_target(target: Column) -> Fit:
+    return {"categories": list(target.names)} if isinstance(target, Categories) else _moments(target)
+
+
+def fit_column(name: str, column: Column, rows: np.ndarray, notes: list[str]) -> Fit:
     if isinstance(column, Categories):
         counts = np.bincount(column.codes[rows], minlength=len(column.names))
         kept = np.sort(np.argsort(-counts, kind="stable")[: min(MOST_CATEGORIES, np.count_nonzero(counts))])

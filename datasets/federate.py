@@ -6,7 +6,7 @@ import numpy as np
 
 from fedjax_lib.core import checks
 from fedjax_lib.core.data import About, FederatedData, Split
-from fedjax_lib.datasets.dealing import ranks_within, rows_by_group
+from fedjax_lib.datasets.dealing import ranks_by_bout, ranks_by_own_rows, ranks_within, rows_by_group
 from fedjax_lib.datasets.partitions import Assignment, Partition
 from fedjax_lib.datasets.source import Examples, Source
 from fedjax_lib.datasets.vertical import by_columns
@@ -25,7 +25,8 @@ def federate(
     """Divide a data set among clients. No example is lost or repeated.
 
     The source's test examples are dealt so that each client's have the label mix of its training examples, and a
-    personal model is scored on its own distribution. Any encoding is fitted on the rows that are trained on.
+    personal model is scored on its own distribution. An encoding that is not declared is fitted on the rows that are
+    trained on.
 
     Args:
         source: The data set.
@@ -47,11 +48,14 @@ def federate(
     order = np.argsort(client_rng.permutation(clients) >= clients - held_out, kind="stable")
     new_ids = np.append(np.argsort(order), clients)  # So -1, which is nobody, sorts last.
     owners = new_ids[assignment.train]
-    for_validation, for_test = _shares(owners, clients, validation, test, share_rng)
+    for_validation, for_test = _shares(owners, clients, validation, test, share_rng, source.is_declared)
+    if source.bouts is not None:  # As many rows, but not from among windows that are trained on.
+        ranks = ranks_by_bout(source.bouts, share_rng)
+        for_validation, for_test = ranks < for_validation.sum(), ranks >= len(ranks) - for_test.sum()
     for_training = ~(for_validation | for_test)
     if not (fitted_on := for_training & (owners < clients - held_out)).any():
         raise UsageError("No client that takes part has a training example.")
-    parties = source.parties
+    parties, undeclared = source.parties, source.undeclared
     if source.refit is not None and not fitted_on.all():
         source = source.refit(np.flatnonzero(fitted_on))
 
@@ -76,7 +80,7 @@ def federate(
     classes = source.class_names or (tuple(map(str, range(source.classes))) if source.classes else None)
     names = None if assignment.names is None else tuple(assignment.names[old] for old in order)
     groups = None if assignment.groups is None else assignment.groups[order]
-    data = data.replace(about=About(classes, names, groups, source.encoding, source.notes))
+    data = data.replace(about=About(classes, names, groups, source.encoding, source.notes, undeclared))
     return by_columns(data, parties) if parties else data
 
 
@@ -89,12 +93,16 @@ def _count_held_out(held_out: int | float, clients: int) -> int:
 
 
 def _shares(
-    owners: np.ndarray, clients: int, validation: float, test: float, rng: np.random.Generator
+    owners: np.ndarray, clients: int, validation: float, test: float, rng: np.random.Generator, apart: bool
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Which rows are for validation and which for testing. A client keeps at least one to train on."""
+    """Which rows are for validation and which for testing. A client keeps at least one to train on.
+
+    With `apart`, one client's rows have no say in which of another's are drawn, as differential privacy needs.
+    """
     if not validation and not test:
         return np.zeros(len(owners), bool), np.zeros(len(owners), bool)
-    sizes, ranks = np.bincount(owners, minlength=clients), ranks_within(owners, rng)
+    sizes = np.bincount(owners, minlength=clients)
+    ranks = ranks_by_own_rows(owners, clients, rng) if apart else ranks_within(owners, rng)
     others = sizes - np.minimum(np.rint(test * sizes), sizes - 1)
     kept = np.minimum(np.rint(validation * others), others - 1) if validation < 1 else _dealt(int(validation), others)
     return ranks < kept[owners], ranks >= others[owners]

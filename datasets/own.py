@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from fedjax_lib.datasets.declared import Declared
 from fedjax_lib.datasets.encoding import encode
 from fedjax_lib.datasets.readers.arrays import Part, read_parts
 from fedjax_lib.datasets.readers.roles import Names, Roles, listed
@@ -27,6 +28,10 @@ def from_path(
     kind: Kind = "auto",
     decimal: Literal[".", ","] | None = None,
     shape: Sequence[int] | None = None,
+    ranges: dict[str, Any] | None = None,
+    categories: dict[str, Any] | None = None,
+    public: str | os.PathLike[str] | None = None,
+    scale_arrays: bool = True,
 ) -> Source:
     """Your own CSV, TSV, Parquet, .npz or LEAF file; a folder with one file a client; or folders of images.
 
@@ -41,11 +46,20 @@ def from_path(
         kind: Whether the label is a class or an amount. By default text and few whole numbers are classes.
         decimal: The decimal mark, where the numbers leave it open.
         shape: The shape of one input: height,width to resize images, or any shape to fold flat arrays.
+        ranges: For columns of numbers, the lowest and the highest value, as in `{"age": (0, 120)}`. Once any column is
+            declared, nothing is fitted on the rows, as differential privacy needs, and other columns are left out.
+        categories: For columns of names, and for a label of classes, all the values.
+        public: A file or folder in the same format that anyone may see. What is not declared is fitted on it.
+        scale_arrays: Standardises the flat inputs of .npz and LEAF files, if their size is far from 1.
     """
     from fedjax_lib.datasets.readers.paths import read_path
 
-    roles = Roles(label, client, listed(features), sensitive, listed(categorical), kind, decimal, shape)
-    return read_path(Path(path).expanduser(), None if test is None else Path(test).expanduser(), roles)
+    declared = Declared.of(ranges, categories)
+    roles = Roles(
+        label, client, listed(features), sensitive, listed(categorical), kind, decimal, shape, declared, scale_arrays
+    )
+    test, public = (None if given is None else Path(given).expanduser() for given in (test, public))
+    return read_path(Path(path).expanduser(), test, public, roles)
 
 
 def from_frame(
@@ -59,18 +73,33 @@ def from_frame(
     categorical: Names = None,
     kind: Kind = "auto",
     decimal: Literal[".", ","] | None = None,
+    ranges: dict[str, Any] | None = None,
+    categories: dict[str, Any] | None = None,
+    public: Any = None,
 ) -> Source:
     """A pandas or Polars frame, an Arrow table or a dict of columns, read as `from_path` reads a table."""
     from fedjax_lib.datasets.readers.sheet import sheet_of_frame
     from fedjax_lib.datasets.readers.table import read_table
 
-    roles = Roles(str(label), client, listed(features), sensitive, listed(categorical), kind, decimal)
+    if public is frame:
+        raise UsageError("public is the clients' own frame. Give one that anyone may see.")
+    declared = Declared.of(ranges, categories)
+    roles = Roles(str(label), client, listed(features), sensitive, listed(categorical), kind, decimal, None, declared)
     held_out = [] if test is None else [sheet_of_frame("The test frame", test)]
-    return encode(read_table([sheet_of_frame("The frame", frame)], held_out, roles, None))
+    known = [] if public is None else [sheet_of_frame("The public frame", public)]
+    return encode(read_table([sheet_of_frame("The frame", frame)], held_out, roles, None, known))
 
 
 def from_arrays(
-    x: Any, y: Any, clients: Any = None, *, test: Sequence[Any] | None = None, kind: Kind = "auto"
+    x: Any,
+    y: Any,
+    clients: Any = None,
+    *,
+    test: Sequence[Any] | None = None,
+    kind: Kind = "auto",
+    ranges: dict[str, Any] | None = None,
+    categories: dict[str, Any] | None = None,
+    public: Sequence[Any] | None = None,
 ) -> Source:
     """Pooled arrays of any library. Inputs may be texts, and labels and clients may be names.
 
@@ -80,13 +109,18 @@ def from_arrays(
         clients: Whose each example is.
         test: The test set, as `(x, y)` or `(x, y, clients)`.
         kind: Whether `y` holds classes or amounts. By default text and few whole numbers are classes.
+        ranges: For amounts, `{"label": (lowest, highest)}`, which scales them without a look at `y`.
+        categories: For classes, `{"label": [...]}` with all of them.
+        public: `(x, y)` that anyone may see, on which the classes, the amounts' scale and the vocabulary are fitted.
     """
 
     def part(name: str, *arrays: Any) -> Part:
         return Part(name, *(each if isinstance(each, list | None) else np.asarray(each) for each in arrays))
 
     held_out = [] if test is None else [part("The test set", *test)]
-    return encode(read_parts([part("The training set", x, y, clients)], held_out, Roles(kind=kind)))
+    known = [] if public is None else [part("The public set", *public)]
+    roles = Roles(kind=kind, declared=Declared.of(ranges, categories))
+    return encode(read_parts([part("The training set", x, y, clients)], held_out, roles, public=known))
 
 
 def from_huggingface(
@@ -96,12 +130,16 @@ def from_huggingface(
     *,
     features: Names = None,
     shape: Sequence[int] | None = None,
+    ranges: dict[str, Any] | None = None,
+    categories: dict[str, Any] | None = None,
+    public: Any = None,
     **options: Any,
 ) -> Source:
     """A Hugging Face `Dataset`, or a `DatasetDict` with "train" and perhaps "test" or "validation".
 
     If the features are one column of images, arrays or sentences, that is the input. Otherwise the set is a
     table, and `options` are those of `from_frame`. `shape` resizes images or folds arrays.
+    `ranges` and `categories` are those of `from_path`, and `public` is a `Dataset` that anyone may see.
     """
     from fedjax_lib.datasets.readers.huggingface import read_splits
 
@@ -111,4 +149,5 @@ def from_huggingface(
     if not hasattr(splits["train"], "num_rows"):
         raise UsageError(f"dataset must be a Dataset or a DatasetDict, and not streamed; got {dataset!r:.60}.")
     options["categorical"] = listed(options.get("categorical"))
-    return encode(read_splits(splits, Roles(label, client, listed(features), shape=shape, **options)))
+    roles = Roles(label, client, listed(features), shape=shape, declared=Declared.of(ranges, categories), **options)
+    return encode(read_splits(splits, roles, public))

@@ -4,8 +4,9 @@ import dataclasses
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
+from fedjax_lib.datasets.declared import Declared
 from fedjax_lib.datasets.encoding import encode
 from fedjax_lib.datasets.readers.roles import Names, Roles, listed
 from fedjax_lib.datasets.records import Kind
@@ -22,6 +23,8 @@ def from_parties(
     kind: Kind = "auto",
     decimal: Literal[".", ","] | None = None,
     private: bool = True,
+    ranges: dict[str, Any] | None = None,
+    categories: dict[str, Any] | None = None,
 ) -> Source:
     """Your own CSV, TSV or Parquet files, one a party, joined on the ids that all of them have.
 
@@ -37,10 +40,16 @@ def from_parties(
         decimal: The decimal mark, where the numbers leave it open.
         private: Finds the common ids by private set intersection, which needs the extra "crypto". A plain join
             gives the same rows sooner.
+        ranges: For columns of numbers, the lowest and the highest value. Once any column is declared, nothing is
+            fitted on the rows, and other columns are left out.
+        categories: For columns of names, and for a label of classes, all the values.
     """
     from fedjax_lib.datasets.readers.joined import read_parties
 
-    roles = Roles(label, features=listed(features), categorical=listed(categorical), kind=kind, decimal=decimal)
+    declared = Declared.of(ranges, categories)
+    roles = Roles(
+        label, features=listed(features), categorical=listed(categorical), kind=kind, decimal=decimal, declared=declared
+    )
     records, parties = read_parties(files_in(paths), id, roles, private)
     return dataclasses.replace(encode(records), parties=parties)
 

@@ -12,6 +12,7 @@ from fedjax_lib.datasets.source import Source
 from fedjax_lib.errors import UsageError
 
 _MOST_SHARES = 2 * 10**8
+_MOST_CLIENTS = 10**8
 
 
 class Assignment(NamedTuple):
@@ -122,6 +123,7 @@ def classes(clients: int = 20, classes_per_client: int = 2, sigma: float = 0.0) 
     checks.number("sigma", sigma, at_least=0, at_most=20)
 
     def partition(source: Source, rng: np.random.Generator) -> Assignment:
+        _require_examples(source, clients, classes_per_client, f"classes_per_client={classes_per_client} examples")
         by_class, each = rows_by_group(_labels(source, "classes", clients), rng), classes_per_client
         if not each <= (count := len(by_class)) <= clients * each:
             raise UsageError(
@@ -280,6 +282,8 @@ def _labels(source: Source, rule: str, clients: int, by: str | None = None) -> n
 
 
 def _require_examples(source: Source, clients: int, each: int, what: str) -> None:
+    if clients > _MOST_CLIENTS:
+        raise UsageError(f"clients must be at most {_MOST_CLIENTS:,}; got {clients:,}.")
     if clients * each > source.size:
         raise UsageError(
             f"{source.size} examples cannot give clients={clients} at least {what} each. "

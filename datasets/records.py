@@ -7,14 +7,17 @@ from typing import Any, Literal
 
 import numpy as np
 
+from fedjax_lib.datasets.undeclared import Undeclared
 from fedjax_lib.errors import UsageError
 
 Kind = Literal["auto", "classification", "regression"]
+Fit = dict[str, Any]
+"""How one column is encoded: its "categories", or the "mean" and "deviation" of its numbers."""
 
 MOST_BYTES = 8 * 10**9
 """The most that a user's examples may take as arrays."""
 _MOST_NUMERIC_CLASSES = 100
-_MOST_CLASSES = 10_000
+MOST_CLASSES = 10_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +65,9 @@ class Records:
         attributes: What a partition can go by.
         notes: What was left out, filled in or reinterpreted in reading.
         decimal: The decimal mark, if it was given. New rows are read with it too.
+        scale: The "mean" and "deviation" of a target of numbers, if they are not to be fitted.
+        is_declared: Whether the whole encoding is given, by declarations or by public data.
+        undeclared: If the rows are a user's own and the encoding rests on them: what to declare in their place.
     """
 
     inputs: Any
@@ -72,6 +78,9 @@ class Records:
     attributes: Mapping[str, Column] = dataclasses.field(default_factory=dict)
     notes: Sequence[str] = ()
     decimal: str | None = None
+    scale: Fit | None = None
+    is_declared: bool = False
+    undeclared: Undeclared | None = None
 
 
 def as_target(name: str, values: Column, kind: Kind, notes: list[str]) -> Column:
@@ -91,10 +100,10 @@ def as_target(name: str, values: Column, kind: Kind, notes: list[str]) -> Column
         values = Categories.of(values)
     elif kind == "regression":
         raise UsageError(f"{name} holds text such as {values.names[0]!r}, and regression needs numbers.")
-    if not 2 <= len(values.names) <= _MOST_CLASSES or len(values.names) == len(values) > 20:
+    if not 2 <= len(values.names) <= MOST_CLASSES or len(values.names) == len(values) > 20:
         raise UsageError(
             f"{name} has {len(values.names):,} distinct values in {len(values):,} rows, such as {values.names[0]!r}. "
-            f"A label needs from 2 to {_MOST_CLASSES:,} classes that recur. Is it the right one?"
+            f"A label needs from 2 to {MOST_CLASSES:,} classes that recur. Is it the right one?"
         )
     return values
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from fedjax_lib.core.data import count_rows
 from fedjax_lib.core.types import Batch
+from fedjax_lib.datasets.undeclared import Undeclared
 from fedjax_lib.errors import UsageError, unknown
 
 Examples = dict[str, np.ndarray]
@@ -37,6 +38,10 @@ class Source:
         parties: For a table that was joined from several parties', the names of each one's columns.
         task: For data that brings its own task, as an environment does: `(module, **options) -> Task`.
         outputs: The number of outputs that this task's module must have.
+        bouts: Where neighbouring training examples overlap, the stretch of recording that each is cut from.
+        is_declared: Whether the encoding comes from declarations or public data, and from none of the examples.
+        undeclared: If the encoding was fitted on a user's own rows, which differential privacy refuses: what to
+            declare in their place.
     """
 
     train: Examples = dataclasses.field(repr=False)
@@ -55,6 +60,9 @@ class Source:
     parties: tuple[tuple[str, ...], ...] = ()
     task: Callable[..., Any] | None = dataclasses.field(default=None, repr=False)
     outputs: int | None = None
+    bouts: np.ndarray | None = dataclasses.field(default=None, repr=False)
+    is_declared: bool = False
+    undeclared: Undeclared | None = dataclasses.field(default=None, repr=False)
 
     @property
     def size(self) -> int:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from fedjax_lib.datasets.declared import Declared
 from fedjax_lib.datasets.encoding import encode
 from fedjax_lib.datasets.files import blaming_damage
 from fedjax_lib.datasets.readers.arrays import Part, read_parts
@@ -18,13 +19,22 @@ from fedjax_lib.datasets.source import Source
 from fedjax_lib.errors import UsageError
 
 
-def from_tfds(name: str, directory: str | None = None, shape: Sequence[int] | None = None) -> Source:
+def from_tfds(
+    name: str,
+    directory: str | None = None,
+    shape: Sequence[int] | None = None,
+    *,
+    ranges: dict[str, Any] | None = None,
+    categories: dict[str, Any] | None = None,
+) -> Source:
     """A supervised set of TensorFlow Datasets, prepared first if need be.
 
     Args:
         name: Its name, with any config and version, as in "emnist/letters".
         directory: Where it is or will be prepared; by default where TensorFlow Datasets keeps its data.
         shape: The height and width to which images are resized.
+        ranges: For a set of your own under privacy: the lowest and highest value of each column of numbers.
+        categories: Likewise all the values of each column of names.
     """
     import tensorflow_datasets as tfds
 
@@ -36,7 +46,12 @@ def from_tfds(name: str, directory: str | None = None, shape: Sequence[int] | No
             file_format = "array_record" if importlib.util.find_spec("array_record") else "parquet"
             config = tfds.download.DownloadConfig(try_download_gcs=False)
             builder.download_and_prepare(file_format=file_format, download_config=config)
-        return encode(_read(tfds.builder_from_directory(builder.data_dir), f"tfds:{name}", Roles(shape=shape)))
+        roles = Roles(shape=shape, declared=Declared.of(ranges, categories))
+        records = _read(tfds.builder_from_directory(builder.data_dir), f"tfds:{name}", roles)
+        if records.undeclared is not None:
+            undeclared = None if _is_published(builder.name) else records.undeclared._replace(takes_public=False)
+            records = dataclasses.replace(records, undeclared=undeclared)
+        return encode(records)
     except tfds.core.registered.DatasetNotFoundError:
         raise UsageError(f"TensorFlow Datasets has no set named {name!r}. See its catalogue.") from None
     except ImportError as error:
@@ -46,6 +61,16 @@ def from_tfds(name: str, directory: str | None = None, shape: Sequence[int] | No
         ) from None
     except (tfds.download.DownloadError, OSError) as error:
         raise UsageError(f"Could not prepare tfds:{name}: {str(error)[:300]}") from None
+
+
+def _is_published(name: str) -> bool:
+    """Whether it is in the library's catalogue, so that its values are public knowledge."""
+    import tensorflow_datasets as tfds
+
+    try:
+        return tfds.builder_cls(name).__module__.startswith("tensorflow_datasets.")
+    except tfds.core.registered.DatasetNotFoundError:
+        return False
 
 
 def _read(builder: Any, name: str, roles: Roles) -> Records:
@@ -71,10 +96,10 @@ def _read(builder: Any, name: str, roles: Roles) -> Records:
 
     parts = [Part(f"{name} ({split})", field(each, inputs), field(each, target)) for split, each in splits.items()]
     if isinstance(parts[0].x[0], dict):
-        records = _as_table(parts, target, classes)
+        records = _as_table(parts, target, classes, roles.declared)
     elif isinstance(info.features[inputs], tfds.features.Image):
         parts = [part._replace(x=_of_one_shape(part, roles.shape)) for part in parts]
-        records = read_parts(parts[:1], parts[1:], Roles(), classes)
+        records = read_parts(parts[:1], parts[1:], Roles(declared=roles.declared), classes)
     else:
         records = read_parts(parts[:1], parts[1:], roles, classes)
     return dataclasses.replace(records, notes=[*notes, *records.notes])
@@ -118,14 +143,15 @@ def _of_one_shape(part: Part, shape: Sequence[int] | None) -> Any:
     return read_images(len(part.x), open_image, shape)
 
 
-def _as_table(parts: list[Part], target: str, classes: Any) -> Records:
+def _as_table(parts: list[Part], target: str, classes: Any, declared: Declared) -> Records:
     import pyarrow as pa
 
     from fedjax_lib.datasets.readers.sheet import Sheet
     from fedjax_lib.datasets.readers.table import read_table
 
     sheets = [Sheet.of(part.name, pa.Table.from_pylist(part.x).append_column(target, [part.y])) for part in parts]
-    records = read_table(sheets[:1], sheets[1:], Roles(target, kind="classification" if classes else "auto"), None)
+    roles = Roles(target, kind="classification" if classes else "auto", declared=declared)
+    records = read_table(sheets[:1], sheets[1:], roles, None)
     if classes:
         labels = np.concatenate([part.y for part in parts]).astype(np.int32)
         return dataclasses.replace(records, target=Categories(labels, tuple(classes)))

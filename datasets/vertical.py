@@ -67,7 +67,8 @@ def by_columns(data: FederatedData, parties: int | Sequence[Sequence[str | int]]
         checks.count("parties", parties)
         if data.parties:
             raise UsageError("parties is a count, and this data has its parties. Leave it out, or list their columns.")
-        shares = [share.tolist() for share in np.array_split(np.arange(len(spans)), parties)]
+        # One party more than there are columns is already refused below.
+        shares = [share.tolist() for share in np.array_split(np.arange(len(spans)), min(parties, len(spans) + 1))]
         notes = [f"Party {party} holds: {listed(share)}." for party, share in enumerate(shares) if named]
     if not any(shares) or not all(shares[1:]):
         raise UsageError(f"parties must give every passive party a column, of: {listed(range(len(spans)))}.")

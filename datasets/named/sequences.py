@@ -79,11 +79,15 @@ def sentiment(length: int = 32) -> Source:
     return encode(Records(Words(texts, length), target, is_test.count(False), domain, {"domain": domain}))
 
 
-def har() -> Source:
+def har(whole_bouts: bool = True) -> Source:
     """Six activities from a phone's accelerometer and gyroscope (Reyes-Ortiz et al.), a client for each of 30 people.
 
     An example is 128 readings at 50 Hz, standardised by channel. Windows overlap by half, so the test set is
     each person's last recording, which shares none with the training set.
+
+    Args:
+        whole_bouts: Sets validation data aside by whole bouts of an activity. Single windows would overlap those that
+            are trained on.
     """
     (file,) = HAR.read("RawData/labels.txt")
     spans = _numbers(file, int, columns=5)
@@ -95,17 +99,18 @@ def har() -> Source:
     with blaming_damage(file.path):
         signals = {run: np.hstack(sensors[2 * index : 2 * index + 2]) for index, (run, _) in enumerate(recordings)}
         windows = [
-            (run, user, activity - 1, start)
-            for run, user, activity, first, last in spans[spans[:, 2] <= len(_ACTIVITIES)]
+            (run, user, activity - 1, bout, start)
+            for bout, (run, user, activity, first, last) in enumerate(spans[spans[:, 2] <= len(_ACTIVITIES)])
             for start in range(first - 1, last - _WINDOW + 1, _STRIDE)
         ]
-        x = np.stack([signals[run][start : start + _WINDOW] for run, _, _, start in windows])
-    runs, users, y, _ = np.array(windows, np.int32).T
+        x = np.stack([signals[run][start : start + _WINDOW] for run, *_, start in windows])
+    runs, users, y, bouts, _ = np.array(windows, np.int32).T
     people, owners = np.unique(users, return_inverse=True)
     is_test = runs == np.array([runs[users == user].max() for user in people])[owners]
     x = (x - x[~is_test].mean(axis=(0, 1), dtype=float)) / x[~is_test].std(axis=(0, 1), dtype=float)
     train, test = ({"x": x[rows].astype(np.float32), "y": y[rows]} for rows in (~is_test, is_test))
     source = Source(train, test, len(_ACTIVITIES), owners[~is_test], owners[is_test])
+    source = dataclasses.replace(source, bouts=bouts[~is_test] if whole_bouts else None)
     return dataclasses.replace(source, class_names=_ACTIVITIES, client_names=tuple(map(str, people)))
 
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 from fedjax_lib.core import checks
+from fedjax_lib.datasets.records import require_size
 from fedjax_lib.datasets.source import Source
 
 
@@ -35,6 +36,9 @@ def synthetic(
     checks.count("features", features)
     checks.count("classes", classes, at_least=2)
     checks.count("seed", seed, at_least=0)
+    # The clients' mean size is 50 + e^6, and each has a labelling of its own to draw.
+    expected = 4 * clients * (450 * (features + classes) + features * classes)
+    require_size(f"clients={clients} with features={features} and classes={classes}", expected, "Lower one of them.")
     rng = np.random.default_rng(seed)
     sizes = rng.lognormal(4, 2, clients).astype(int) + 50
     deviations = np.arange(1, features + 1) ** -0.6

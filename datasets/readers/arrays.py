@@ -1,17 +1,16 @@
-"""Records from arrays, in memory or in .npz files."""
+"""Records from arrays."""
 
 import math
-import zipfile
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedjax_lib.datasets.encoding import Arrays, Words
+from fedjax_lib.datasets.declared import among
+from fedjax_lib.datasets.encoding import Arrays, Words, fit_target
 from fedjax_lib.datasets.readers.roles import Roles
-from fedjax_lib.datasets.records import Categories, Records, as_target, require_size
-from fedjax_lib.datasets.source import find_name
+from fedjax_lib.datasets.records import Categories, Column, Fit, Kind, Records, as_target
+from fedjax_lib.datasets.undeclared import Undeclared
 from fedjax_lib.errors import UsageError
 
 _MOST_WORDS_A_TEXT = 256
@@ -26,69 +25,80 @@ class Part(NamedTuple):
     clients: Any = None
 
 
-def read_parts(train: Sequence[Part], test: Sequence[Part], roles: Roles, classes: Any = None) -> Records:
-    """The records of some parts. Inputs that are strings are read as text. `classes` names labels that are indices."""
-    parts = [_checked(part, roles.shape) for part in (*train, *test) if len(part.y) or len(part.x)]
+def read_parts(
+    train: Sequence[Part], test: Sequence[Part], roles: Roles, classes: Any = None, public: Sequence[Part] = ()
+) -> Records:
+    """The records of some parts. Inputs that are strings are read as text.
+
+    `classes` names labels that are indices. The `public` parts give the classes, the target's scale and the vocabulary.
+    """
+    if single := [part.name for part in (*train, *test, *public) if not (np.iterable(part.x) and np.iterable(part.y))]:
+        raise UsageError(f"{single[0]}: the inputs and the targets must have one row an example.")
+    parts, known = (
+        [_checked(part, roles.shape) for part in some if len(part.y) or len(part.x)]
+        for some in ((*train, *test), public)
+    )
     count, notes = sum(len(part.y) for part in train), list[str]()
     if count == 0:
         raise UsageError(f"{train[0].name} has no training examples.")
-    for part in parts:
+    for part in (*parts, *known):
         if (own := _row_types(part)) != (usual := _row_types(parts[0])):
             raise UsageError(f"{part.name} has examples of {own}, and {parts[0].name} of {usual}. They must match.")
     x, y = (np.concatenate(columns) for columns in ([part.x for part in parts], [part.y for part in parts]))
-    if classes is not None and not 0 <= y.min() <= y.max() < len(classes):
-        raise UsageError(f"{parts[0].name} has the label {y.min() if y.min() < 0 else y.max()}, which is no class.")
-    if classes is not None:
-        target: Any = Categories(y.astype(np.int32), tuple(classes))
-    else:
-        target = as_target("The target", y if y.dtype.kind in "iuf" else Categories.of(y), roles.kind, notes)
     owned = parts if all(part.clients is not None for part in parts) else [part for part in train if len(part.y)]
-    known = [np.broadcast_to(part.clients, len(part.y)) for part in owned if part.clients is not None]
-    clients = Categories.of(np.concatenate(known)) if len(known) == len(owned) else None
-    if x.dtype.kind not in "OT":
-        return Records(Arrays(x), target, count, clients, notes=notes)
-    usual_length = np.quantile([len(text.split()) for text in x[:count]], 0.99)
+    owners = [np.broadcast_to(part.clients, len(part.y)) for part in owned if part.clients is not None]
+    clients = Categories.of(np.concatenate(owners)) if len(owners) == len(owned) else None
+
+    fit, undeclared = declared_target(roles), None
+    if classes is not None:
+        target: Column = _indexed(parts[0].name, y, classes)
+    elif fit is not None or known:
+        fit = fit or fit_target(_target(np.concatenate([part.y for part in known]), roles.kind, []))
+        target = _as_known(y, fit)
+    else:
+        target = _target(y, roles.kind, notes)
+        undeclared = Undeclared.of({roles.label: target})
+    public_x = np.concatenate([part.x for part in known]) if known else None
+    # Where only the label is declared, the rows must not be read for a scale either.
+    inputs: Arrays | Words = Arrays(x, roles.scale_arrays and (bool(known) or not roles.declared), public_x)
+    if x.dtype.kind in "OT":
+        texts = [text for part in known for text in part.x]
+        usual_length = np.quantile([len(text.split()) for text in texts or x[:count]], 0.99)
+        inputs = Words(x.tolist(), int(min(usual_length + 4, _MOST_WORDS_A_TEXT)), texts)
+        undeclared = undeclared if known else Undeclared(words=True)
+    is_declared = undeclared is None and bool(fit or known)
     return Records(
-        Words(x.tolist(), int(min(usual_length + 4, _MOST_WORDS_A_TEXT))), target, count, clients, notes=notes
+        inputs, target, count, clients, notes=notes, scale=fit, is_declared=is_declared, undeclared=undeclared
     )
 
 
-def read_npz(path: Path, roles: Roles) -> tuple[list[Part], list[Part], list[str]]:
-    """A file's training parts, test parts and notes. Its arrays are called "x", "x_train", "train_x" or the like."""
-    with zipfile.ZipFile(path) as archive:
-        size = sum(member.file_size for member in archive.infolist())
-    require_size(str(path), size, "Pass memory maps to datasets.from_flat.")
-    with np.load(path, allow_pickle=False) as arrays:
+def declared_target(roles: Roles) -> Fit | None:
+    """Arrays are used as they are, so the label is all that can be declared."""
+    roles.declared.require_among([roles.label])
+    return roles.declared.target(roles.label, roles.kind)
 
-        def find(split: str, *names: str) -> np.ndarray | None:
-            forms = ["{}_train", "train_{}", "{}"] if split == "train" else ["{}_test", "test_{}"]
-            keys = (find_name(form.format(name), arrays.files) for name in names for form in forms)
-            if (key := next(filter(None, keys), None)) is None:
-                return None
-            read.add(key)
-            try:
-                return arrays[key]
-            except ValueError:
-                raise UsageError(
-                    f"{path}: the array {key!r} is damaged or holds Python objects, which are never unpickled. "
-                    "Save it as numbers or strings."
-                ) from None
 
-        read, parts = set[str](), dict[str, list[Part]]()
-        for split in ("train", "test"):
-            x = find(split, *(roles.features or ("x", "images", "inputs", "features", "data")))
-            y = find(
-                split, *(("label", "y", "labels", "target", "targets") if roles.label == "label" else [roles.label])
-            )
-            clients = find(split, *([roles.client] if roles.client else ("client", "clients")))
-            if (x is None) != (y is None) or (split == "train" and (x is None or (roles.client and clients is None))):
-                raise UsageError(
-                    f"{path} has the arrays {', '.join(arrays.files)}. Call the inputs x and the targets y, with "
-                    "_train and _test if there are both; or give their names as features, label and client."
-                )
-            parts[split] = [] if x is None else [Part(f"{path} ({split})", x, y, clients)]
-        unread = [key for key in arrays.files if key not in read]
-    return parts["train"], parts["test"], [f"{path}: the arrays {', '.join(unread)} are not used."] * bool(unread)
+def _indexed(name: str, y: np.ndarray, classes: Sequence[str]) -> Categories:
+    if not 0 <= y.min() <= y.max() < len(classes):
+        raise UsageError(f"{name} has the label {y.min() if y.min() < 0 else y.max()}, which is no class.")
+    return Categories(y.astype(np.int32), tuple(classes))
+
+
+def _target(y: np.ndarray, kind: Kind, notes: list[str]) -> Column:
+    return as_target("The target", y if y.dtype.kind in "iuf" else Categories.of(y), kind, notes)
+
+
+def _as_known(y: np.ndarray, fit: Fit) -> Column:
+    if "categories" not in fit:
+        return _target(y, "regression", [])
+    if y.ndim != 1:
+        raise UsageError(f"The target must hold one label an example; it has shape {y.shape}.")
+    labels = among(Categories.of(y), fit["categories"])
+    if (labels.codes < 0).any():
+        raise UsageError(
+            f"The label {y[labels.codes.argmin()].item()!r} is no known class. List them all in categories."
+        )
+    return labels
 
 
 def _checked(part: Part, shape: Sequence[int] | None) -> Part:

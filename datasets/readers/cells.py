@@ -51,10 +51,12 @@ def interpret(
     *,
     numbers: bool = False,
     usual: str | None = None,
+    cell_by_cell: bool = False,
 ) -> dict[str, Column]:
     """Each named column as numbers if its cells are numbers or `numbers` says they must be, and else as categories.
 
-    The decimal mark is `decimal`, or else the one that the cells show, or else `usual`.
+    The decimal mark is `decimal`, or else the one that the cells show, or else `usual`. With `cell_by_cell`, a number
+    is refused if only other cells tell how to read it.
     """
     columns: dict[str, Column] = {}
     candidates = {}
@@ -72,6 +74,8 @@ def interpret(
         shown = {marks[0] for each in candidates.values() if len(marks := each.marks(rows)) == 1}
         for name, numerals in candidates.items():
             mark = numerals.choose_mark(rows, decimal, min(shown) if len(shown) == 1 else usual, semicolons)
+            if cell_by_cell and decimal is None:
+                numerals.refuse_doubtful(rows, semicolons or mark == ",")
             columns[name][rows] = numerals.values(rows, mark)  # type: ignore[index]
     for numerals in candidates.values():
         notes += numerals.remarks()
@@ -122,9 +126,14 @@ class _Numerals:
             return usual
         if shown_elsewhere:
             return shown_elsewhere
-        if (doubtful := rows & ~self._missing & _matches(self._text, "[.,]" if semicolons else ",")).any():
-            self._refuse(doubtful, 'may be thousands or have three decimals. Say which: decimal="." or decimal=","')
+        self.refuse_doubtful(rows, semicolons)
         return "."
+
+    def refuse_doubtful(self, rows: np.ndarray, points_too: bool) -> None:
+        """Refuse a cell with a comma, or perhaps a point, that is a number under either mark."""
+        either = rows & ~self._missing & self._fits["."] & self._fits[","]
+        if (doubtful := either & _matches(self._text, "[.,]" if points_too else ",")).any():
+            self._refuse(doubtful, 'may be thousands or have three decimals. Say which: decimal="." or decimal=","')
 
     def values(self, rows: np.ndarray, mark: str) -> np.ndarray:
         text = pc.if_else(self._missing, None, self._text).filter(np.ascontiguousarray(rows))

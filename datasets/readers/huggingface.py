@@ -16,7 +16,7 @@ from fedjax_lib.datasets.records import Categories, Records
 from fedjax_lib.errors import unknown
 
 
-def read_splits(splits: Mapping[str, Any], roles: Roles) -> Records:
+def read_splits(splits: Mapping[str, Any], roles: Roles, public: Any) -> Records:
     known = splits["train"].features
     for name in filter(None, (roles.label, roles.client, *roles.features)):
         if name not in known:
@@ -34,14 +34,16 @@ def read_splits(splits: Mapping[str, Any], roles: Roles) -> Records:
         roles.allow_only("one column of inputs", "label", "client", "features", "kind", "shape")
         chosen = (images or inputs)[0]
         notes += [f"Column {name!r} is left out beside the images." for name in inputs if name != chosen]
-        records = _read_one_input({name: splits[name] for name in used}, chosen, bool(images), roles, classes)
+        records = _read_one_input({name: splits[name] for name in used}, public, chosen, bool(images), roles, classes)
     else:
         roles.allow_only("tables", "label", "client", "features", "sensitive", "categorical", "kind", "decimal")
-        records = _read_columns({name: splits[name] for name in used}, roles, classes)
+        records = _read_columns({name: splits[name] for name in used}, public, roles, classes)
     return dataclasses.replace(records, notes=[*notes, *records.notes])
 
 
-def _read_one_input(splits: Mapping[str, Any], name: str, is_image: bool, roles: Roles, classes: Any) -> Records:
+def _read_one_input(
+    splits: Mapping[str, Any], public: Any, name: str, is_image: bool, roles: Roles, classes: Any
+) -> Records:
     def inputs(split: str, dataset: Any) -> Any:
         column = dataset.select_columns([name]).with_format(None)
         if is_image:
@@ -54,16 +56,19 @@ def _read_one_input(splits: Mapping[str, Any], name: str, is_image: bool, roles:
         )
         for split, each in splits.items()
     ]
-    return read_parts(parts[:1], parts[1:], Roles(kind=roles.kind, shape=None if is_image else roles.shape), classes)
+    known = [] if public is None else [Part("The public set", inputs("public", public), _column(public, roles.label))]
+    own = Roles(roles.label, kind=roles.kind, shape=None if is_image else roles.shape, declared=roles.declared)
+    return read_parts(parts[:1], parts[1:], own, classes, known)
 
 
-def _read_columns(splits: Mapping[str, Any], roles: Roles, classes: Any) -> Records:
+def _read_columns(splits: Mapping[str, Any], public: Any, roles: Roles, classes: Any) -> Records:
     """Columns of class labels are categories, though they are stored as numbers."""
     labelled = [name for name, feature in splits["train"].features.items() if hasattr(feature, "names")]
     categorical = [*roles.categorical, *(name for name in labelled if name not in (roles.label, roles.client))]
     sheets = [Sheet.of(f"The split {name!r}", split.with_format("arrow")[:]) for name, split in splits.items()]
     roles = dataclasses.replace(roles, categorical=categorical, kind="classification" if classes else roles.kind)
-    records = read_table(sheets[:1], sheets[1:], roles, None)
+    known = [] if public is None else [Sheet.of("The public set", public.with_format("arrow")[:])]
+    records = read_table(sheets[:1], sheets[1:], roles, None, known)
     if not classes or not isinstance(target := records.target, Categories):
         return records
     names = dict(zip(map(str, range(len(classes))), classes, strict=True))

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,12 +10,14 @@ import numpy as np
 
 from fedjax_lib.datasets.encoding import Columns
 from fedjax_lib.datasets.readers.cells import as_categories, refuse
+from fedjax_lib.datasets.readers.columns import read_target, typed_columns, useful_inputs
+from fedjax_lib.datasets.readers.declared_columns import Known
 from fedjax_lib.datasets.readers.paths import reading
 from fedjax_lib.datasets.readers.roles import Roles
 from fedjax_lib.datasets.readers.sheet import Sheet, read_sheet
-from fedjax_lib.datasets.readers.table import read_target, typed_columns, useful_inputs
-from fedjax_lib.datasets.records import Column, Records
+from fedjax_lib.datasets.records import Column, Fit, Records
 from fedjax_lib.datasets.source import plain_name
+from fedjax_lib.datasets.undeclared import Undeclared
 from fedjax_lib.errors import UsageError, unknown
 from fedjax_lib.secure.intersection import intersect
 
@@ -31,22 +34,40 @@ def read_parties(
         raise UsageError(f"The label, {roles.label!r}, cannot also be a feature.")
     sheets, notes = _active_first([_read(file, id) for file in files], roles), list[str]()
     sheets = _aligned(sheets, id, private, notes)
+    while roles.declared and notes:  # They count rows and quote ids, so they are shown and not kept.
+        warnings.warn(notes.pop(0), stacklevel=2)
+    roles.declared.require_among([name for sheet in sheets for name in sheet.columns if name != sheet.find(id)])
 
-    held = []
+    held, fits, scale = list[dict[str, Column]](), list[Fit](), None
     for sheet in sheets:  # One at a time, since each file has its own decimal mark.
         label, remarks = sheet.find(roles.label), list[str]()
         chosen, categorical = _found(sheet, roles.features), {*_found(sheet, roles.categorical)}
         features = chosen if roles.features else [name for name in sheet.columns if name not in (label, sheet.find(id))]
-        columns = typed_columns(sheet, features, [label] if label else [], chosen, categorical, roles.decimal, remarks)
-        if label:
-            target = read_target(sheet, label, columns[label], roles.kind, remarks)
-        held.append(useful_inputs(features, columns, chosen, categorical, remarks))
+        if roles.declared:
+            known = Known(sheet, roles)
+            if label:
+                target, scale = known.target(label)
+            own = known.inputs(features, bool(chosen), categorical, remarks)
+            held.append(dict(own.columns))
+            fits += own.fits or ()
+        else:
+            needed = [label] if label else []
+            columns = typed_columns(sheet, features, needed, chosen, categorical, roles.decimal, remarks)
+            if label:
+                target = read_target(sheet, label, columns[label], roles.kind, remarks)
+            held.append(useful_inputs(features, columns, chosen, categorical, remarks))
         if not label and not held[-1]:
             raise UsageError(" ".join([f"{sheet.name} has no column to predict {roles.label!r} from.", *remarks]))
         notes += [f"{Path(sheet.name).name}: {remark}" for remark in remarks]
+    fitted = {name: column for own in held for name, column in own.items()} | {roles.label: target}
     held = _named_apart(held, notes)
     inputs = {name: column for own in held for name, column in own.items()}
     records = Records(Columns(inputs), target, len(target), attributes=inputs, notes=notes, decimal=roles.decimal)
+    if roles.declared:
+        fits = [{**fit, "name": name} for name, fit in zip(inputs, fits, strict=True)]
+        records = dataclasses.replace(records, inputs=Columns(inputs, fits), scale=scale, is_declared=True)
+    else:
+        records = dataclasses.replace(records, undeclared=Undeclared.of(fitted)._replace(takes_public=False))
     return records, tuple(map(tuple, held))
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from fedjax_lib.datasets.declared import spelled_as
 from fedjax_lib.datasets.readers.cells import as_categories, interpret
 from fedjax_lib.datasets.readers.sheet import Sheet, read_sheet, sheet_of_frame
 from fedjax_lib.datasets.records import Categories, Column
@@ -26,7 +27,7 @@ def read_columns(
     numbers = interpret(sheet, numeric, decimal, [], numbers=True, usual=usual)
     for name, column in numbers.items():
         if gaps := np.isnan(column).sum():  # type: ignore[arg-type]
-            message = f"Column {name!r} has no number in {gaps} of {len(sheet)} rows, which get the training median."
+            message = f"Column {name!r} has no number in {gaps} of {len(sheet)} rows, which get its middle value."
             warnings.warn(message, stacklevel=2)
     return [
         _categories(sheet.columns[found[fit["name"]]], fit) if "categories" in fit else numbers[found[fit["name"]]]
@@ -47,9 +48,8 @@ def _sheet(rows: Any, a_column: str) -> Sheet:
 
 
 def _categories(cells: Any, fit: Mapping[str, Any]) -> Categories:
-    column, known = as_categories(cells), set(fit["categories"])
-    if known <= {"true", "false", ""}:
-        column = column.grouped(str.lower)
+    known = set(fit["categories"])
+    column = spelled_as(as_categories(cells), fit["categories"])
     if unseen := [name for name in column.names if name not in known]:
         more = f" and {len(unseen) - 1} more" * (len(unseen) > 1)
         message = f"Column {fit['name']!r} has {unseen[0]!r}{more}, unknown from training, which is encoded as zeros."

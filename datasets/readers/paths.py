@@ -1,8 +1,10 @@
 """What a file or folder holds, and which reader takes it."""
 
+import collections
 import contextlib
 import csv
 import dataclasses
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -13,13 +15,15 @@ from PIL import Image
 from fedjax_lib.datasets.encoding import encode
 from fedjax_lib.datasets.files import DAMAGE
 from fedjax_lib.datasets.readers import leaf
-from fedjax_lib.datasets.readers.arrays import Part, read_npz, read_parts
+from fedjax_lib.datasets.readers.arrays import Part, read_parts
 from fedjax_lib.datasets.readers.images import read_images
+from fedjax_lib.datasets.readers.npz import read_npz, unpacked_size
 from fedjax_lib.datasets.readers.roles import Roles
 from fedjax_lib.datasets.readers.sheet import read_sheet
 from fedjax_lib.datasets.readers.table import read_table
 from fedjax_lib.datasets.records import Categories, Records, require_size
 from fedjax_lib.datasets.source import Source, find_name
+from fedjax_lib.datasets.undeclared import Undeclared
 from fedjax_lib.errors import UsageError
 
 _FORMATS = {
@@ -29,11 +33,12 @@ _FORMATS = {
     "images": (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm"),
 }
 _PICKLES = (".pkl", ".pickle", ".pt", ".pth", ".joblib", ".p")
+_CLASSES_ONLY = Undeclared(categories=["label"], takes_public=False)
 
 
 @dataclasses.dataclass(frozen=True)
 class Place:
-    """The files of the training set or of the test set."""
+    """The files of the training set, of the test set, or of the public data."""
 
     root: Path
     files: Sequence[Path]
@@ -44,8 +49,12 @@ class Place:
         return name.removesuffix(".gz").rpartition(".")[0] if self.root.is_dir() else None
 
 
-def read_path(path: Path, test: Path | None, roles: Roles) -> Source:
-    for name, given in {"path": path, "test": test}.items():
+Places = dict[str, Place]
+"""By use: "train", and perhaps "test" and "public"."""
+
+
+def read_path(path: Path, test: Path | None, public: Path | None, roles: Roles) -> Source:
+    for name, given in {"path": path, "test": test, "public": public}.items():
         if given is not None and not given.exists():
             raise UsageError(f"{name} is {given}, which does not exist.")
     everything = _visible_files(path)
@@ -53,16 +62,36 @@ def read_path(path: Path, test: Path | None, roles: Roles) -> Source:
     if train_folder := find_name("train", folders):
         test_folder = find_name("test", folders) or find_name("val", folders) or find_name("validation", folders)
         path, test = path / train_folder, test or (path / test_folder if test_folder else None)
-    kind = _format_of(path)
-    places = [Place(root, _files_of(root, kind)) for root in (path, test) if root is not None]
-    used = {file for place in places for file in place.files}
+    kind, roots = _format_of(path), {"train": path, "test": test, "public": public}
+    places = {use: Place(root, _files_of(root, kind)) for use, root in roots.items() if root is not None}
+    _require_public_apart(places)
+    used = {file for place in places.values() for file in place.files}
     require_size(str(path), sum(file.stat().st_size for file in used) * (kind != "images"), "Use fewer files.")
-    read = {"tables": _tables, "arrays": _arrays, "LEAF files": _leaf, "images": _images}[kind](places, roles)
-    if isinstance(read, Records):
+    try:
+        read = {"tables": _tables, "arrays": _arrays, "LEAF files": _leaf, "images": _images}[kind](places, roles)
+        if isinstance(read, Source):
+            return read
         unused = [file for file in everything if file not in used]
-        note = [f"{len(unused):,} other files are not read, such as {file}." for file in unused[:1]]
-        return encode(dataclasses.replace(read, notes=[*note, *read.notes]))
-    return read
+        return encode(
+            _noting(read, [f"{len(unused):,} other files are not read, such as {file}." for file in unused[:1]])
+        )
+    except MemoryError:
+        raise UsageError(f"{path} unpacks to more than fits in memory. Is one of its values far too long?") from None
+
+
+def _noting(records: Records, notes: Sequence[str]) -> Records:
+    """A file may be named after its client, so under a declared encoding a note about one is shown and not kept."""
+    if not records.is_declared:
+        return dataclasses.replace(records, notes=[*notes, *records.notes])
+    for note in notes:
+        warnings.warn(note, stacklevel=2)
+    return records
+
+
+def _require_public_apart(places: Places) -> None:
+    own = {file.resolve() for use, place in places.items() if use != "public" for file in place.files}
+    if "public" in places and (both := [file for file in places["public"].files if file.resolve() in own]):
+        raise UsageError(f"public has {both[0]}, which is among the clients' data. Give data that anyone may see.")
 
 
 def _visible_files(root: Path) -> list[Path]:
@@ -101,57 +130,68 @@ def reading(file: Path) -> Iterator[None]:
         yield
     except UsageError:
         raise
-    except (*DAMAGE, csv.Error, pa.ArrowException, Image.DecompressionBombError) as error:
-        raise UsageError(f"Cannot read {file}: {str(error).splitlines()[0][:200]}.") from None
+    except RecursionError:
+        raise UsageError(f"Cannot read {file}: it is nested too deeply.") from None
+    except (*DAMAGE, RuntimeError, csv.Error, pa.ArrowException, Image.DecompressionBombError) as error:
+        cause = str(error).partition("\n")[0][:200] or type(error).__name__
+        raise UsageError(f"Cannot read {file}: {cause}.") from None
 
 
-def _tables(places: list[Place], roles: Roles) -> Records:
+def _tables(places: Places, roles: Roles) -> Records:
     roles.allow_only("tables", "label", "client", "features", "sensitive", "categorical", "kind", "decimal")
-    sheets, names = [[], []], []  # type: ignore[var-annotated]
-    for index, place in enumerate(places):
+    sheets, names = collections.defaultdict(list), []
+    for use, place in places.items():
         for file in place.files:
             with reading(file):
-                sheets[index].append(read_sheet(file, roles.label))
-            if (name := place.client_of(file)) is not None and places[0].root.is_dir():
-                names.append((name, len(sheets[index][-1])))
+                sheets[use].append(read_sheet(file, roles.label))
+            if (name := place.client_of(file)) is not None and places["train"].root.is_dir() and use != "public":
+                names.append((name, len(sheets[use][-1])))
     clients = None
     if names:
         clients = Categories.of([name for name, _ in names])[np.repeat(range(len(names)), [size for _, size in names])]
-    return read_table(sheets[0], sheets[1], roles, clients)
+    return read_table(sheets["train"], sheets["test"], roles, clients, sheets["public"])
 
 
-def _arrays(places: list[Place], roles: Roles) -> Records:
+def _arrays(places: Places, roles: Roles) -> Records:
     roles.allow_only(".npz files", "label", "client", "features", "kind", "shape")
     if len(roles.features) > 1:
         raise UsageError(f"features must name one array of an .npz file; got {', '.join(roles.features)}.")
-    train, test, notes = list[Part](), list[Part](), list[str]()
-    for place, destination in zip(places, (train, test), strict=False):
+    size = 0
+    for place in places.values():
         for file in place.files:
             with reading(file):
-                *splits, remarks = read_npz(file, roles)
+                size += unpacked_size(file)
+        require_size(f"{place.root}, unpacked,", size, "Pass memory maps to datasets.from_flat.")
+    parts, notes = collections.defaultdict[str, list[Part]](list), list[str]()
+    for use, place in places.items():
+        for file in place.files:
+            with reading(file):
+                *splits, remarks = read_npz(file, dataclasses.replace(roles, client=None) if use == "public" else roles)
             notes += remarks
-            for parts, into in zip(splits, (destination, test), strict=True):
-                into += [
-                    part._replace(clients=place.client_of(file)) if part.clients is None else part for part in parts
+            for own, into in zip(splits, (use, "public" if use == "public" else "test"), strict=True):
+                parts[into] += [
+                    part._replace(clients=place.client_of(file)) if part.clients is None else part for part in own
                 ]
-    records = read_parts(train, test, roles)
-    return dataclasses.replace(records, notes=[*notes[:3], *records.notes])
+    return _noting(read_parts(parts["train"], parts["test"], roles, public=parts["public"]), notes[:3])
 
 
-def _leaf(places: list[Place], roles: Roles) -> Records | Source:
+def _leaf(places: Places, roles: Roles) -> Records | Source:
     roles.allow_only("LEAF files", "kind", "shape")
-    train, test = list[Part](), list[Part]()
-    for place, parts in zip(places, (train, test), strict=False):
+    parts = collections.defaultdict[str, list[Part]](list)
+    for use, place in places.items():
         for file in place.files:
             with reading(file):
-                parts += leaf.read_leaf(file)
-    if leaf.is_next_character([*train, *test]):
-        return leaf.next_character_source(train, test)
-    return read_parts(train, test, roles)
+                parts[use] += leaf.read_leaf(file)
+    if leaf.is_next_character([*parts["train"], *parts["test"]]):
+        return leaf.next_character_source(parts["train"], parts["test"], parts["public"], roles)
+    return read_parts(parts["train"], parts["test"], roles, public=parts["public"])
 
 
-def _images(places: list[Place], roles: Roles) -> Records:
+def _images(by_use: Places, roles: Roles) -> Records:
     roles.allow_only("folders of images", "shape")
+    if "public" in by_use:
+        raise UsageError("public does not apply to folders of images. List the classes in categories.label.")
+    places = list(by_use.values())
     files = [file for place in places for file in place.files]
 
     def open_image(index: int) -> tuple[str, Image.Image]:
@@ -169,6 +209,8 @@ def _images(places: list[Place], roles: Roles) -> Records:
                     f"{file} is out of place. Arrange all images as class/image, or as client/class/image."
                 )
         labelled.append(([own[-1] for own in folders], [own[0] for own in folders] if len(folders[0]) == 2 else None))
-    images = np.split(read_images(len(files), open_image, roles.shape), [len(places[0].files)])
+    pixels = read_images(len(files), open_image, roles.shape, mixed=not roles.declared)
+    images = np.split(pixels, [len(places[0].files)])
     parts = [Part(str(place.root), x, *about) for place, x, about in zip(places, images, labelled, strict=False)]
-    return read_parts(parts[:1], parts[1:], Roles())
+    records = read_parts(parts[:1], parts[1:], Roles(declared=roles.declared))
+    return records if roles.declared else dataclasses.replace(records, undeclared=_CLASSES_ONLY)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import get_args
 
 from fedjax_lib.core import checks
+from fedjax_lib.datasets.declared import Declared
 from fedjax_lib.datasets.records import Kind
 from fedjax_lib.errors import UsageError
 
@@ -24,6 +25,8 @@ class Roles:
     kind: Kind = "auto"
     decimal: str | None = None
     shape: Sequence[int] | None = None
+    declared: Declared = dataclasses.field(default_factory=Declared)
+    scale_arrays: bool = False
 
     def __post_init__(self) -> None:
         checks.choice("kind", self.kind, get_args(Kind))
@@ -35,7 +38,7 @@ class Roles:
     def allow_only(self, data: str, *allowed: str) -> None:
         """Refuse an option that would have no effect on this kind of data."""
         for field in dataclasses.fields(self):
-            if field.name not in allowed and getattr(self, field.name) != field.default:
+            if field.name not in (*allowed, "declared", "scale_arrays") and getattr(self, field.name) != field.default:
                 raise UsageError(f"{field.name} does not apply to {data}. Leave it out.")
 
 

@@ -54,6 +54,13 @@ class Sheet:
         """The column of that name, letter case and stray spaces aside."""
         return self._by_plain_name.get(plain_name(name))
 
+    def only(self, names: Sequence[str]) -> "Sheet":
+        """Those columns, under those spellings of their names."""
+        found = {name: self.find(name) for name in names}
+        if lacking := [name for name in names if found[name] is None]:
+            raise UsageError(f"{self.name} lacks the column {lacking[0]!r}. It has: {', '.join(self.columns)}.")
+        return dataclasses.replace(self, columns={name: self.columns[own] for name, own in found.items() if own})
+
     @cached_property
     def _by_plain_name(self) -> dict[str, str]:
         return {plain_name(name): name for name in self.columns}
@@ -72,7 +79,9 @@ def read_sheet(path: Path, label: str) -> Sheet:
         magic = file.read(4)
     if magic == b"PAR1":
         about = pa.parquet.read_metadata(path)
-        require_size(str(path), 8 * about.num_rows * about.num_columns, _SMALLER)
+        groups = map(about.row_group, range(about.num_row_groups))
+        cells = sum(group.column(index).num_values for group in groups for index in range(group.num_columns))
+        require_size(str(path), 8 * max(cells, about.num_rows * about.num_columns), _SMALLER)
         return Sheet.of(str(path), pa.parquet.read_table(path))
     if magic in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
         raise UsageError(f"{path} is a workbook or an archive. Save the table as CSV or Parquet.")

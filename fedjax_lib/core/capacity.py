@@ -9,6 +9,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
+from fedjax_lib.core import trees
 from fedjax_lib.core.compiling import Program
 from fedjax_lib.core.platforms import FORCED_PATH, code_path, device_of, is_transformed
 from fedjax_lib.errors import UsageError
@@ -55,6 +56,14 @@ def require_room_to_run(program: Program, arguments: Any, mesh: Mesh | None) -> 
         smaller = "Lower chunk_width or batch_size; if the method keeps every reply, lower the cohort's size."
         fix = STORE_ELSEWHERE if held > working else smaller
         require_room({"data and state": held, "working memory": working}, mesh, fix)
+
+
+def require_room_to_start(first_state: Program, arguments: Any, mesh: Mesh | None) -> None:
+    """Refuse a model that could not be trained, before its weights are drawn."""
+    if not is_transformed():
+        size = trees.size_in_bytes(first_state.lower(*arguments).out_info)
+        needs = {"the model and the method's state": size, "a client's copy": size}
+        require_room(needs, mesh, "Choose a smaller model.")
 
 
 def _host_memory() -> int:

@@ -31,6 +31,7 @@ class About:
         groups: The group of each client, where the data was made to have groups.
         encoding: How the inputs were made from a table or from text.
         notes: What was left out, filled in or reinterpreted in reading.
+        undeclared: If the encoding was fitted on the clients' own rows: why differential privacy refuses it.
     """
 
     classes: tuple[str, ...] | None = None
@@ -38,6 +39,7 @@ class About:
     groups: np.ndarray | None = dataclasses.field(default=None, repr=False)
     encoding: Any = dataclasses.field(default=None, repr=False)
     notes: tuple[str, ...] = ()
+    undeclared: Any = dataclasses.field(default=None, repr=False)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, About)

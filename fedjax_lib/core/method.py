@@ -11,6 +11,7 @@ from jax.sharding import NamedSharding
 from fedjax_lib.core import trees
 from fedjax_lib.core.algorithm import Algorithm, Journal, client_of
 from fedjax_lib.core.batches import skipping_padding
+from fedjax_lib.core.capacity import require_room_to_start
 from fedjax_lib.core.client import Client
 from fedjax_lib.core.cohort import Cohort
 from fedjax_lib.core.collection import Memory
@@ -192,7 +193,11 @@ class Method:
             require_federation(data)
             if self.task.check is not None:
                 self.task.check(self.task, data)
-            state = first_state(as_key(key), without_host_rows(data), jax.tree.map(jnp.array, params))
+            if data.about.undeclared and any(stage.audit for stage in self.channel.uplink):
+                raise UsageError(str(data.about.undeclared))
+            arguments = as_key(key), without_host_rows(data), jax.tree.map(jnp.array, params)
+            require_room_to_start(first_state, arguments, data.mesh)
+            state = first_state(*arguments)
             return state.replace(clients=make_table(state.clients, data))
 
         def round(state: State, cohort: Cohort) -> State:

@@ -60,6 +60,7 @@ ProcessId = Annotated[int | None, typer.Option(min=0, help="With --coordinator: 
 
 def main() -> None:
     _quiet_orbax()
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"  # Without our file and line.
     # Imports and tracing make millions of objects that live to the end, and every full collection visits them all.
     gc.set_threshold(200_000, 50, 100)
     atexit.register(gc.freeze)

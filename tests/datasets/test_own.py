@@ -25,8 +25,18 @@ def test_an_npz_file(tmp_path):
 def test_a_folder_of_npz_files_is_a_client_each(tmp_path):
     for name, rows in {"b": slice(4), "a": slice(4, 6)}.items():
         np.savez(tmp_path / f"{name}.npz", x=X[rows], y=Y[rows])
-    data = datasets.federate(datasets.from_path(tmp_path), datasets.natural())
+    data = datasets.federate(datasets.from_path(tmp_path, scale_arrays=False), datasets.natural())
     assert (data.about.clients, data.train.client(0)["x"].tolist()) == (("a", "b"), X[4:].tolist())
+
+
+@pytest.mark.parametrize("unit", [1e-3, 1e4])
+def test_flat_arrays_in_other_units_are_standardised_and_so_are_new_rows(tmp_path, unit):
+    np.savez(tmp_path / "a.npz", x=X * unit, y=Y)
+    source = datasets.from_path(tmp_path / "a.npz")
+    np.testing.assert_allclose(source.train["x"], (X - X.mean(axis=0)) / X.std(axis=0), atol=1e-5)
+    np.testing.assert_array_equal(source.encoding.transform(X * unit), source.train["x"])
+    np.savez(tmp_path / "a.npz", x=X / 24, y=Y)
+    np.testing.assert_array_equal(datasets.from_path(tmp_path / "a.npz").train["x"], X / 24)
 
 
 class Trap:

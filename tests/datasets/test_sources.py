@@ -199,3 +199,13 @@ def test_an_archive_without_a_checksum_is_not_kept_if_it_is_cut_off_or_corrupt(s
         assert not [path for path in tmp_path.rglob("*") if path.is_file()]
     serve_archive(server, monkeypatch, sequences, "SENTIMENT", archive.getvalue())
     assert datasets.sentiment().size == 24
+
+
+@pytest.mark.real_data("hapt")
+@pytest.mark.slow
+def test_validation_windows_of_har_do_not_overlap_those_that_are_trained_on():
+    data = datasets.federate(datasets.load("har"), datasets.iid(10), validation=0.1)
+    trained = {half.tobytes() for x in data.train.examples["x"] for half in np.split(x, 2)}
+    shared = [any(half.tobytes() in trained for half in np.split(x, 2)) for x in data.validation.examples["x"]]
+    assert len(shared) == 540
+    assert sum(shared) <= 1  # The count is exact, so one bout is cut.

@@ -15,7 +15,7 @@ def config_of(*arguments):
 @pytest.mark.parametrize("name", recipes())
 def test_recipes_survive_being_written_and_read(name):
     config = config_of(name)
-    assert validate(Request(tomllib.loads(to_toml(config)), {})) == config
+    assert dict(validate(Request(tomllib.loads(to_toml(config)), {}))) == dict(config)
 
 
 def test_values_are_read_as_people_type_them():

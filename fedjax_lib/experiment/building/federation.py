@@ -1,10 +1,12 @@
 """The federation that a config describes."""
 
+import dataclasses
 import weakref
 from typing import Any
 
 from fedjax_lib import datasets
 from fedjax_lib.core.data import FederatedData
+from fedjax_lib.datasets.undeclared import Undeclared
 from fedjax_lib.errors import UsageError
 from fedjax_lib.experiment.building.factories import blaming, build
 from fedjax_lib.experiment.config.schema import Config
@@ -12,6 +14,9 @@ from fedjax_lib.experiment.config.validation import suit
 
 _USUAL_TEST_SHARE = 0.2
 _DIVIDING = {"seed", "data", "partition", "shift", "attack", "drift"}
+_COUNTED_CLASSES = Undeclared(
+    categories=["label"], takes_public=False, reader="datasets.from_arrays, in place of the ready federation,"
+)
 
 
 class Federations:
@@ -47,9 +52,11 @@ def _as_source(config: Config, made: Any) -> datasets.Source:
         labels = [split.examples["y"] for split in made.splits().values() if "y" in split.examples]
         classes = 1 + max(int(y.max()) for y in labels) if labels and labels[0].dtype.kind in "iub" else None
         examples, owners = (None, None) if test is None else (test.examples, test.owners)
-        made = datasets.Source(
+        source = datasets.Source(
             train.examples, examples, classes, train.owners, owners, made.preprocess, client_names=names
         )
+        is_counted = classes is not None and classes != len(made.about.classes or ())
+        made = dataclasses.replace(source, undeclared=_COUNTED_CLASSES if is_counted else made.about.undeclared)
     if not isinstance(made, datasets.Source):
         raise UsageError(
             f"data.name={config.data.name} must return a Source, as datasets.from_arrays does, or a federation "
@@ -60,6 +67,8 @@ def _as_source(config: Config, made: Any) -> datasets.Source:
 
 def _divided(config: Config, source: datasets.Source) -> FederatedData:
     keys, partition = config.partition, build(config, "partition")
+    # A new config's encoding is checked with its method, and a stored run goes on as it began.
+    source = dataclasses.replace(source, undeclared=None)
     with blaming(config, "partition"):
         shares = {"validation": keys.validation, "test": keys.test or 0.0, "held_out": keys.held_out}
         seed = config.seed if keys.split_seed is None else keys.split_seed

@@ -11,6 +11,7 @@ from fedjax_lib.core.precision import quantised
 from fedjax_lib.core.task import Task
 from fedjax_lib.errors import UsageError
 from fedjax_lib.experiment.building.factories import blaming, build
+from fedjax_lib.experiment.building.step_size import suit_step_size
 from fedjax_lib.experiment.building.tasks import build_task
 from fedjax_lib.experiment.config import catalogue
 from fedjax_lib.experiment.config.request import Request
@@ -23,7 +24,9 @@ METHOD_SECTIONS = ("algorithm", "aggregator", *catalogue.UPLINK_SECTIONS, "netwo
 
 
 def build_algorithm(config: Config, source: datasets.Source, data: FederatedData) -> Algorithm:
-    """The method, with all that a config puts around it."""
+    """The method, with all that a config puts around it. A new config gets the defaults that depend on the data."""
+    if config._is_new:
+        _settle(config, source, data)
     algorithm = build_method(config, source)
     if (attack := build(config, "attack")) is not None:
         with blaming(config, "attack"):
@@ -62,6 +65,27 @@ def build_method(config: Config, source: datasets.Source) -> Algorithm:
         )
     with blaming(config, "network"):
         return networks.metered(algorithm, network) if network else algorithm
+
+
+def _settle(config: Config, source: datasets.Source, data: FederatedData) -> None:
+    is_private = any(stage.audit for stage in build_method(config, source).last_stage.uplink)
+    if is_private:
+        _require_clients_apart(config, source)
+    if "learning_rate" not in config._chosen:
+        suit_step_size(config, source, data.num_clients, is_private)
+    config._is_new = False
+
+
+def _require_clients_apart(config: Config, source: datasets.Source) -> None:
+    """Refuse whatever lets one client's rows change what another trains on."""
+    if (undeclared := source.undeclared) is not None:
+        has_keys = "categories" in type(config.data).model_fields
+        raise UsageError(undeclared.as_settings() if has_keys else str(undeclared))
+    if source.is_declared and config.partition.validation >= 1:
+        raise UsageError(
+            "partition.validation is a count, so one client's size would decide which rows the others train on. "
+            "Under differential privacy give a share, such as 0.2."
+        )
 
 
 def _build_architecture(config: Config, source: datasets.Source, changes: dict[str, Any]) -> Task:

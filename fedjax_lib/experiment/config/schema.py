@@ -205,6 +205,8 @@ class TopKeys(Section):
     """Decides the partition, the initial model, and every draw in training."""
     rounds: Count = 100
     """The total number of rounds."""
+    repeatable: bool = False
+    """Draws a private run's noise and cohorts from the seed, which makes it repeatable and not private."""
 
 
 class Config(TopKeys):
@@ -238,6 +240,10 @@ class Config(TopKeys):
 
     _unnamed: dict[str, dict[str, Any]] = PrivateAttr(default_factory=dict)
     """The keys given for each section whose factory was not, and is to suit the data."""
+    _is_new: bool = PrivateAttr(default=False)
+    """Whether its method has yet to be suited to the data and checked. A stored config is played as it stands."""
+    _chosen: frozenset[str] = PrivateAttr(default=frozenset())
+    """The keys of `algorithm` that the user gave, and that no default may replace."""
 
     @property
     def data_title(self) -> str:

@@ -16,7 +16,8 @@ from fedjax_lib.datasets import Source
 from fedjax_lib.datasets.parties import files_in
 from fedjax_lib.errors import UsageError
 from fedjax_lib.experiment.config import catalogue, plugins
-from fedjax_lib.experiment.config.request import Request, Tables
+from fedjax_lib.experiment.config.limits import require_sane_sizes
+from fedjax_lib.experiment.config.request import Request, Tables, flattened
 from fedjax_lib.experiment.config.schema import SECTIONS, Config, Section, TopKeys
 from fedjax_lib.experiment.config.settings import settings_of
 from fedjax_lib.experiment.stored.folder import FORMAT
@@ -26,6 +27,8 @@ _USUAL_NAMES = {"lr": "algorithm.learning_rate", "lambda": "algorithm.lam"}
 _DEFAULT_NAMES = {"algorithm": "fedavg", "aggregator": "mean", "data": "digits", "drift": "none", "sampler": "default"}
 _DEFAULT_NAMES |= dict.fromkeys(["attack", "network", *catalogue.UPLINK_SECTIONS], "none")
 _READERS = {"path": "file", "paths": "parties"}
+_AS_FIRST_STORED = {"har": {"whole_bouts": False}, "file": {"scale_arrays": False}}
+"""What the keys of `data` were, in effect, for a stored run that is older than they are."""
 _CANDIDATES = {"model": ("mlp", "text", "char_lstm"), "partition": ("dirichlet",)}
 
 
@@ -40,6 +43,8 @@ def validate(request: Request) -> Config:
         tables["algorithm"]["edges"] = str(Path(edges).expanduser().absolute())  # As for the data's paths.
     for section, name in _DEFAULT_NAMES.items():
         tables[section].setdefault("name", name)
+    if not request.is_new:
+        tables["data"] = _AS_FIRST_STORED.get(tables["data"]["name"], {}) | tables["data"]
     for section in ("drift", "attack", "network"):
         if "seed" in section_model(section, tables[section]["name"]).model_fields:
             tables[section].setdefault("seed", top.get("seed", 0))
@@ -55,7 +60,17 @@ def validate(request: Request) -> Config:
         if getattr(keys, "horizon", 0) is None:  # Saved with the run, so a longer resume keeps its schedule.
             setattr(config, section, keys.model_copy(update={"horizon": config.rounds}))
     config._unnamed = unnamed
+    config._is_new = request.is_new
+    config._chosen = _chosen(request)
+    require_sane_sizes(config)
     return config
+
+
+def _chosen(request: Request) -> frozenset[str]:
+    """A recipe's settings were made for its own data and model, and for others are only defaults."""
+    changes_subject = flattened(request.overrides).keys() & {"data.name", "data.path", "data.paths", "model.name"}
+    layers = [request.overrides] if changes_subject and request.is_recipe else [request.base, request.overrides]
+    return frozenset(key for tables in layers for key in tables.get("algorithm", {}))
 
 
 def suit(config: Config, source: Source) -> None:
@@ -85,7 +100,8 @@ def _complete_data(tables: Tables) -> None:
             raise UsageError(f"Give data.name or data.{key}, not both; got {name!r} and {data[key]!r}.")
     if name == "file":
         # Whole paths, so that the run resumes from any folder.
-        data |= {key: str(Path(str(data[key])).expanduser().absolute()) for key in ("path", "test") if key in data}
+        paths = [key for key in ("path", "test", "public") if data.get(key, "none") not in ("none", "None")]
+        data |= {key: str(Path(str(data[key])).expanduser().absolute()) for key in paths}
     if name == "parties" and "paths" in data:
         data["paths"] = [str(path.absolute()) for path in files_in(data["paths"])]
     # Parties divide the columns, and the rows need no dividing.
@@ -151,7 +167,17 @@ def _merge(section: str, request: Request) -> Tables:
         base = {key: value for key, value in base.items() if key in new or key not in old}
     if section == "cohort" and overrides.keys() & {"epochs", "steps"}:
         base = {key: value for key, value in base.items() if key not in ("epochs", "steps")}
-    return base | overrides
+    return _with_entries(base | overrides)
+
+
+def _with_entries(table: Tables) -> Tables:
+    """A key such as `ranges.age` sets one entry of a setting that is a table, and leaves its others."""
+    folded = {key: value for key, value in table.items() if "." not in key}
+    for key in [key for key in table if "." in key]:
+        setting, _, entry = key.partition(".")
+        others = folded.get(setting)
+        folded[setting] = (others if isinstance(others, dict) else {}) | {entry: table[key]}
+    return folded
 
 
 def _with_reader(table: Tables) -> Tables:
@@ -195,7 +221,7 @@ def _validate(prefix: str, model: type[S], table: Tables) -> S:
         if key not in table:
             raise UsageError(f"{prefix}{key} is needed. {model.model_fields[str(key)].description}") from None
         wanted = " or ".join(e["msg"].removeprefix("Input should be ") for e in errors if e["loc"][0] == key)
-        message = f"{prefix}{key} must be {wanted}; got {table[str(key)]!r}."
+        message = f"{prefix}{key} must be {wanted}; got {table[str(key)]!r:.200}."
         if isinstance(table[str(key)], list) and "list" not in str(model.model_fields[str(key)].annotation):
             message += f"\nTo try each value: fedjax-lib sweep --vary {prefix}{key}=..."
         raise UsageError(message) from None

@@ -2,6 +2,7 @@
 
 from fedjax_lib.core.algorithm import Algorithm
 from fedjax_lib.core.data import FederatedData
+from fedjax_lib.datasets.source import Source
 from fedjax_lib.errors import UsageError
 from fedjax_lib.experiment.building.federation import Federations
 from fedjax_lib.experiment.building.methods import build_algorithm
@@ -17,9 +18,9 @@ class Builder:
         self._federations = federations or Federations()
         self._held: FederatedData | None = None
 
-    def data(self, request: Request) -> FederatedData:
-        _, self._held = self._federations.of(validate(request))
-        return self._held
+    def federation(self, request: Request) -> tuple[Source, FederatedData]:
+        source, self._held = self._federations.of(validate(request))
+        return source, self._held
 
     def build(self, request: Request) -> tuple[Config, Algorithm]:
         config = validate(request)

@@ -210,8 +210,10 @@ def _where_taken(
 
 def _validating(request: Request, builder: Builder) -> Tables:
     """The settings that score a run on validation data. A count of it keeps the shapes alike for all seeds."""
-    data = builder.data(request)
+    source, data = builder.federation(request)
     if data.validation is not None:
         return {"evaluation.split": "validation"}
+    if source.is_declared:  # A count would tell how many rows there are, and let one client's move the others'.
+        return {"evaluation.split": "validation", "partition.validation": _VALIDATION_SHARE}
     count = round(_VALIDATION_SHARE * int(data.train.offsets[-1]))
     return {"evaluation.split": "validation", "partition.validation": count}
