@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedjax_lib.core import checks
-from fedjax_lib.core.data import FederatedData, Split, count_rows
+from fedjax_lib.core.data import FederatedData, Split, count_rows, require_in_range
 from fedjax_lib.core.types import Batch
 from fedjax_lib.errors import UsageError
 
@@ -108,6 +108,8 @@ def _row_shapes(examples: Examples) -> dict[str, tuple[int, ...]]:
 
 def _join(field: str, columns: list[Any]) -> Any:
     if checks.is_traced(columns):
+        for column in columns:
+            require_in_range(field, column)
         return jnp.concatenate([jnp.asarray(column) for column in columns])
     joined = np.concatenate(columns)
     if joined.dtype.kind not in "biufcV":

@@ -35,7 +35,7 @@ def centralized(task: Task, learning_rate: Rate = DEFAULT_RATE, **options: Unpac
     base = alone(task, learning_rate, **options)
 
     def local_init(message: dict[str, PyTree], client: Client) -> Local:
-        return base.local_init(message, client).replace(optimizer=message["solver"])
+        return base.solver.start(message, client, kept=message["solver"])
 
     def reply(local: Local, client: Client) -> tuple[Reply, Memory]:
         reply, memory = base.reply(local, client)

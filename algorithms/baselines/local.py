@@ -2,12 +2,16 @@
 
 from typing import Unpack
 
+import jax
+import jax.numpy as jnp
+
 from fedjax_lib.core.algorithm import Algorithm
 from fedjax_lib.core.averaging import alone
 from fedjax_lib.core.client import Client
 from fedjax_lib.core.collection import Memory
 from fedjax_lib.core.local import Local, LocalOptions
 from fedjax_lib.core.messages import Reply
+from fedjax_lib.core.newcomers import catching_up
 from fedjax_lib.core.optimizers import DEFAULT_RATE
 from fedjax_lib.core.state import State
 from fedjax_lib.core.task import Task
@@ -16,7 +20,14 @@ from fedjax_lib.core.types import PyTree, Rate
 
 
 @tunable("learning_rate")
-def local(task: Task, learning_rate: Rate = DEFAULT_RATE, **options: Unpack[LocalOptions]) -> Algorithm:
+def local(
+    task: Task,
+    learning_rate: Rate = DEFAULT_RATE,
+    *,
+    new_client_epochs: int = 100,
+    new_client_batch_size: int = 10,
+    **options: Unpack[LocalOptions],
+) -> Algorithm:
     """Every client trains a model of its own, and nothing travels.
 
     All start from one initial model. A client trains in the rounds in which it is sampled, so it takes as
@@ -26,6 +37,11 @@ def local(task: Task, learning_rate: Rate = DEFAULT_RATE, **options: Unpack[Loca
     Clients keep: a model.
     Server holds: nothing.
     Departures: none; it is a baseline.
+
+    Args:
+        new_client_epochs: A client that has never trained first takes as many steps as the average client has, to
+            predict: at most so many epochs.
+        new_client_batch_size: The examples of each of those steps.
     """
     base = alone(task, learning_rate, **options)
 
@@ -38,7 +54,11 @@ def local(task: Task, learning_rate: Rate = DEFAULT_RATE, **options: Unpack[Loca
     def personal_model(state: State, client: Client) -> PyTree:
         return task.layout.join(**client.memory["model"])
 
-    return base.extend(
+    def has_trained(state: State, memory: Memory) -> jax.Array:
+        moved = jax.tree.map(lambda own, initial: jnp.any(own != initial), memory["model"]["params"], state.params)
+        return jnp.any(jnp.array(jax.tree.leaves(moved)))
+
+    algorithm = base.extend(
         client_state={"model": lambda setup: setup.model},
         send=lambda state, client: {},
         local_init=local_init,
@@ -47,3 +67,4 @@ def local(task: Task, learning_rate: Rate = DEFAULT_RATE, **options: Unpack[Loca
         global_model=lambda state: None,
         personal_model=personal_model,
     ).build("local")
+    return catching_up(algorithm, has_trained, new_client_epochs, new_client_batch_size)

@@ -19,6 +19,7 @@ from fedjax_lib.core.collection import Memory
 from fedjax_lib.core.local import Local, LocalOptions, LossTerm, Objective
 from fedjax_lib.core.messages import Reply
 from fedjax_lib.core.method import Method, Setup
+from fedjax_lib.core.newcomers import catching_up
 from fedjax_lib.core.randomness import Purpose, derive
 from fedjax_lib.core.roles import Role
 from fedjax_lib.core.state import State
@@ -50,6 +51,8 @@ def fedproto(
     weighting: Literal["examples", "uniform"] = "examples",
     embeddings: Literal["after_training", "last_epoch"] = "after_training",
     assignment: Sequence[int] = (),
+    new_client_epochs: int = 100,
+    new_client_batch_size: int = 10,
     uplink: Sequence[Uplink] = (),
     **options: Unpack[LocalOptions],
 ) -> Algorithm:
@@ -77,6 +80,9 @@ def fedproto(
         embeddings: What a client averages: one pass in inference mode "after_training", or as in the authors'
             code the features of its "last_epoch", with dropout on.
         assignment: The index of each client's architecture. A short list repeats; by default they take turns.
+        new_client_epochs: A client that has never trained first takes as many steps as the average client has, to
+            predict: at most so many epochs.
+        new_client_batch_size: The examples of each of those steps.
     """
     checks.number("lam", lam, at_least=0)
     checks.choice("weighting", weighting, ("examples", "uniform"))
@@ -116,7 +122,8 @@ def fedproto(
         return _summing_last_epoch(method) if embeddings == "last_epoch" else method
 
     methods, shared = [method_of(task) for task in tasks], {"prototypes": no_prototypes}
-    return mix("fedproto", methods, _fuse, assignment=assignment, shared=shared, scored_by=by_prototypes)
+    algorithm = mix("fedproto", methods, _fuse, assignment=assignment, shared=shared, scored_by=by_prototypes)
+    return catching_up(algorithm, lambda _, memory: memory["held"].any(), new_client_epochs, new_client_batch_size)
 
 
 def _fuse(groups: Sequence[Group]) -> list[State]:

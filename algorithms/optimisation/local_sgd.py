@@ -68,7 +68,7 @@ def workers(task: Task, learning_rate: Rate, **options: Unpack[Options]) -> Meth
     base = averaging(task, learning_rate, weighting="uniform", **options)
 
     def local_init(message: dict[str, PyTree], client: Client) -> Local:
-        return base.local_init(message, client).replace(optimizer=client.memory["optimizer"])
+        return base.solver.start(message, client, kept=client.memory["optimizer"])
 
     def step(local: Local, batch: Batch) -> Local:
         return base.solver.descend(*base.solver.gradient(local, batch), step=local.received["step"] + local.steps)

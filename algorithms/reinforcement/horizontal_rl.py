@@ -70,7 +70,7 @@ def horizontal_rl(
     base = averaging(task, learning_rate, optimizer=optimizer, weighting=weighting, **options)
 
     def local_init(message: dict[str, PyTree], client: Client) -> Local:
-        return base.local_init(message, client).replace(optimizer=client.memory["optimizer"])
+        return base.solver.start(message, client, kept=client.memory["optimizer"])
 
     def reply(local: Local, client: Client) -> tuple[Reply, Memory]:
         reply, memory = base.reply(local, client)

@@ -14,6 +14,7 @@ from fedjax_lib.datasets.records import Categories, Column
 from fedjax_lib.errors import UsageError
 
 _MISSING = ["", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "--", "\u2013", "\u2014", ".", "\\n", "<na>"]
+_INFINITE = r"(?i)^[-+\x{2212}]?(inf|infinity|∞)$|^#div/0!$"
 _PLAIN = r"^[-+.eE\d]+$"
 _UNITS = "[$€£¥%]"
 _SPACES = " \xa0\u202f\u2009'\u2019"
@@ -63,7 +64,9 @@ def interpret(
     for name in names:
         kind = (cells := sheet.columns[name]).type
         if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind):
-            columns[name] = cells.cast(pa.float64(), safe=False).to_numpy()
+            values = cells.cast(pa.float64(), safe=False).to_numpy()
+            columns[name] = np.where(np.isinf(values), np.nan, values)
+            notes += _infinities(name, np.isinf(values))
         elif (numerals := _Numerals(sheet, name)).are_numbers or numbers:
             candidates[name] = numerals
         else:
@@ -99,7 +102,8 @@ class _Numerals:
 
     def __init__(self, sheet: Sheet, name: str) -> None:
         self._name, self._refuse, self._cells = name, partial(refuse, sheet, name), as_text(sheet.columns[name])
-        self._missing = pc.is_in(pc.utf8_lower(self._cells), pa.array(_MISSING)).to_numpy()
+        self._infinite = _matches(self._cells, _INFINITE)
+        self._missing = pc.is_in(pc.utf8_lower(self._cells), pa.array(_MISSING)).to_numpy() | self._infinite
         self._text, self._has_units = self._cells, False
         self._is_plain = (_matches(self._text, _PLAIN) | self._missing).all()
         if not self._is_plain:
@@ -143,6 +147,7 @@ class _Numerals:
 
     def remarks(self) -> Iterator[str]:
         """What reading the column as numbers loses. Several units are refused."""
+        yield from _infinities(self._name, self._infinite)
         if _matches(self._text, r"^0\d+$").any():
             yield f"Column {self._name!r} is read as numbers. If its leading zeros matter, make it categorical."
         if self._has_units:
@@ -151,6 +156,11 @@ class _Numerals:
             if (other := (units.codes != usual) & ~self._missing).any():
                 self._refuse(other, "has another unit than most of the column. Use one unit")
             yield f"Column {self._name!r} is read as numbers, without its {units.names[usual]!r}."
+
+
+def _infinities(name: str, infinite: np.ndarray) -> list[str]:
+    """Tools write infinity for a rate over no time, which is no measurement."""
+    return [f"Column {name!r}: {infinite.sum():,} infinite values are read as missing."] if infinite.any() else []
 
 
 def _matches(text: Any, pattern: str) -> np.ndarray:

@@ -86,7 +86,7 @@ def half(dtype: Literal["float16", "bfloat16"] = "float16", error_feedback: bool
 def round_to_levels(vector: jax.Array, key: Key, levels: int, bucket: int) -> jax.Array:
     """Each entry as one of the two nearest multiples of its bucket's norm over `levels`, with itself as the mean."""
     buckets = jnp.pad(vector, (0, -vector.size % bucket)).reshape(-1, bucket)
-    norms = jnp.linalg.norm(buckets, axis=1, keepdims=True)
+    norms = trees.safe_sqrt(jnp.sum(buckets**2, axis=1, keepdims=True))
     heights = jnp.minimum(trees.safe_divide(levels * jnp.abs(buckets), norms), levels)
     below = jnp.floor(heights)
     steps = below + (_chances(key, buckets.size).reshape(buckets.shape) < heights - below)

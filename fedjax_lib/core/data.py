@@ -98,6 +98,8 @@ class Split(Record):
             raise UsageError(f"Client sizes must not be negative or add up to more than the {rows} rows.")
         if rows >= 2**31:
             raise UsageError(f"A split holds fewer than 2**31 examples; got {rows}.")
+        for field, column in examples.items():
+            require_in_range(field, column)
         if rows == 0:  # A gather needs a row to point at, even when it is masked.
             examples = {name: np.zeros((1, *x.shape[1:]), x.dtype) for name, x in examples.items()}
         offsets = np.concatenate([[0], np.cumsum(sizes)]).astype(np.int32)
@@ -275,6 +277,21 @@ def _count_groups(splits: list[Split]) -> int:
 def require_federation(data: Any) -> None:
     if not isinstance(data, FederatedData):
         raise UsageError(f"data must be a federation, as from datasets.federate; got a {type(data).__name__}.")
+
+
+def require_in_range(field: str, column: Any) -> None:
+    """Refuse 64-bit values that JAX's 32 bits would wrap around, or make infinite."""
+    if not isinstance(column, np.ndarray) or column.dtype.kind not in "iuf" or not column.size:
+        return
+    if (held := jax.dtypes.canonicalize_dtype(column.dtype)) == column.dtype:
+        return
+    limits: Any = np.finfo(held) if held.kind == "f" else np.iinfo(held)
+    for value in (np.fmin.reduce(column, axis=None), np.fmax.reduce(column, axis=None)):
+        if np.isfinite(value) and not limits.min <= value <= limits.max:
+            raise UsageError(
+                f"The field {field!r} holds {value}, which does not fit the {held} that JAX would make of it. Scale "
+                "amounts to floats near 1, number ids from 0 with np.unique(ids, return_inverse=True), or leave it out."
+            )
 
 
 def count_rows(examples: Mapping[str, Any], owner: str) -> int:

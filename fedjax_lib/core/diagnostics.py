@@ -30,7 +30,8 @@ def class_outcomes(task: Task, model: PyTree, batch: Batch) -> jax.Array:
         jax.nn.one_hot(each.reshape(len(labels), -1).astype(jnp.int32), logits.shape[-1], dtype=jnp.int32)
         for each in (labels, logits.argmax(axis=-1))
     )
-    return jnp.sum(jnp.stack([true, said, true * said], 1), 2, jnp.int32, where=batch["mask"][:, None, None, None])
+    counted = batch["mask"][:, None] & task.counted(labels).reshape(len(labels), -1)
+    return jnp.sum(jnp.stack([true, said, true * said], 1), 2, jnp.int32, where=counted[:, None, :, None])
 
 
 def class_scores(counts: jax.Array, extras: tuple[str, ...]) -> dict[str, jax.Array]:

@@ -11,6 +11,7 @@ import optax
 from fedjax_lib.core import checks, kernels, trees
 from fedjax_lib.core.client import Client
 from fedjax_lib.core.loops import varying
+from fedjax_lib.core.optimizer_guards import require_restartable
 from fedjax_lib.core.optimizers import DEFAULT_RATE, Optimizer, per_round
 from fedjax_lib.core.randomness import Purpose, derive
 from fedjax_lib.core.task import Forward, Task, masked_mean
@@ -129,13 +130,18 @@ class Solver:
         """The same solver with more loss terms."""
         return dataclasses.replace(self, terms=(*self.terms, *terms))
 
-    def start(self, message: dict[str, PyTree], client: Client, model: PyTree = None) -> Local:
-        """Begin at the message's "params" and "model_state", or at those of another `model`."""
+    def start(
+        self, message: dict[str, PyTree], client: Client, model: PyTree = None, *, kept: optax.OptState = None
+    ) -> Local:
+        """Begin at the message's "params" and "model_state", or at those of another `model`.
+
+        The optimiser starts afresh, unless the method has `kept` its state from an earlier round.
+        """
         params, model_state = ((model or message)[part] for part in ("params", "model_state"))
         return Local(
             params,
             model_state,
-            self.optimizer(client.round).init(params),
+            self._restarted(params, client.round) if kept is None else kept,
             received=message,
             memory=client.memory,
             scratch={},
@@ -187,6 +193,12 @@ class Solver:
         optimizer = trees.cast_like(optimizer, local.optimizer)
         return local.replace(params=trees.add(local.params, updates), optimizer=optimizer)
 
+    def _restarted(self, params: PyTree, round_index: jax.Array) -> optax.OptState:
+        optimizer = self.optimizer(round_index)
+        state = optimizer.init(params)
+        require_restartable(optimizer, state, params)
+        return state
+
 
 class PartOptions(TypedDict, total=False):
     """The settings of `local_solver` that the holder of a part of the model can follow without seeing the rest."""
@@ -233,7 +245,8 @@ def local_solver(
         weight_decay: Adds this multiple of the parameters to each gradient.
         clip_norm: Shrinks each step's gradient to at most this norm.
         optimizer: The clients' optimiser: a name, a function from the step size to an optax transformation,
-            or a transformation that carries its own step size.
+            or a transformation that carries its own step size. It restarts each round, so a schedule belongs in
+            `learning_rate`.
         terms: Additions to the clients' loss.
     """
     if not isinstance(task, Task):

@@ -278,7 +278,7 @@ def _initial_model(task: Task, key: Key, sample: Batch, given: PyTree) -> tuple[
                 f"The parameter {jax.tree_util.keystr(path)} is {leaf.dtype}, and only floats can be trained. "
                 "Make it a float, or keep it in the model's state with Task(layout=PARAMS_AND_STATE)."
             )
-    return params, model_state
+    return trees.widen(params), model_state  # In 16 bits, most steps would be rounded away.
 
 
 def _shapes(tree: PyTree) -> dict[str, tuple[int, ...]]:

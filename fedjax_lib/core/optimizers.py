@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from fedjax_lib.core import checks, trees
+from fedjax_lib.core.optimizer_guards import guarded
 from fedjax_lib.core.types import Rate, Scalar
 from fedjax_lib.errors import UsageError
 
@@ -60,6 +61,8 @@ def per_round(
     checks.rate(f"{prefix}learning_rate", learning_rate)
     checks.number(f"{prefix}momentum", momentum, at_least=0, below=1)
     checks.number(f"{prefix}weight_decay", weight_decay, at_least=0)
+    if isinstance(optimizer, optax.MultiSteps):
+        optimizer = optimizer.gradient_transformation()
     has_momentum = not checks.is_exactly(momentum, 0)
     if has_momentum and optimizer != "sgd":
         raise UsageError(f"{prefix}momentum belongs to SGD. Set it to 0, or use {prefix}optimizer='sgd'.")
@@ -85,8 +88,10 @@ def per_round(
 
     def at(round_index: jax.Array, step: jax.Array | None = None) -> optax.GradientTransformation:
         if isinstance(optimizer, optax.GradientTransformation):
-            return optax.chain(*before, optimizer)
-        build = getattr(optax, optimizer) if isinstance(optimizer, str) else optimizer
-        return optax.chain(*before, build(rate_at(learning_rate, decay, round_index, step)))
+            last = optimizer
+        else:
+            build = getattr(optax, optimizer) if isinstance(optimizer, str) else optimizer
+            last = build(rate_at(learning_rate, decay, round_index, step))
+        return optax.chain(*before, last if optimizer == "sgd" else guarded(f"{prefix}optimizer", last))
 
     return at

@@ -55,7 +55,8 @@ class Task:
     """A model and its loss. `classification`, `regression` and `next_token` make one from a Flax module.
 
     Attributes:
-        init: `(key, batch) -> model`. By default the model is just its parameters.
+        init: `(key, batch) -> model`. By default the model is just its parameters. Those of 16 bits are
+            trained as float32.
         loss: `(model, batch, key) ->` one loss an example, or a `Forward`. Padded rows are masked afterwards,
             so only code that mixes rows need read `batch["mask"]`.
         predict: `(model, batch) -> outputs`, for inference.
@@ -72,6 +73,7 @@ class Task:
         compute_dtype: A narrower type, such as "bfloat16", in which the functions see the parameters and
             `batch["x"]`. The weights, their updates, the untrained state and all sums keep their own types.
         criterion: `(outputs, batch) ->` the scores of `metrics`, "loss" among them, for outputs made elsewhere.
+        pad_id: A label in `batch["y"]` that marks padding within an example, and so is no class.
     """
 
     init: Callable[[Key, Batch], PyTree]
@@ -86,6 +88,7 @@ class Task:
     convolution: kernels.Strategy = "auto"
     compute_dtype: DTypeLike | None = None
     criterion: Callable[[PyTree, Batch], dict[str, Any]] | None = None
+    pad_id: int | None = None
 
     def __post_init__(self) -> None:
         checks.choice("convolution", self.convolution, kernels.STRATEGIES)
@@ -134,6 +137,10 @@ class Task:
         read = {id(atom) for equation in needed(jaxpr.eqns, jaxpr.outvars) for atom in equation.invars}
         inputs = iter(jaxpr.invars)
         return jax.tree.map(lambda _: id(next(inputs)) in read, params)
+
+    def counted(self, labels: jax.Array) -> jax.Array:
+        """Which of `labels` are no padding."""
+        return jnp.ones(labels.shape, bool) if self.pad_id is None else labels != self.pad_id
 
     def require(self, *parts: str) -> None:
         """Refuse a task that lacks some optional functions."""

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.core import checks
+from fedjax_lib.core import checks, trees
 from fedjax_lib.core.local import LossTerm, Objective
 from fedjax_lib.core.task import labels_of
 from fedjax_lib.core.types import Scalar
@@ -28,7 +28,9 @@ def not_true_distillation(beta: Scalar = 1.0, temperature: Scalar = 1.0, *, resc
         if logits.ndim == 1 or logits.shape[-1] == 1:  # A single logit stands for two classes.
             return jnp.zeros(())
         labels = labels_of(objective.batch, logits.shape[:-1])
-        divergences = not_true_divergence(logits, teacher, labels, temperature)
-        return beta * (temperature**2 if rescale else 1) * divergences.reshape(len(logits), -1).mean(axis=1)
+        divergences = not_true_divergence(logits, teacher, labels, temperature).reshape(len(logits), -1)
+        counted = objective.task.counted(labels).reshape(divergences.shape)
+        means = trees.safe_divide(divergences.sum(axis=1, where=counted), counted.sum(axis=1))
+        return beta * (temperature**2 if rescale else 1) * means
 
     return term

@@ -116,12 +116,12 @@ def test_next_token_learns_to_count_and_skips_padding():
     assert_close(state.params["embedding"][0], start.params["embedding"][0], 0)
 
 
-def test_low_precision_parameters_keep_their_dtype():
+def test_low_precision_parameters_and_their_control_variates_are_kept_in_float32():
     algorithm = algorithms.scaffold(
         fj.classification(nn.Dense(3, param_dtype=jnp.bfloat16)), jnp.float32(0.1), momentum=0.5
     )
     state = play(algorithm, datasets.from_clients(labelled_clients((5, 9))), [[0, 1]] * 2, batch_size=4)
-    assert {leaf.dtype for leaf in jax.tree.leaves((state.params, state.clients))} == {jnp.dtype(jnp.bfloat16)}
+    assert {leaf.dtype for leaf in jax.tree.leaves((state.params, state.clients))} == {jnp.dtype(jnp.float32)}
     assert state.metrics["applied"]
 
 

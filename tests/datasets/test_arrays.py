@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 
@@ -36,3 +37,23 @@ def test_storage_is_flat_and_keeps_its_dtype_whatever_empty_clients_hold():
 def test_mistakes_are_named(clients, options, message):
     with pytest.raises(fj.UsageError, match=message):
         datasets.from_clients(clients, **options)
+
+
+@pytest.mark.parametrize("value", [2**31, -(2**31) - 1, np.uint64(2**32), -1e39])
+def test_values_that_32_bits_cannot_hold_are_refused(value):
+    fine, large = {"x": np.zeros(1, type(value))}, {"x": np.array([value])}
+    for build in (
+        lambda: datasets.from_clients([fine, large]),
+        lambda: datasets.from_clients([fine], test=large),
+        lambda: datasets.from_flat(large, [1]),
+        lambda: jax.eval_shape(lambda traced: datasets.from_clients([traced, large]), fine),
+    ):
+        with pytest.raises(fj.UsageError, match=r"'x' holds .*, which does not fit"):
+            build()
+    with jax.enable_x64():
+        assert datasets.from_clients([large]).sample()["x"] == value
+
+
+def test_the_largest_values_that_fit_are_kept():
+    examples = {"a": np.array([2**31 - 1]), "b": np.array([2**32 - 1], np.uint64), "c": np.array([np.inf])}
+    assert all(datasets.from_clients([examples]).sample()[name].item() == x.item() for name, x in examples.items())

@@ -136,6 +136,16 @@ def test_what_kind_of_label_it_is(labels, kind, classes):
     assert datasets.from_frame({"a": [1, 2, 3, 5], "label": labels}, kind=kind).class_names == classes
 
 
+@pytest.mark.parametrize("cell", ["Infinity", "-inf", "+INF", "∞", "#DIV/0!", np.inf])
+def test_an_infinite_rate_is_a_missing_one(read, cell):
+    if isinstance(cell, str):
+        source, clean = read(CLEAN.replace("40,,", f"40,{cell},")), read(CLEAN)
+    else:
+        source, clean = (datasets.from_frame({"income": [1, x, 4], "label": [0, 1, 0]}) for x in (cell, np.nan))
+    np.testing.assert_array_equal(source.train["x"], clean.train["x"])
+    assert "Column 'income': 1 infinite values are read as missing." in source.notes
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [

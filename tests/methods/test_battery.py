@@ -238,24 +238,31 @@ def test_the_round_lowers_for_accelerators_without_the_host(method, monkeypatch)
         assert not any(word in exported.mlir_module() for word in ("callback", "infeed", "outfeed", "host_transfer"))
 
 
+def weights_after_two_rounds(method, factors):
+    """A weighted sum of all that is learned, when `factors` scale the real hyperparameters and the first state.
+
+    Stage by stage, because the work between stages is the host's.
+    """
+    reals = {name: default * factors[name] for name, default in real_defaults(method.factory).items()}
+    algorithm = method.factory(method.task, **reals)
+
+    def played(state):
+        cohort = method.cohort(state, [0, 1, 2])
+        state = state.replace(params=fj.trees.scale(state.params, factors["start"]))
+        return learned(jax.lax.scan(lambda state, _: (algorithm.round(state, cohort), None), state, length=2)[0])
+
+    leaves = jax.tree.leaves(list(map(played, [algorithm.init(KEY, method.data), *method.entered[1:]])))
+    return sum(jnp.tanh(leaf).ravel() @ np.cos(np.arange(leaf.size)) for leaf in leaves if fj.trees.is_float(leaf))
+
+
+def real_defaults(factory):
+    return {name: each.default for name, each in settings_of(factory).items() if isinstance(each.default, float)}
+
+
 def test_every_real_hyperparameter_can_be_traced(method):
-    reals = {
-        name: jnp.float32(setting.default)
-        for name, setting in settings_of(method.factory).items()
-        if isinstance(setting.default, float)
-    }
-
-    def weights_after_a_round(reals, scale):
-        """Stage by stage, because the work between stages is the host's. `scale` stands for earlier rounds."""
-        algorithm = method.factory(method.task, **reals)
-        starts = [algorithm.init(KEY, method.data), *method.entered[1:]]
-        starts = jax.tree.map(lambda x: fj.trees.scale(x, scale) if fj.trees.is_float(x) else x, starts)
-        played = [algorithm.round(state, method.cohort(state, [0, 1, 2])) for state in starts]
-        return sum(leaf.sum() for leaf in jax.tree.leaves(list(map(learned, played))) if fj.trees.is_float(leaf))
-
-    sweep = jax.tree.map(lambda value: value.repeat(3), (reals, jnp.float32(1)))
-    gradient = jax.eval_shape(jax.grad(lambda sweep: jax.vmap(weights_after_a_round)(*sweep).sum()), sweep)
-    chex.assert_trees_all_equal_shapes(gradient, sweep)
+    sweep = dict.fromkeys([*real_defaults(method.factory), "start"], jnp.ones(3))
+    weights = jax.vmap(functools.partial(weights_after_two_rounds, method))
+    chex.assert_trees_all_equal_shapes(jax.eval_shape(jax.grad(lambda sweep: weights(sweep).sum()), sweep), sweep)
 
 
 @pytest.mark.parametrize("name", algorithms.__all__)

@@ -85,7 +85,10 @@ def labelled_clients(sizes, seed=0, shape=(4,), classes=3, groups=0):
 
 
 def classifying(module, kind, sizes, test_sizes):
+    """The last input is always zero, as a picture's corner is, so some weights never have a gradient."""
     train, test = labelled_clients(sizes, 0, **kind), labelled_clients(test_sizes, 1, **kind)
+    for client in (*train, *test):
+        client["x"][:, -1] = 0
     return fj.classification(module), datasets.from_clients(train, test=test)
 
 

@@ -28,7 +28,7 @@ def rewrite(
         def evaluate(*leaves: Any) -> list[Any]:
             return _evaluate(for_accelerator if on_accelerator() else for_cpu, traced.jaxpr, traced.consts, *leaves)
 
-        differs = mentions(traced.jaxpr, {**for_cpu, **for_accelerator})
+        differs = for_cpu is not for_accelerator and mentions(traced.jaxpr, {**for_cpu, **for_accelerator})
         results = (specialised(evaluate) if differs else evaluate)(*jax.tree.leaves(arguments))
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 

@@ -82,5 +82,5 @@ def mixed_task(tasks: Sequence[Task]) -> Task:
     # Each task has already chosen its own kernels.
     return MixedTask(
         init, loss, predict, metrics=metrics, layout=Layout(split, join), check=check, convolution="native",
-        each=tuple(tasks),
+        pad_id=tasks[0].pad_id, each=tuple(tasks),
     )  # fmt: skip

@@ -5,14 +5,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 
+from fedjax_lib.core import trees
 from fedjax_lib.core.task import Layout
 from fedjax_lib.core.types import Key, PyTree
 from fedjax_lib.errors import UsageError
 
 # The names by which modules ask for their mode, each with its value in training.
-_MODE_FLAGS = {
+MODE_FLAGS = {
     "train": True,
     "training": True,
     "is_training": True,
@@ -47,16 +47,24 @@ class Network(NamedTuple):
 def mode_flags(function: Callable[..., Any], training: bool) -> dict[str, Any]:
     """The arguments that tell `function` whether this is training."""
     parameters = inspect.signature(function).parameters
-    return {name: value == training for name, value in _MODE_FLAGS.items() if name in parameters}
+    return {name: value == training for name, value in MODE_FLAGS.items() if name in parameters}
 
 
-def batch_norm_mask(mask: jax.Array, activations: jax.Array, given: jax.Array | None) -> jax.Array:
-    """The mask that keeps padded examples out of a BatchNorm layer's statistics."""
-    rows_each, left_over = divmod(len(activations), len(mask))
-    if left_over or activations.ndim < 2:
+def narrow_types(params: PyTree) -> dict[Any, Any]:
+    """The type of each parameter of fewer than 32 bits, by its path."""
+    leaves = jax.tree.leaves_with_path(params)
+    return {path: leaf.dtype for path, leaf in leaves if trees.is_float(leaf) and leaf.dtype.itemsize < 4}
+
+
+def in_types(params: PyTree, types: dict[Any, Any]) -> PyTree:
+    """`params`, with those whose paths are in `types` converted."""
+    return jax.tree.map_with_path(lambda path, leaf: leaf.astype(types[path]) if path in types else leaf, params)
+
+
+def refuse_sown_loss(collection: str) -> None:
+    """Such a loss is one number for a batch, padding included, and its weight is unknown."""
+    if collection.lower().endswith(("loss", "losses")):
         raise UsageError(
-            f"A BatchNorm layer got shape {activations.shape} in a batch of {len(mask)}, so padding cannot be "
-            "kept out of its statistics. Keep examples on the first axis, or use GroupNorm or LayerNorm."
+            f"The module sows {collection!r}, which would not be trained on. Use fj.Task(init=..., loss=...) with a "
+            "loss that adds it, one value an example. If it is only to be looked at, sow it as an intermediate."
         )
-    mask = jnp.repeat(mask, rows_each).reshape(-1, *[1] * (activations.ndim - 1))
-    return jnp.broadcast_to(mask if given is None else mask & given.astype(bool), activations.shape)

@@ -2,7 +2,8 @@
 
 import contextvars
 import inspect
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -10,7 +11,17 @@ import jax.numpy as jnp
 from flax import nnx
 
 from fedjax_lib.core.task import Layout
-from fedjax_lib.core.tasks.network import Network, Visit, Watch, batch_norm_mask, mode_flags
+from fedjax_lib.core.tasks.batch_norm import normalised
+from fedjax_lib.core.tasks.network import (
+    MODE_FLAGS,
+    Network,
+    Visit,
+    Watch,
+    in_types,
+    mode_flags,
+    narrow_types,
+    refuse_sown_loss,
+)
 from fedjax_lib.core.types import Key, PyTree
 
 # The mask and the watcher of the call that is running.
@@ -27,6 +38,7 @@ def nnx_network(module: nnx.Module, head: str | None) -> Network:
             layer.__class__ = _intercepted(type(layer), name)
     graph, streams, initial = nnx.split(module, nnx.RngState, ...)  # type: ignore[misc]
     state_paths = {path for path, _ in nnx.to_flat_state(_split(initial)[1] or nnx.State({}))}
+    types = narrow_types(_split(initial)[0])
 
     def init(key: Key, x: PyTree) -> PyTree:
         return jax.tree.map(jnp.asarray, initial)
@@ -34,8 +46,8 @@ def nnx_network(module: nnx.Module, head: str | None) -> Network:
     def apply(model: PyTree, x: PyTree, mask: jax.Array | None, key: Key | None, watch: Watch) -> tuple[Any, PyTree]:
         training = key is not None
         # Without new keys, every client would draw the same dropout masks.
-        copy = nnx.merge(graph, model, streams if key is None else _reseeded(streams, key), copy=True)
-        copy.train() if training else copy.eval()
+        copy = nnx.merge(graph, in_types(model, types), streams if key is None else _reseeded(streams, key), copy=True)
+        _set_mode(copy, training)
         arguments = mode_flags(copy.__call__, training)
         if "rngs" in inspect.signature(copy.__call__).parameters:
             arguments["rngs"] = nnx.Rngs(0 if key is None else key)
@@ -44,9 +56,26 @@ def nnx_network(module: nnx.Module, head: str | None) -> Network:
             outputs = copy(x, **arguments)
         finally:
             _running.reset(token)
+        for _, node in nnx.iter_graph(copy):
+            if isinstance(node, nnx.Variable):
+                refuse_sown_loss(type(node).__name__)
         return outputs, nnx.state(copy, lambda path, _: path in state_paths) if state_paths else None
 
     return Network(init, apply, Layout(_split, _join))
+
+
+def _set_mode(module: nnx.Module, training: bool) -> None:
+    """Tell every layer the mode, except one that its author put in inference mode, as in a frozen backbone."""
+    frozen = []
+    for layer in [node for _, node in nnx.iter_graph(module) if isinstance(node, nnx.Module)]:
+        for name, in_training in MODE_FLAGS.items():
+            if isinstance(given := vars(layer).get(name, ...), bool | None):
+                setattr(layer, name, in_training == training)
+                if layer is not module and given == (not in_training):
+                    frozen.append((layer, name, given))
+    (type(module).train if training else type(module).eval)(module)  # A module may have its own.
+    for layer, name, given in frozen:
+        setattr(layer, name, given)
 
 
 def _split(model: PyTree) -> tuple[PyTree, PyTree]:
@@ -75,7 +104,17 @@ def _intercepted(layer_type: Any, name: str) -> Any:
         if args:
             args = (watch(Visit(name, isinstance(self, _DENSE), args[0])), *args[1:])
         if rows is not None and isinstance(self, nnx.BatchNorm):
-            kwargs["mask"] = batch_norm_mask(rows, args[0] if args else kwargs["x"], kwargs.get("mask"))
+            return _batch_norm(rows, partial(layer_type.__call__, self), self, *args, **kwargs)
         return layer_type.__call__(self, *args, **kwargs)
 
     return type(layer_type)(layer_type.__name__, (layer_type,), {"__call__": call})
+
+
+def _batch_norm(
+    rows: jax.Array, call: Callable[..., Any], layer: nnx.BatchNorm, x: jax.Array, *args: Any, **kwargs: Any
+) -> jax.Array:
+    told = args[0] if args else kwargs.get("use_running_average")
+    if layer.use_running_average if told is None else told:
+        return call(x, *args, **kwargs)
+    given, running = kwargs.pop("mask", None), (layer.mean[...], layer.var[...])
+    return normalised(lambda x, mask: call(x, *args, **kwargs, mask=mask), x, rows, given, running)

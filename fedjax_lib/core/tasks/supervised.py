@@ -8,6 +8,7 @@ layers get fresh keys, and its BatchNorm layers never see padding.
 is the features. By default it is the layer called "head", or else the last dense layer.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, TypedDict, Unpack
 
@@ -22,12 +23,15 @@ from fedjax_lib.core.data import FederatedData
 from fedjax_lib.core.task import Forward, Task, Weighted, as_logits
 from fedjax_lib.core.tasks.cut import Cut
 from fedjax_lib.core.tasks.linen import linen_network
+from fedjax_lib.core.tasks.logits import require_logits
 from fedjax_lib.core.tasks.network import Network
 from fedjax_lib.core.types import Batch, Key, PyTree
 from fedjax_lib.errors import UsageError
 
 Scores = Callable[[jax.Array, jax.Array], dict[str, Any]]
 """From outputs and targets to scores by name, among them the "loss" that is trained on."""
+# A prime, which the length of no other axis is likely to be a multiple of.
+_TRIAL_ROWS = 251
 
 
 class TaskOptions(TypedDict, total=False):
@@ -41,7 +45,8 @@ class TaskOptions(TypedDict, total=False):
 def classification(module: Any, *, head: str | None = None, **options: Unpack[TaskOptions]) -> Task:
     """Cross-entropy between the module's logits and integer labels. Scores: "accuracy" and "loss".
 
-    A module with a single output is a binary classifier. Labels with further axes, as in segmentation,
+    A module with a single output is a binary classifier. One that ends in a sigmoid or a softmax is refused.
+    Labels with further axes, as in segmentation,
     are averaged over them.
     """
 
@@ -61,7 +66,11 @@ def regression(module: Any, *, head: str | None = None, **options: Unpack[TaskOp
         errors = outputs - targets.reshape(outputs.shape)
         return {"loss": _mean_per_example(errors**2), "absolute_error": _mean_per_example(jnp.abs(errors))}
 
-    return _task(module, head, scores, _check_fields, options)
+    def check(task: Task, data: FederatedData) -> None:
+        _check_fields(task, data, ("x", "y"))
+        _traced_outputs(task, data)
+
+    return _task(module, head, scores, check, options)
 
 
 def next_token(
@@ -86,7 +95,8 @@ def next_token(
     def shifted(batch: Batch) -> tuple[PyTree, jax.Array]:
         return (batch["x"], batch["y"]) if "y" in batch else (batch["x"][:, :-1], batch["x"][:, 1:])
 
-    return _task(module, head, scores, _labels_check(pad_id, fallback="x"), options, shifted)
+    task = _task(module, head, scores, _labels_check(pad_id, fallback="x"), options, shifted)
+    return dataclasses.replace(task, pad_id=pad_id)
 
 
 def _task(
@@ -164,10 +174,21 @@ def _mean_per_example(values: jax.Array) -> jax.Array:
     return values.reshape(len(values), -1).mean(axis=1)
 
 
-def _check_fields(task: Task, data: FederatedData, needed: tuple[str, ...] = ("x", "y")) -> None:
+def _check_fields(task: Task, data: FederatedData, needed: tuple[str, ...]) -> None:
     fields = set(jax.eval_shape(data.sample)) - {"mask"}
     if not fields.issuperset(needed):
         raise UsageError(f"This task reads the fields {list(needed)}, and the data has {sorted(fields)}.")
+
+
+def _traced_outputs(task: Task, data: FederatedData) -> Any:
+    """The program of a training pass's outputs. Its batch shows a BatchNorm that has other than examples first."""
+
+    def outputs(key: Key, sample: Batch) -> jax.Array:
+        rows = {name: field for name, field in sample.items() if name != "parties"}
+        batch = {**sample, **jax.tree.map(lambda field: field.repeat(_TRIAL_ROWS, axis=0), rows)}
+        return task.loss(task.init(key, sample), batch, key).outputs  # type: ignore[union-attr]
+
+    return jax.make_jaxpr(outputs)(jax.random.key(0), data.sample()).jaxpr
 
 
 def _labels_check(ignored: int | None, fallback: str = "y") -> Callable[[Task, FederatedData], None]:
@@ -176,10 +197,8 @@ def _labels_check(ignored: int | None, fallback: str = "y") -> Callable[[Task, F
     def check(task: Task, data: FederatedData) -> None:
         _check_fields(task, data, ("x", fallback))
         field = "y" if "y" in data.train.examples else fallback
-        logits = jax.eval_shape(
-            lambda key, batch: task.loss(task.init(key, batch), batch, key), jax.random.key(0), data.sample()
-        ).outputs
-        classes = max(2, logits.shape[-1])
+        require_logits(traced := _traced_outputs(task, data))
+        classes = jax.eval_shape(as_logits, traced.outvars[0].aval).shape[-1]
         for name, split in data.splits().items():
             if field not in split.examples or checks.is_traced(split.examples[field]):
                 continue

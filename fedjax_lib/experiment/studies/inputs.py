@@ -25,7 +25,7 @@ def pinned(plan: Plan, builder: Builder) -> Plan:
     hashed, data_sha256 = None, ""
     for group in plan.groups:
         settings, trials = _whole_paths(group.settings), list(map(_whole_paths, group.trials))
-        if (data := builder.data(request.overridden(settings))) is not hashed:
+        if (data := builder.federation(request.overridden(settings))[1]) is not hashed:
             hashed, data_sha256 = data, sha256(data.splits())
         groups.append(dataclasses.replace(group, settings=settings, trials=trials, data_sha256=data_sha256))
     plan = dataclasses.replace(plan, request=request, groups=groups)
@@ -42,7 +42,7 @@ def refuse_if_changed(path: Path, plan: Plan, builder: Builder) -> None:
     }
     for before, group in by_hash.items():
         request = plan.request.overridden(group.settings)
-        if before and sha256(builder.data(request).splits()) != before:
+        if before and sha256(builder.federation(request)[1].splits()) != before:
             raise UsageError(f"The data of {validate(request).data_title} has changed since {path} began. {_ADVICE}")
 
 
