@@ -89,9 +89,9 @@ def _matches(name: str, pattern: str) -> bool:
 
 def _range(argument: str, ends: Any) -> Fit:
     """Values that are spread evenly over the range get mean 0 and deviation 1."""
-    pair = list(ends) if np.iterable(ends) else []
-    are_numbers = all(isinstance(end, numbers.Real) and not isinstance(end, bool) and abs(end) < 1e300 for end in pair)
-    if len(pair) != 2 or not are_numbers or pair[0] >= pair[1]:
+    pair: list[Any] = list(ends) if np.iterable(ends) else []
+    are_numbers = all(isinstance(end, numbers.Real) and not isinstance(end, bool) for end in pair)
+    if len(pair) != 2 or not are_numbers or not -1e300 < pair[0] < pair[1] < 1e300:
         raise UsageError(f"{argument} must be two numbers, the lowest and then the highest; got {ends!r:.60}.")
     low, high = map(float, pair)
     middle = (low + high) / 2
@@ -99,7 +99,7 @@ def _range(argument: str, ends: Any) -> Fit:
 
 
 def _categories(argument: str, values: Any) -> Fit:
-    listed = values.split(",") if isinstance(values, str) else values if np.iterable(values) else [values]
+    listed = values.split(",") if isinstance(values, str) else list(values) if np.iterable(values) else [values]
     if not 0 < len(listed) <= MOST_CLASSES:
         raise UsageError(f"{argument} must list from 1 to {MOST_CLASSES:,} values; got {len(listed):,}.")
     names = [str(value).lower() if isinstance(value, bool | np.bool_) else str(value).strip() for value in listed]

@@ -139,15 +139,16 @@ class Arrays:
     """Inputs that are numbers already. Images of bytes reach the model in [0, 1].
 
     With `scale`, flat inputs of a size far from 1 are standardised like a table's columns: by the `public` ones, if
-    there are any. All others are used as they are.
+    there are any. A declared `span` clips and scales inputs of any shape. All others are used as they are.
     """
 
     x: np.ndarray
     scale: bool = False
     public: np.ndarray | None = None
+    span: Fit | None = None
 
     def encode(self, rows: np.ndarray) -> Inputs:
-        if self.x.dtype == np.uint8 and self.x.ndim >= 3:
+        if self.x.dtype == np.uint8 and self.x.ndim >= 3 and self.span is None:
             images = self.x[..., None] if self.x.ndim == 3 else self.x
             return Inputs(images, {"kind": "pixels", "shape": list(images.shape[1:])}, preprocess=Pixels())
         require_size(f"An array of shape {self.x.shape}", 4 * self.x.size, "Pass memory maps to datasets.from_flat.")
@@ -156,7 +157,10 @@ class Arrays:
         if x is not self.x and np.isinf(x).any():
             raise UsageError(f"An input is {np.abs(self.x).max():.3g}, too large for 32 bits. Scale the inputs down.")
         fitted = {"kind": "array", "shape": list(x.shape[1:])}
-        if self.scale and x.ndim == 2 and _is_out_of_scale(known := x[rows] if self.public is None else self.public):
+        if self.span is not None:
+            fitted |= {name: self.span[name] for name in ("mean", "deviation", "range")}
+            return Inputs(_scaled(x, fitted), fitted)
+        if self.scale and is_out_of_scale(known := x[rows] if self.public is None else self.public):
             fitted |= _moments(known)
             return Inputs(_scaled(x, fitted), fitted, ["The inputs are far from unit size, so each is standardised."])
         return Inputs(x, fitted)
@@ -237,15 +241,19 @@ def _table(columns: Sequence[Column], fitted: Sequence[Mapping[str, Any]]) -> np
     return x
 
 
-def _is_out_of_scale(x: np.ndarray) -> bool:
-    """Judged by the largest column, which bounds the step size for all."""
+def is_out_of_scale(x: np.ndarray) -> bool:
+    """Of flat inputs, by the largest column, which bounds the step size for all."""
+    if x.ndim != 2 or x.dtype.kind not in "iuf":
+        return False
     largest = np.sqrt(np.einsum("ij,ij->j", x, x, dtype=float, casting="unsafe").max() / len(x))
     return not _USUAL_SCALE[0] <= largest <= _USUAL_SCALE[1]
 
 
 def _scaled(x: np.ndarray, fitted: Mapping[str, Any]) -> np.ndarray:
-    if x.shape[-1:] != tuple(fitted["shape"]) or x.dtype.kind not in "biuf":
-        raise UsageError(f"rows must have {fitted['shape'][0]} numbers each; got {x.dtype} of shape {x.shape}.")
+    shape = tuple(fitted["shape"])
+    if x.shape[-len(shape) :] != shape or x.dtype.kind not in "biuf":
+        raise UsageError(f"rows must have {math.prod(shape)} numbers each; got {x.dtype} of shape {x.shape}.")
+    x = x.clip(*fitted["range"]) if "range" in fitted else x
     return (x.astype(np.float32, copy=False) - np.float32(fitted["mean"])) / np.float32(fitted["deviation"])
 
 

@@ -1,20 +1,17 @@
 """Rules that choose each round's clients. Write your own as a function of an `fj.Sampling`, or as an `fj.Sampler`."""
 
-import math
-
 import jax
 import jax.numpy as jnp
 
 from fedjax_lib.core import checks, trees
 from fedjax_lib.core.evaluate import training_losses
+from fedjax_lib.core.poisson import poisson
 from fedjax_lib.core.randomness import permute
 from fedjax_lib.core.sampling import Draw, Law, Sampler, Sampling, everyone, uniform
 from fedjax_lib.core.types import PyTree
 from fedjax_lib.errors import UsageError
 
 __all__ = ["by_size", "cyclic", "everyone", "poisson", "power_of_choice", "uniform"]
-
-_OVERFLOW_CHANCE = 1e-12
 
 
 def by_size(replace: bool = False) -> Sampler:
@@ -32,29 +29,6 @@ def by_size(replace: bool = False) -> Sampler:
         return _owner(offsets, jax.random.randint(sampling.key, (sampling.size,), 0, offsets[-1], jnp.int32))
 
     return Sampler(f"by_size(replace={replace})", draw, repeats=replace, reads_state=False)
-
-
-def poisson(rate: float = 0.1) -> Sampler:
-    """Every client takes part independently, so the cohort's size varies.
-
-    The cohort has places for all but one round in 10^12, in which a random part of it is cut. An empty place takes
-    no time.
-
-    Args:
-        rate: The chance that a client takes part in a round.
-    """
-    checks.number("rate", rate, above=0, at_most=1)
-
-    def places(clients: int) -> int:
-        mean, surprise = rate * clients, -math.log(_OVERFLOW_CHANCE)
-        return min(clients, math.ceil(mean + math.sqrt(2 * mean * surprise) + 2 * surprise / 3))  # Bernstein's bound.
-
-    def draw(sampling: Sampling) -> Draw:
-        (count_key, order_key), clients = jax.random.split(sampling.key), sampling.data.participants
-        positions = jnp.arange(sampling.size)
-        return Draw(permute(order_key, positions, clients), positions < jax.random.binomial(count_key, clients, rate))
-
-    return Sampler(f"poisson(rate={rate})", draw, size=places, reads_state=False, law=Law("poisson", float(rate)))
 
 
 def power_of_choice(candidates: int | None = None) -> Sampler:

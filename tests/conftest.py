@@ -21,7 +21,7 @@ def _private_cache(tmp_path_factory):
     """Tests share compiled programs with one another, and with earlier runs if JAX_COMPILATION_CACHE_DIR is set."""
     base = tmp_path_factory.getbasetemp()
     cache = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"
-    os.environ["FEDJAX_LIB_CACHE"] = str(cache)
+    os.environ["FEDJAX_LIB_CACHE"], os.environ["FEDJAX_LIB_KEYS"] = str(cache), str(base / "keys")
     jax.config.update("jax_compilation_cache_dir", os.environ.get("JAX_COMPILATION_CACHE_DIR", str(cache / "programs")))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 

@@ -25,7 +25,7 @@ from fedjax_lib.experiment.config.request import Request
 from fedjax_lib.experiment.config.schema import SECTIONS
 from fedjax_lib.experiment.config.validation import section_model, validate
 
-QUICK = {"README.md", "docs/own-method.md"}
+QUICK = {"docs/own-method.md"}
 DRAWING = {("docs/tutorial.md", "compare")}  # Other commands skip their reports.
 PLACEHOLDER = re.compile(r"\b[A-Z]{3,}\b|\.\.\.")
 

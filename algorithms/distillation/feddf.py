@@ -77,7 +77,7 @@ def feddf(
         task: One task, or a list of them, one an architecture.
         pool: The unlabelled inputs: "validation" for those of the validation examples, "noise", or a data set's
             name; in Python also `{"x": x}`, stored as the data is, or a generator `(key, rows) -> x`. By default
-            "validation" if there are such examples, and otherwise "noise", which lowers accuracy.
+            "validation", for which a command sets a tenth of the examples aside. Without any, this is FedAvg.
         validation: The server's labelled examples; by default the data's validation split, whose scores are
             then optimistic. Without any, the last step's model is kept.
         distillation_steps: The most steps in a round; at 0 this is FedAvg. By default 10,000, or 100 if there are no
@@ -139,7 +139,7 @@ def feddf(
         models, examples = [(state.params, state.model_state) for state in states], states[0].server["validation"]
         usual_steps = _STEPS_WITHOUT if examples is None else _STEPS_WITH_VALIDATION
         steps, taken = usual_steps if distillation_steps is None else distillation_steps, jnp.zeros(())
-        if steps:
+        if steps and (pool is not None or examples is not None):
             distillation = Distillation(tasks, steps, distillation_rate, distillation_clip_norm, temperature)
             lesson_key, key = jax.random.split(cohort.server_key(states[0].round))
             lesson = curriculum.lesson(groups, shares_of(weights), steps, lesson_key)

@@ -47,14 +47,14 @@ def validation_examples(given: Mapping[str, Any] | None, data: FederatedData) ->
 
 
 def pool_examples(pool: Pool, validation: Batch | None, data: FederatedData) -> Batch | None:
-    """The pool without its labels, or None if its inputs are generated."""
+    """The pool without its labels, or None if it is empty or its inputs are generated."""
     if pool is None and validation is None:
         warnings.warn(
-            "FedDF has neither a pool nor validation examples, so it distils on noise, which lowers accuracy. "
-            "Give it a pool, or hold out examples (partition.validation=0.1).",
+            "FedDF has neither a pool nor validation examples to distil on, so it is FedAvg. "
+            "Give it a pool, or hold out examples (validation=0.1).",
             stacklevel=3,
         )
-        pool = "noise"
+        return None
     if pool == "noise" and not trees.is_float(jax.eval_shape(data.sample)["x"]):
         raise UsageError("pool cannot be noise, because the inputs are whole numbers. Give examples or a generator.")
     if pool == "noise" or callable(pool):

@@ -42,8 +42,7 @@ def dp_fedavg(
     Travels: the model down; its clipped change up, with noise under local privacy.
     Clients keep: nothing.
     Server holds: the model, the clipping bound, and a ledger of the privacy spent.
-    Departures: clients count equally, and are drawn by the run's sampler; the paper's, `samplers.poisson`, gives the
-        lowest epsilon. Local privacy and the adaptive bound are not in the paper.
+    Departures: clients count equally. Local privacy and the adaptive bound are not in the paper.
 
     Args:
         privacy: Who adds the noise: a trusted "central" server, or each "local" client.

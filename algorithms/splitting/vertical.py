@@ -50,7 +50,7 @@ def vertical(
     defence: Defence = "none",
     noise: Scalar = 1.0,
     secure_sum: Summing = "off",
-    secure_clip: Scalar = 256.0,
+    secure_clip: Scalar | None = None,
     measure_labels: bool = False,
     measure_features: bool = False,
     known_rows: int = 200,
@@ -85,7 +85,8 @@ def vertical(
         noise: The expected squared norm of the isotropic noise, over that of the batch's largest row.
         secure_sum: Shows the active party only the sum of the passive parties' outputs, by pairwise masks. "on_host"
             runs that protocol for every batch. "compiled" has its sum and its traffic, and leaves out the masks.
-        secure_clip: The largest entry that the secure sum carries. The metric out_of_range counts the larger ones.
+        secure_clip: Cuts what enters the secure sum at this size, and counts it in the metric out_of_range. By default
+            nothing is cut.
         measure_labels: Adds the metrics label_leak_norm and label_leak_direction, the AUC with which `G_k` tells
             class 1 from the rest, and under a sum label_leak_direct, the share of labels that it gives away.
         measure_features: Reports feature_leak, the share of the passive inputs' variance that the active party can
@@ -104,10 +105,10 @@ def vertical(
     checks.count("known_rows", known_rows, at_least=2)
     checks.number("mu", mu, at_least=0)
     checks.number("noise", noise, at_least=0)
-    checks.number("secure_clip", secure_clip, above=0)
+    if secure_clip is not None:
+        checks.number("secure_clip", secure_clip, above=0)
     _refuse_unused('top="trainable"', top == "trainable", cut_width=cut_width, top_hidden=tuple(top_hidden))
     _refuse_unused('defence="isotropic"', defence == "isotropic", noise=noise)
-    _refuse_unused('secure_sum="compiled"', secure_sum != "off", secure_clip=secure_clip)
     _refuse_unused("measure_features=true", measure_features, known_rows=known_rows)
     if secure_sum == "on_host":
         library("cryptography")

@@ -16,14 +16,17 @@ from fedjax_lib.errors import UsageError
 from fedjax_lib.secure import pairwise
 from fedjax_lib.secure.encoding import Contents, FixedPoint
 
-_BITS = 24
+_BITS, _LEAST_RANGE = 24, 256.0
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class SecureSum:
-    """A fixed-point sum of entries up to `clip`. The masks cancel, so they are made only if it runs `on_host`."""
+    """A fixed-point sum. The masks cancel, so they are made only if it runs `on_host`.
 
-    clip: Scalar
+    Without a `clip`, the parties agree for each batch on a power of two that holds all entries.
+    """
+
+    clip: Scalar | None
     on_host: bool
 
     def check(self, parties: int) -> None:
@@ -36,7 +39,9 @@ class SecureSum:
 
     def total(self, messages: Sequence[jax.Array], mask: jax.Array, key: Key) -> tuple[jax.Array, jax.Array]:
         """The sum as the active party decodes it, and the number of entries that were clipped."""
-        encoding, rows = FixedPoint(self.clip, _BITS), jnp.where(mask[:, None], jnp.stack(messages), 0)
+        rows = jnp.where(mask[:, None], jnp.stack(messages), 0)
+        clip = _range_of(jax.lax.stop_gradient(rows)) if self.clip is None else self.clip
+        encoding = FixedPoint(clip, _BITS)
 
         def encode(party: jax.Array, message: jax.Array) -> Any:
             return encoding.encode(Contents({Role.DELTA: message}, {}, None), derive(key, Purpose.CLIENTS, party))  # type: ignore[arg-type]
@@ -47,7 +52,7 @@ class SecureSum:
         if self.on_host:
             summed = jax.pure_callback(_masked_sum, jax.typeof(summed), words, mask, vmap_method="sequential")
         # This zero carries the plain sum's derivative past the rounding, and its NaN if a party has diverged.
-        plain = jnp.clip(rows, -self.clip, self.clip).sum(axis=0)
+        plain = jnp.clip(rows, -clip, clip).sum(axis=0)
         zero = plain - jax.lax.stop_gradient(plain)
         return encoding.decode(encoded.replace(words=[summed])).payload[Role.DELTA] + zero, clipped.sum()
 
@@ -56,6 +61,11 @@ class SecureSum:
         """The bytes of one exchange's keys and shares, up and down."""
         up, down = pairwise.traffic(parties, parties, parties, 0)
         return sum(map(math.prod, up)), sum(map(math.prod, down))
+
+
+def _range_of(rows: jax.Array) -> jax.Array:
+    _, exponent = jnp.frexp(jnp.abs(rows).max())
+    return jnp.maximum(jnp.ldexp(1.0, exponent), _LEAST_RANGE)
 
 
 def _masked_sum(words: Any, mask: Any) -> np.ndarray:

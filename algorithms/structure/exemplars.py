@@ -86,7 +86,7 @@ def herd(features: jax.Array, members: jax.Array, picks: Any) -> jax.Array:
         free = members & (ranks == UNPICKED)
         distances = jnp.where(free, jnp.sum((wanted[labels] - features) ** 2, axis=1), jnp.inf)
         rows = jnp.argmax(distances <= distances.min(axis=1, keepdims=True) + _TIE, axis=1)
-        ranks = trees.put(ranks, jnp.where(free.any(axis=1), rows, len(ranks)), rank)
+        ranks = trees.put(ranks, jnp.where(free.any(axis=1), rows, len(ranks)), rank, distinct=True)
         return ranks, wanted + means - features[rows]
 
     start = jnp.full(len(features), UNPICKED, jnp.int32), means

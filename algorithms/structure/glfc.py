@@ -222,7 +222,7 @@ def _everyone(state: State, cohort: Cohort) -> tuple[Cohort, Cohort]:
     roll, clients = cohort.roll(state.round), jnp.arange(cohort.data.num_clients, dtype=jnp.int32)
     present = jnp.broadcast_to(roll.responds.any(), clients.shape)
     everyone = cohort.replace(clients=clients, present=present, faults=None, quorum=0)
-    return everyone, everyone.replace(present=trees.put(present, jnp.where(roll.asked, roll.clients, NOBODY), False))
+    return everyone, everyone.replace(present=present & ~jnp.isin(clients, jnp.where(roll.asked, roll.clients, NOBODY)))
 
 
 def _introduce_classes(state: State, cohort: Cohort, masks: Sequence[Uplink]) -> tuple[Inbox, State]:

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fedjax_lib.datasets.declared import among
-from fedjax_lib.datasets.encoding import Arrays, Words, fit_target
+from fedjax_lib.datasets.encoding import Arrays, Words, fit_target, is_out_of_scale
 from fedjax_lib.datasets.readers.roles import Roles
 from fedjax_lib.datasets.records import Categories, Column, Fit, Kind, Records, as_target
 from fedjax_lib.datasets.undeclared import Undeclared
 from fedjax_lib.errors import UsageError
 
 _MOST_WORDS_A_TEXT = 256
+_INPUTS = "x"
 
 
 class Part(NamedTuple):
@@ -61,6 +62,13 @@ def read_parts(
     public_x = np.concatenate([part.x for part in known]) if known else None
     # Where only the label is declared, the rows must not be read for a scale either.
     inputs: Arrays | Words = Arrays(x, roles.scale_arrays and (bool(known) or not roles.declared), public_x)
+    if (span := roles.declared.find(_INPUTS)) is not None:
+        if "range" not in span or x.dtype.kind not in "iuf":
+            raise UsageError(f"Only inputs that are numbers can be declared, and only in ranges.{_INPUTS}.")
+        inputs = Arrays(x, span=span)
+    elif roles.scale_arrays and not known and is_out_of_scale(x):
+        lacking = undeclared or Undeclared()
+        undeclared = lacking._replace(ranges=[_INPUTS, *lacking.ranges])
     if x.dtype.kind in "OT":
         texts = [text for part in known for text in part.x]
         usual_length = np.quantile([len(text.split()) for text in texts or x[:count]], 0.99)
@@ -73,8 +81,8 @@ def read_parts(
 
 
 def declared_target(roles: Roles) -> Fit | None:
-    """Arrays are used as they are, so the label is all that can be declared."""
-    roles.declared.require_among([roles.label])
+    """Arrays have no named columns, so the label and the inputs as a whole are all that can be declared."""
+    roles.declared.require_among([roles.label, _INPUTS])
     return roles.declared.target(roles.label, roles.kind)
 
 

@@ -110,13 +110,17 @@ class Cohort(Record):
         """The server's key for a round."""
         return derive(self.key, Purpose.SERVER, round_index)
 
-    def roll(self, round_index: jax.Array) -> Roll:
-        """Call the roll. Every draw depends on the key, the round, the client and which of its draws this is."""
+    def roll(self, round_index: jax.Array, every_place: bool = False) -> Roll:
+        """Call the roll. Every draw depends on the key, the round, the client and which of its draws this is.
+
+        With `every_place`, the clients who hold the empty places are asked too, and so are those without examples.
+        """
         train, work = self.data.train, self.work
         draws = _earlier_draws(self.clients, self.present) if self.repeats else jnp.zeros_like(self.clients)
         keys = jax.vmap(lambda *who: derive(self.key, Purpose.CLIENTS, round_index, *who))(self.clients, draws)
         sizes = train.size_of(self.clients)
         asked = self.present & (sizes > 0) & (self.clients >= 0) & (self.clients < self.data.participants)
+        asked = jnp.ones_like(asked) if every_place else asked
         steps, responds, straggles = work.total_steps(train, sizes), asked, jnp.zeros_like(asked)
         if self.faults is not None:
             luck = jax.vmap(lambda key: jax.random.uniform(derive(key, Purpose.FAULTS), (3,), jnp.float32))(keys)

@@ -55,6 +55,7 @@ def exchange(
         cohort=cohort,
         roll=roll,
         lost=rows.lost,
+        secret=any(stage.secret_sampler for stage in channel.uplink),
     )
     arrivals, for_stages = unpack(channel.uplink, arrivals)
 
@@ -76,6 +77,7 @@ def exchange(
         accepted=arrivals.accepted & ~jnp.asarray(arrivals.aborted),
         tally=arrivals.tally,
         uplink=for_stages or None,
+        passed=tuple(stage.name for stage in channel.uplink),
     )
     if rows.cluster_weights is None:
         return inbox

@@ -11,7 +11,7 @@ from fedjax_lib.core.cohort import Cohort
 from fedjax_lib.core.data import NOBODY
 from fedjax_lib.core.messages import Reply
 from fedjax_lib.core.roles import AVERAGED
-from fedjax_lib.core.types import PyTree, Record
+from fedjax_lib.core.types import PyTree, Record, static
 
 
 class Inbox(Record):
@@ -30,6 +30,7 @@ class Inbox(Record):
         uplink: The server's next state for the uplink's stages, if they have any. `settle` stores it.
         by_cluster: If the channel has a `membership`: the averaged roles, combined within each cluster, one row each.
         cluster_weights: The weight behind each of those rows. A row without any is zeros.
+        passed: The names of the uplink's stages that the replies went through.
     """
 
     combined: Reply
@@ -44,6 +45,7 @@ class Inbox(Record):
     uplink: dict[str, PyTree] | None = None
     by_cluster: Any = None
     cluster_weights: Any = None
+    passed: tuple[str, ...] = static(default=())
 
     @property
     def repliers(self) -> jax.Array:

@@ -180,7 +180,20 @@ class Method:
         method = dataclasses.replace(self, solver=dataclasses.replace(self.solver, terms=plain))
         for term in terms:
             method = term.attach(method) if isinstance(term, StatefulTerm) else method
-        return method._algorithm(name)
+        return method._insisting_on_uplink()._algorithm(name)
+
+    def _insisting_on_uplink(self) -> "Method":
+        """With a server that refuses replies which went around a stage, as those of a user's own loop would."""
+
+        def server_update(state: State, inbox: Inbox) -> State:
+            if skipped := [stage.name for stage in self.channel.uplink if stage.name not in inbox.passed]:
+                raise UsageError(
+                    f"These replies did not go through {skipped[0]}, which this method's uplink holds. Play the round "
+                    "with algorithm.round(state, fj.make_cohort(...)), or get the inbox from method.exchange."
+                )
+            return self.server_update(state, inbox)
+
+        return dataclasses.replace(self, server_update=server_update) if self.channel.uplink else self
 
     def _algorithm(self, name: str) -> Algorithm:
         self.channel.check_covers(self.uploads)

@@ -12,6 +12,12 @@ from fedjax_lib.core.kernels.rewrite import Rule, needed, rewrite
 from fedjax_lib.core.types import PyTree
 from fedjax_lib.errors import UsageError
 
+# Those that grow their step size from nearly 0, or that act only on some steps. Not every optax has them all.
+_LONG_MEMORIES = frozenset({
+    "COCOBState", "DAdaptAdamWState", "DoGState", "DoWGState", "MechanicState", "ProdigyState",
+    "ConditionallyMaskState", "ConditionallyTransformState",
+})  # fmt: skip
+
 
 def guarded(name: str, optimizer: optax.GradientTransformation) -> optax.GradientTransformation:
     """`optimizer`, with the same steps and finite hypergradients. Errors call it `name`."""
@@ -51,6 +57,11 @@ def require_restartable(optimizer: optax.GradientTransformation, state: optax.Op
             raise UsageError(
                 "optimizer adds noise from a key of its own, and a client's optimiser restarts each round, so every "
                 "client and round would get the same noise. Use privacy.local, or a loss term that draws from its key."
+            )
+        if type(part).__name__ in _LONG_MEMORIES:
+            raise UsageError(
+                f"optimizer finds its steps over a long run ({type(part).__name__}), and a client's optimiser "
+                "restarts each round, so it would hardly move. Use another, or make it the server_optimizer."
             )
     if _follows_a_schedule(optimizer, state, params):
         raise UsageError(
@@ -94,9 +105,16 @@ def _are_floats(operands: Any) -> bool:
     return jnp.issubdtype(jnp.result_type(*operands), jnp.floating)
 
 
+def _safe_power(base: jax.Array, exponent: jax.Array) -> jax.Array:
+    """A base of nearly 0 has no slope, as that of a negative power would overflow."""
+    is_clear = jnp.abs(base) > 1e-20
+    return jnp.where(is_clear, jnp.where(is_clear, base, 1) ** exponent, 0)
+
+
 # Adam's second moment is 0 for a weight that has had no gradient, and so is the norm by which a clip divides in a
 # step of padding. The slopes there are infinite, and would make the whole hypergradient NaN.
 _FINITE_SLOPES = {
     "sqrt": _with_slope_of(trees.safe_sqrt, jnp.sqrt),
+    "pow": _with_slope_of(_safe_power, jnp.power),
     "div": _with_slope_of(trees.safe_divide, lambda above, below: above / below),
 }

@@ -43,9 +43,12 @@ def in_series(
     The `state` of a turn has what clients remember from the accepted turns before it.
     """
 
+    passed: list[str] = []
+
     @jax.jit  # Traced once, for its shapes and for the loop.
     def take_turn(index: jax.Array, clients: PyTree, carry: T) -> tuple[PyTree, T, PyTree]:
         inbox, carry = turn(index, state.replace(clients=clients), carry)
+        passed[:] = inbox.passed
         writers = jnp.where(inbox.accepted, inbox.repliers, NOBODY)
         clients = store(clients, inbox.memory, writers, cohort.data, cohort.execution)
         statistics = trees.scale(inbox.combined.statistics, inbox.accepted)
@@ -63,4 +66,4 @@ def in_series(
     inbox = Inbox(
         combined, examples=examples, cohort=cohort, weights=jnp.zeros(cohort.size), accepted=accepted, tally=tally
     )
-    return Series(inbox, clients), carry
+    return Series(inbox.replace(passed=tuple(passed)), clients), carry

@@ -62,7 +62,7 @@ def simulate(
         epochs: Passes over a client's examples; one if neither this nor `steps` is given.
         steps: Steps for every client, whatever its size.
         sampler: Chooses the clients: a `Sampler`, or a function from a `Sampling` to distinct ids. By default
-            the method's own, or else a uniform one.
+            the method's own, or else a uniform one. Central DP draws Poisson cohorts of `cohort_size` on average.
         faults: Drop-outs and stragglers.
         quorum: The fewest usable replies with which a round counts.
         eval_every: Adds the summary scores of `evaluate` to the history after every so many rounds.
@@ -96,10 +96,9 @@ def simulate(
             state = advance(algorithm, state, data, key)
         current = algorithm.at(state)
         now = min(rounds, rounds_left_in_stage(algorithm, state) or rounds, capacity or rounds)
-        plan = Plan(
-            choose_sampler(current, sampler), capacity or max(now, 1), eval_every, scoring, not capacity and now > 0
-        )
-        places = np.arange(plan.sampler.cohort_size(cohort_size, data.participants)) % data.participants
+        drawing, size = choose_sampler(current, sampler, cohort_size, data.participants)
+        plan = Plan(drawing, capacity or max(now, 1), eval_every, scoring, not capacity and now > 0)
+        places = np.arange(size) % data.participants
         cohort = make_cohort(
             data, places, key=key, batch_size=batch_size, epochs=epochs, steps=steps,
             faults=faults, quorum=quorum, devices=devices, chunk_width=chunk_width,
@@ -114,8 +113,13 @@ def simulate(
     return state, join(histories)
 
 
-def choose_sampler(algorithm: Algorithm, given: Sampler | Callable[[Sampling], Any] | None) -> Sampler:
-    """The method's own sampler, the given one, or the uniform one. The first two must not conflict."""
+def choose_sampler(
+    algorithm: Algorithm, given: Sampler | Callable[[Sampling], Any] | None, size: int | None, clients: int
+) -> tuple[Sampler, int]:
+    """The sampler for cohorts of `size`, and their places.
+
+    It is the method's own or the given one, which must not conflict; else that of an uplink stage, or the uniform one.
+    """
     own = algorithm.sampler
     if not isinstance(given, Sampler | None):
         given = Sampler(f"the function {getattr(given, '__name__', 'given')}", given)
@@ -123,4 +127,10 @@ def choose_sampler(algorithm: Algorithm, given: Sampler | Callable[[Sampling], A
         raise UsageError(
             f"{algorithm.name} holds only with its own sampler, {own.name!r}; got {given.name!r}. Leave it out."
         )
-    return own or given or uniform()
+    sampler = own or given or uniform()
+    size = sampler.cohort_size(size, clients)
+    secret = next((stage.secret_sampler for stage in algorithm.uplink if stage.secret_sampler), None)
+    if secret is not None and not (own or given) and size < clients:
+        sampler = secret(size / clients)
+        size = sampler.cohort_size(None, clients)
+    return sampler, size

@@ -18,8 +18,9 @@ from fedjax_lib.core.cohort import Cohort, Roll
 from fedjax_lib.core.data import FederatedData
 from fedjax_lib.core.randomness import Purpose, derive
 from fedjax_lib.core.roles import Payload, Role
+from fedjax_lib.core.sampling import Sampler
 from fedjax_lib.core.state import State
-from fedjax_lib.core.types import PyTree, Record
+from fedjax_lib.core.types import PyTree, Record, static
 
 UPLINK = "uplink"
 """The entry of `state.server`, and of a client's memory, that holds the stages' own state by their names."""
@@ -96,6 +97,7 @@ class Arrivals(Record):
         lost: On a link that loses parcels, the weight of each member's if it did not arrive, and else 0.
         key: The running stage's key for this round.
         server: What the server keeps for the running stage.
+        secret: Whether a stage counts on the cohort's staying secret, and none has given it away so far.
     """
 
     sums: Payload
@@ -115,6 +117,7 @@ class Arrivals(Record):
     lost: Any = None
     key: Any = None
     server: PyTree = None
+    secret: bool = static(default=False)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -145,6 +148,7 @@ class Uplink:
             it must not. A method of several stages cannot be audited, and is refused.
         horizon: The last round that may be played with it.
         report: `(its server state, state, data) ->` figures that the host computes, such as epsilon.
+        secret_sampler: `(rate) ->` the default sampler, for a stage whose guarantee gains from secret cohorts.
     """
 
     name: str
@@ -165,6 +169,7 @@ class Uplink:
     audit: Callable[[Any, State, Any], None] | None = None
     horizon: int | None = None
     report: Callable[[PyTree, State, FederatedData], dict[str, float]] | None = None
+    secret_sampler: Callable[[float], Sampler] | None = None
 
     @property
     def has_state(self) -> bool:

@@ -74,6 +74,7 @@ def compiled_footprint(task: Task, data: FederatedData, batch_rows: int, device:
     with jax.core.eval_context(), jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
         arguments = jax.tree.map(on_device, [traced.consts, *jax.tree.leaves(pair)])
         usage = jax.jit(partial(jax.core.eval_jaxpr, traced.jaxpr)).lower(*arguments).compile().memory_analysis()
+    assert usage is not None
     return _MODEL_COPIES * trees.size_in_bytes(model) + trees.size_in_bytes(batch) + usage.temp_size_in_bytes // 2
 
 

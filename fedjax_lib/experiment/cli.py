@@ -5,6 +5,7 @@ import contextlib
 import gc
 import json
 import logging
+import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -34,6 +35,9 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+
+# A method with settings of its own has a space before its first dot. A column's name has one only after.
+_SETTING = re.compile(r"\s*(\w+\.[^=]+|[^\s=]+\s*)=")
 
 Arguments = Annotated[list[str] | None, typer.Argument(metavar="[FILE.toml | RECIPE] [KEY=VALUE ...]")]
 Out = Annotated[Path | None, typer.Option(metavar="DIR", help="A new folder; by default one under runs/.")]
@@ -170,7 +174,7 @@ def compare(
 
     Example: fedjax-lib compare fedavg scaffold ditto rounds=50 --seeds 5 --tune 8
     """
-    settings = [word for word in arguments if "=" in word and " " not in word.partition("=")[0].strip()]
+    settings = [word for word in arguments if _SETTING.match(word)]
     files = [word for word in arguments if word.endswith(".toml") and word not in settings]
     methods, bases = [word for word in arguments if word not in settings + files], files + [recipe] * bool(recipe)
     if bases[1:]:

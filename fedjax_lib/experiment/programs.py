@@ -41,7 +41,8 @@ class Store:
         unfinished = self._path / f"{uuid.uuid4().hex}.partial"
         try:
             unfinished.write_bytes(value)
-            unfinished.replace(self._file(key))
+            with contextlib.suppress(FileNotFoundError):  # Another process has trimmed it away.
+                unfinished.replace(self._file(key))
         finally:
             unfinished.unlink(missing_ok=True)
         self.trim()

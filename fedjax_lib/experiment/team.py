@@ -26,6 +26,11 @@ def wait() -> None:
     largest(0)
 
 
+def leaders(array: np.ndarray) -> np.ndarray:
+    """The first process's `array`."""
+    return array if jax.process_count() == 1 else np.asarray(multihost_utils.broadcast_one_to_all(array))
+
+
 def whole(array: Any) -> np.ndarray:
     """All of an array, though other processes may hold parts of it."""
     if isinstance(array, jax.Array) and not (array.is_fully_addressable or array.is_fully_replicated):

@@ -192,7 +192,7 @@ def _unused(out: PathLike | None, name: str) -> Folder:
 def _start_study(folder: Folder, plan: Plan, callbacks: Sequence[AnyCallback], quiet: bool) -> Study:
     callbacks, existed = as_callbacks(callbacks), folder.path.exists()
     with folder.claimed():
-        folder.write_json(folder.path / STUDY_FILE, plan.stored())
+        folder.write_json(folder.path / STUDY_FILE, plan.stored(), owner_only=plan.is_private)
         try:
             return _play_study(folder.path, plan, callbacks, quiet)
         except Exception as error:

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import math
 from functools import partial
 from typing import Any, ClassVar
 
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 from fedjax_lib.core import trees
 from fedjax_lib.core.client import Client
 from fedjax_lib.core.data import FederatedData
+from fedjax_lib.core.poisson import poisson
 from fedjax_lib.core.randomness import Purpose, derive
 from fedjax_lib.core.roles import Payload, Role
 from fedjax_lib.core.state import State
@@ -58,6 +60,7 @@ class Mechanism(abc.ABC):
             metrics=self.metrics,
             check=partial(leaks.check_method, self.name, self.position),
             audit=partial(leaks.audit, self.name, self.trusts_the_server),
+            secret_sampler=poisson if self.trusts_the_server else None,
             horizon=self.budget.last_round,
             report=self._report,
         )
@@ -69,7 +72,11 @@ class Mechanism(abc.ABC):
         return {"ledger": Ledger.blank(data.participants), **bound}
 
     def _report(self, server: dict[str, Any], state: State, data: FederatedData) -> dict[str, float]:
-        return {"epsilon": server["ledger"].epsilon(float(self.budget.delta)), "delta": self.budget.delta}
+        ledger, delta = server["ledger"], self.budget.delta
+        # Only a target withholds rounds. Any other that the ledger lacks was played without the stage.
+        withheld = self.budget.last_round is not None and (ledger.played > 0 or state.metrics["withheld"] > 0)
+        bypassed = ledger.played < state.round and not withheld
+        return {"epsilon": math.inf if bypassed else ledger.epsilon(float(delta)), "delta": delta}
 
     def _bound(self, server: dict[str, Any] | None) -> jax.Array:
         if server is None or ("bound" in server) != self.clipping.adaptive:
@@ -119,10 +126,12 @@ class Central(Mechanism):
     name, position, trusts_the_server = "central_dp", Position.CLIP, True
 
     def pack(self, parcel: Parcel, client: Client) -> Parcel:
-        parcel, within = self._clipped(parcel, parcel.payload[Role.DELTA])
+        parcel, within = self._clipped(parcel, delta := parcel.payload[Role.DELTA])
         if not self.clipping.adaptive:
             return parcel
-        return parcel.replace(notes={_VOTE: 2 * within.astype(jnp.int32) - 1}, sizes={**parcel.sizes, _VOTE: 1})
+        # A change of zero abstains. It is every change's neighbour, and its vote would double the sensitivity.
+        vote = jnp.where(trees.dot(delta, delta) > 0, 2 * within.astype(jnp.int32) - 1, 0)
+        return parcel.replace(notes={_VOTE: vote}, sizes={**parcel.sizes, _VOTE: 1})
 
     def unpack(self, arrivals: Arrivals) -> Arrivals:
         cohort, state = arrivals.cohort, arrivals.state
@@ -132,14 +141,15 @@ class Central(Mechanism):
                 f"quorum must be 1 under {self.name}, whose rounds all count: one that did not would show how many "
                 f"clients took part; got {cohort.quorum}."
             )
-        planned = self.budget.with_noise(credited_sampling(cohort, bool(jax.tree.leaves(state.clients))))
+        sampling = credited_sampling(cohort, bool(jax.tree.leaves(state.clients))) if arrivals.secret else Terms()
+        planned = self.budget.with_noise(sampling)
         as_planned = cohort.is_fresh(state.round) if planned.amplification else jnp.ones((), bool)
         terms = planned._replace(amplification=int(planned.amplification) * as_planned)
 
         # The divisor must not show who took part, unless the schedule is public anyway.
-        poisson = cohort.law.kind == "poisson"
-        usual_size = cohort.law.rate * cohort.data.participants if poisson else cohort.size
-        size = jnp.asarray(usual_size if poisson else jnp.maximum(cohort.present.sum(), 1), float)
+        varies = cohort.law.kind == "poisson"
+        usual_size = cohort.law.rate * cohort.data.participants if varies else cohort.size
+        size = jnp.asarray(usual_size if varies else jnp.maximum(cohort.present.sum(), 1), float)
         usual_vote_noise = jnp.maximum(usual_size / 20, terms.noise) if self.clipping.adaptive else 0.0
         on_changes, on_votes = self.clipping.split(terms.noise, 0.5, usual_vote_noise)
         deviation = on_changes * (self._bound(arrivals.server) + arrivals.rounding)

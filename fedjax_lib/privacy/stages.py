@@ -14,6 +14,7 @@ Factory = TypeVar("Factory", bound=Callable[..., Any])
 
 _SETTINGS = """
     clip: The bound C on the norm of a client's change, or where an adaptive bound starts. By default 1, or 0.1.
+        A command lowers the 1 to suit the noise.
     noise_multiplier: The noise z, relative to how far one client can move what gets it. By default 1.
     target_epsilon: The epsilon to spend over `horizon` rounds, in place of a noise multiplier.
     horizon: The rounds that a target epsilon lasts for, and after which no more are played. The command line
@@ -51,7 +52,8 @@ def central(
 
         mean = (sum_k clip(d_k, C) + normal(0, (z C)^2)) / m
 
-    `m` is the cohort's expected size. Clients count equally, and a round without replies still gets its noise.
+    `m` is the cohort's expected size, and unless a sampler is given each client joins independently. Clients count
+    equally, and a round without replies still gets its noise.
     """
     budget = Budget(noise_multiplier, target_epsilon, horizon, delta)
     return Central(budget, Clipping(clip, adaptive, quantile, clip_rate, vote_noise)).stage()

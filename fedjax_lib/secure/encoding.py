@@ -1,6 +1,7 @@
 """Replies as small integers, whose sum can be taken modulo anything large enough.
 
-An entry of a delta takes one word. What has no natural bound, such as a count or a variance, takes several.
+An entry of a delta takes one word, and what does not fit there is carried into further ones. What has no natural
+bound, such as a count or a variance, always takes several.
 """
 
 import dataclasses
@@ -18,6 +19,7 @@ from fedjax_lib.core.types import Key, PyTree, Record, Scalar, static
 from fedjax_lib.errors import UsageError
 
 _WIDE_RANGE_BITS, _WIDE_FRACTION_BITS = 40, 32
+_USUAL_REACH = 8.0
 _GOLDEN = np.uint32(0x9E3779B9)
 
 
@@ -36,9 +38,13 @@ class _Form(enum.Enum):
 
 
 class Encoded(Record):
-    """`Contents` as one int32 array a leaf, with what is needed to read them back."""
+    """`Contents` as one int32 array a leaf, with what is needed to read them back.
+
+    `carries` has the further digits of each narrow leaf. If there are any, a last word says whether one is not zero.
+    """
 
     words: list[jax.Array]
+    carries: list[jax.Array]
     structure: Any = static()
     forms: tuple[_Form, ...] = static()
     dtypes: tuple[Any, ...] = static()
@@ -46,13 +52,17 @@ class Encoded(Record):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class FixedPoint:
-    """Words from -2^(bits - 1) to 2^(bits - 1), which for a delta stand for -clip to clip."""
+    """Words from -2^(bits - 1) to 2^(bits - 1), which for a delta stand for -clip to clip.
 
-    clip: Scalar
+    Without a clip they stand for -8 to 8, and nothing is cut.
+    """
+
+    clip: Scalar | None
     bits: int
 
     def __post_init__(self) -> None:
-        checks.number("clip", self.clip, above=0)
+        if self.clip is not None:
+            checks.number("clip", self.clip, above=0)
         checks.count("bits", self.bits, at_least=2)
         if self.bits > 24:
             raise UsageError(f"bits must be at most 24, which is all that a float32 holds; got {self.bits}.")
@@ -63,30 +73,36 @@ class FixedPoint:
 
     @property
     def step(self) -> Scalar:
-        return self.clip / self.largest
+        return (_USUAL_REACH if self.clip is None else self.clip) / self.largest
 
     def encode(self, contents: Contents, key: Key) -> tuple[Encoded, jax.Array]:
         """The words, and how many entries were out of range."""
         leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, contents))
         forms = tuple(jax.tree.leaves(_forms(jax.tree.unflatten(structure, leaves))))
-        words, clipped = [], jnp.zeros((), jnp.int32)
+        words, carries, clipped = [], [], jnp.zeros((), jnp.int32)
         start = jax.random.bits(key, dtype=jnp.uint32)
         for leaf, form in zip(leaves, forms, strict=True):
             if form is _Form.WHOLE:
                 words.append(self._whole_digits(leaf))
                 continue
-            values, limit = trees.widen(leaf), self.clip if form is _Form.NARROW else 2.0**_WIDE_RANGE_BITS
-            clipped += jnp.sum(jnp.abs(values) > limit, dtype=jnp.int32)
-            if form is _Form.NARROW:
-                steps = jnp.clip(values / self.step, -self.largest, self.largest)
-                words.append(_round_at_random(steps, start))
-                start += np.uint32(leaf.size)
-            else:
-                words.append(self._wide_digits(jnp.clip(values, -limit, limit)))
-        return Encoded(words, structure, forms, tuple(leaf.dtype for leaf in leaves)), clipped
+            limit = self.clip if form is _Form.NARROW and self.clip is not None else 2.0**_WIDE_RANGE_BITS
+            clipped += jnp.sum(jnp.abs(trees.widen(leaf)) > limit, dtype=jnp.int32)
+            values = jnp.clip(trees.widen(leaf), -limit, limit)
+            if form is _Form.WIDE:
+                words.append(_digits(values, self._units)[0])
+                continue
+            if self.clip is None:
+                digits, values = _digits(values, self._carry_units)
+                carries.append(digits)
+            words.append(_round_at_random(jnp.clip(values / self.step, -self.largest, self.largest), start))
+            start += np.uint32(leaf.size)
+        if carries:
+            words.append(jnp.stack([digits.any() for digits in carries]).any().astype(jnp.int32))
+        return Encoded(words, carries, structure, forms, tuple(leaf.dtype for leaf in leaves)), clipped
 
     def decode(self, total: Encoded) -> Contents:
         """The sum of the contents whose words were summed."""
+        carries = iter(total.carries)
 
         def leaf(words: jax.Array, form: _Form, dtype: Any) -> jax.Array:
             if form is _Form.WHOLE:
@@ -94,15 +110,16 @@ class FixedPoint:
                 return jnp.asarray(sum(digits[i] << shift for i, shift in enumerate(self._shifts(dtype)))).astype(dtype)
             values = words.astype(jnp.promote_types(dtype, jnp.float32))
             if form is _Form.NARROW:
-                return (values * self.step).astype(dtype)
-            return jnp.asarray(sum(values[i] * unit for i, unit in enumerate(self._units))).astype(dtype)
+                carried = _value(next(carries).astype(values.dtype), self._carry_units) if total.carries else 0
+                return (values * self.step + carried).astype(dtype)
+            return _value(values, self._units).astype(dtype)
 
         return total.structure.unflatten(list(map(leaf, total.words, total.forms, total.dtypes)))
 
     def rounding(self, encoded: Encoded) -> jax.Array:
         """A bound on the Euclidean distance by which rounding moves one client's contents."""
         narrow, wide = (
-            sum(words.size for words, each in zip(encoded.words, encoded.forms, strict=True) if each is form)
+            sum(words.size for words, each in zip(encoded.words, encoded.forms, strict=False) if each is form)
             for form in (_Form.NARROW, _Form.WIDE)
         )
         return jnp.hypot(self.step * math.sqrt(narrow), self._units[-1] * math.sqrt(wide / len(self._units)))
@@ -113,12 +130,11 @@ class FixedPoint:
         first = _WIDE_RANGE_BITS - self.bits + 1
         return [2.0**power for power in range(first, -_WIDE_FRACTION_BITS - self.bits, -self.bits)]
 
-    def _wide_digits(self, values: jax.Array) -> jax.Array:
-        digits = []
-        for unit in self._units:  # Exact, as the units are powers of two.
-            digits.append(jnp.round(values / unit))
-            values -= digits[-1] * unit
-        return jnp.stack(digits).astype(jnp.int32)
+    @property
+    def _carry_units(self) -> list[float]:
+        """What each carried digit counts, the highest first."""
+        lowest = round(math.log2(2 * _USUAL_REACH))
+        return [2.0**power for power in reversed(range(lowest, _WIDE_RANGE_BITS + 1, self.bits))]
 
     def _shifts(self, dtype: Any) -> range:
         return range(0, 8 * _whole_type(dtype).itemsize, self.bits - 1)
@@ -146,6 +162,19 @@ def _forms(contents: Contents) -> Contents:
     rules = {Role.DELTA: lambda leaf: _Form.NARROW, Role.AUXILIARY: auxiliary}
     payload = {role: jax.tree.map(rules.get(role, unbounded), tree) for role, tree in contents.payload.items()}
     return jax.tree.map(unbounded, contents)._replace(payload=payload)
+
+
+def _digits(values: jax.Array, units: list[float]) -> tuple[jax.Array, jax.Array]:
+    """A digit for each unit, and the remainder. It is exact, as the units are powers of two."""
+    digits = []
+    for unit in units:
+        digits.append(jnp.round(values / unit))
+        values -= digits[-1] * unit
+    return jnp.stack(digits).astype(jnp.int32), values
+
+
+def _value(digits: jax.Array, units: list[float]) -> jax.Array:
+    return jnp.asarray(sum(digits[place] * unit for place, unit in enumerate(units)))
 
 
 def _whole_type(dtype: Any) -> np.dtype:

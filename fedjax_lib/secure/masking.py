@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from fedjax_lib.core import trees
 from fedjax_lib.core.client import Client
 from fedjax_lib.core.method import Method
+from fedjax_lib.core.randomness import Purpose, derive
 from fedjax_lib.core.roles import AVERAGED, Role
 from fedjax_lib.core.traffic import ByteCount
 from fedjax_lib.core.uplink import Arrivals, Parcel, Position, Uplink
@@ -29,21 +30,24 @@ Summation = Callable[[Arrivals, list[jax.Array]], Summed]
 """A protocol. It gets the words with one row a member if it runs on the host, and else their sum."""
 
 
-def masking_stage(name: str, encoding: FixedPoint, summation: Summation, *, room: int, on_host: bool) -> Uplink:
+def masking_stage(
+    name: str, encoding: FixedPoint, summation: Summation, *, room: int, on_host: bool, aborts: bool = True
+) -> Uplink:
     """The stage of a protocol in which a sum may reach `room` in magnitude."""
 
     def pack(parcel: Parcel, client: Client) -> Parcel:
         contents = weighted(parcel.payload, parcel.notes, trees.safe_divide(parcel.weight, parcel.heaviest))
         encoded, clipped = encoding.encode(contents, client.key)
         metrics = {**parcel.metrics, "out_of_range": clipped.astype(float)}
-        return parcel.replace(payload={}, notes={name: encoded}, sizes={}, metrics=metrics)
+        sizes = {name: trees.size_in_bytes(encoded.words)}  # Carries travel only in a round that needs them.
+        return parcel.replace(payload={}, notes={name: encoded}, sizes=sizes, metrics=metrics)
 
     def unpack(arrivals: Arrivals) -> Arrivals:
         _require_room(name, encoding, arrivals.cohort.size, room)
         encoded = arrivals.notes[name]
-        summed = _over_the_link(summation, arrivals, name)
-        words = [jnp.where(summed.aborted, 0, each) for each in summed.words]
-        payload, notes, weight = encoding.decode(encoded.replace(words=words))
+        summed, carries = _sums(summation, _with_stand_ins(arrivals) if aborts else arrivals, name)
+        total = encoded.replace(words=summed.words, carries=carries)
+        payload, notes, weight = encoding.decode(jax.tree.map(lambda words: jnp.where(summed.aborted, 0, words), total))
         # Without replies the bound reads 0, and noise that is scaled by `rounding` must not show that.
         heaviest = jnp.where(arrivals.heaviest > 0, arrivals.heaviest, 1)
         bytes_down = jax.tree.map(jnp.add, arrivals.tally["bytes_down"], summed.bytes_down)
@@ -54,6 +58,8 @@ def masking_stage(name: str, encoding: FixedPoint, summation: Summation, *, room
             weight=weight * heaviest,
             rounding=arrivals.rounding + encoding.rounding(encoded) * heaviest,
             aborted=arrivals.aborted | summed.aborted,
+            secret=arrivals.secret
+            and not (aborts and arrivals.lost is not None),  # Some clients lose more than others.
             tally={**arrivals.tally, "bytes_up": summed.bytes_up, "bytes_down": bytes_down},
             metrics={**arrivals.metrics, "aborted": summed.aborted.astype(float)},
         )
@@ -84,15 +90,41 @@ def masking_stage(name: str, encoding: FixedPoint, summation: Summation, *, room
     )
 
 
-def _over_the_link(summation: Summation, arrivals: Arrivals, name: str) -> Summed:
-    """To the protocol, a client whose upload is lost has dropped out. What was sent in vain still counts."""
-    words = (arrivals.note_rows or arrivals.notes)[name].words
-    if arrivals.lost is None:
-        return summation(arrivals, words)
-    heard = arrivals.roll.responds & (arrivals.lost == 0)
-    summed = summation(arrivals.replace(roll=arrivals.roll.replace(responds=heard)), words)
-    arrived = ByteCount.of(heard.sum(), trees.size_in_bytes(arrivals.notes[name]))
-    return summed._replace(bytes_up=trees.add(summed.bytes_up, trees.subtract(arrivals.tally["bytes_up"], arrived)))
+def _with_stand_ins(arrivals: Arrivals) -> Arrivals:
+    """Whether a protocol aborts depends on how many take part, and so would give a secret cohort away.
+
+    The clients who hold its empty places therefore take part too, and send zeros.
+    """
+    if not arrivals.secret or arrivals.cohort.faults is None or arrivals.lost is not None:
+        return arrivals
+    return arrivals.replace(roll=arrivals.cohort.roll(arrivals.state.round, every_place=True))
+
+
+def _sums(summation: Summation, arrivals: Arrivals, name: str) -> tuple[Summed, list[jax.Array]]:
+    """The sum of the words and that of the carries, with the traffic of both.
+
+    To the protocol, a client whose upload is lost has dropped out. What was sent in vain still counts.
+    """
+    encoded, total = (arrivals.note_rows or arrivals.notes)[name], arrivals.notes[name]
+    in_vain = ByteCount.of(0, 0)
+    if arrivals.lost is not None:
+        heard = arrivals.roll.responds & (arrivals.lost == 0)
+        in_vain = trees.subtract(
+            arrivals.tally["bytes_up"], ByteCount.of(heard.sum(), trees.size_in_bytes(total.words))
+        )
+        arrivals = arrivals.replace(roll=arrivals.roll.replace(responds=heard))
+    first = summation(arrivals, encoded.words)
+    first = first._replace(bytes_up=trees.add(first.bytes_up, in_vain))
+    if not encoded.carries:
+        return first, []
+
+    def carry() -> Summed:
+        return summation(arrivals.replace(key=derive(arrivals.key, Purpose.UPLINK)), encoded.carries)
+
+    needed = (first.words[-1] > 0) & ~first.aborted
+    second = jax.lax.cond(needed, carry, lambda: jax.tree.map(jnp.zeros_like, jax.eval_shape(carry)))
+    up, down = trees.add(first.bytes_up, second.bytes_up), trees.add(first.bytes_down, second.bytes_down)
+    return Summed(first.words, first.aborted | second.aborted, up, down), second.words
 
 
 def _require_room(name: str, encoding: FixedPoint, places: int, room: int) -> None:

@@ -22,13 +22,13 @@ from fedjax_lib.secure.packed_paillier import SAFE_KEY_BITS, PaillierKey, check_
 from fedjax_lib.secure.protocol import Outcome, library
 
 
-def secagg(threshold: Scalar = 2 / 3, clip: Scalar = 8.0, bits: int = 20, compiled: bool = True) -> Uplink:
+def secagg(threshold: Scalar = 2 / 3, clip: Scalar | None = None, bits: int = 20, compiled: bool = True) -> Uplink:
     """Secure aggregation by pairwise masks, which survives drop-outs (IACR ePrint 2017/281).
 
     Args:
         threshold: More than this share of the clients who were asked must answer, or the round is aborted.
-        clip: The largest entry of a delta that is sent as it is. The metric out_of_range counts the larger ones.
-        bits: The width of an entry, whose resolution is clip / 2^(bits - 1). 20 leaves room for 4,095 clients.
+        clip: Cuts a delta's entries at this size, and counts them in the metric out_of_range. By default none is cut.
+        bits: The width of an entry, which spans ±clip or else ±8. 20 leaves room for 4,095 clients.
         compiled: Whether to leave out the masks, which cancel. The sum, the aborts and the traffic are the
             protocol's, bit for bit, and nothing leaves the compiled round.
     """
@@ -50,14 +50,14 @@ def secagg(threshold: Scalar = 2 / 3, clip: Scalar = 8.0, bits: int = 20, compil
     return masking_stage("secagg", FixedPoint(clip, bits), summation, room=pairwise.ROOM, on_host=not compiled)
 
 
-def turbo_aggregate(group_size: int | None = None, clip: Scalar = 8.0, bits: int = 20) -> Uplink:
+def turbo_aggregate(group_size: int | None = None, clip: Scalar | None = None, bits: int = 20) -> Uplink:
     """Secure aggregation that passes a coded sum from group to group (arXiv 2002.04156, in our reading).
 
     Args:
         group_size: The round is aborted if a group loses more than half. By default the even number nearest to
             log2 of the cohort's size, and at least 4.
-        clip: The largest entry of a delta that is sent as it is. The metric out_of_range counts the larger ones.
-        bits: The width of an entry, whose resolution is clip / 2^(bits - 1). 20 leaves room for 2,047 clients.
+        clip: Cuts a delta's entries at this size, and counts them in the metric out_of_range. By default none is cut.
+        bits: The width of an entry, which spans ±clip or else ±8. 20 leaves room for 2,047 clients.
     """
     if group_size is not None:
         checks.count("group_size", group_size, at_least=2)
@@ -71,14 +71,14 @@ def turbo_aggregate(group_size: int | None = None, clip: Scalar = 8.0, bits: int
 
 
 def paillier(
-    key_bits: int = SAFE_KEY_BITS, clip: Scalar = 8.0, bits: int = 20, allow_small_key: bool = False
+    key_bits: int = SAFE_KEY_BITS, clip: Scalar | None = None, bits: int = 20, allow_small_key: bool = False
 ) -> Uplink:
     """Aggregation under Paillier encryption, with many entries to a ciphertext. A key holder decrypts the sum.
 
     Args:
         key_bits: The size of the key.
-        clip: The largest entry of a delta that is sent as it is. The metric out_of_range counts the larger ones.
-        bits: The width of an entry, whose resolution is clip / 2^(bits - 1). 20 leaves room for 4,095 clients.
+        clip: Cuts a delta's entries at this size, and counts them in the metric out_of_range. By default none is cut.
+        bits: The width of an entry, which spans ±clip or else ±8. 20 leaves room for 4,095 clients.
         allow_small_key: Whether a key of fewer than 2048 bits, which is not safe, is accepted.
     """
     check_key_bits(key_bits, allow_small_key)
@@ -90,10 +90,12 @@ def paillier(
         return paillier_sum(inputs, dropouts=dropouts, key=key(), value_bits=bits + 1)
 
     summation = functools.partial(sum_on_host, protocol)
-    return masking_stage("paillier", FixedPoint(clip, bits), summation, room=2**31 - 1, on_host=True)
+    return masking_stage("paillier", FixedPoint(clip, bits), summation, room=2**31 - 1, on_host=True, aborts=False)
 
 
-def dtahe(variant: Variant = "lattice", threshold: Scalar = 2 / 3, clip: Scalar = 8.0, bits: int = 20) -> Uplink:
+def dtahe(
+    variant: Variant = "lattice", threshold: Scalar = 2 / 3, clip: Scalar | None = None, bits: int = 20
+) -> Uplink:
     """Aggregation under a key that the clients share, and a contract that checks the server's query (our reading).
 
     Clients weight their own replies, so the server's coefficients are all 1.
@@ -101,8 +103,8 @@ def dtahe(variant: Variant = "lattice", threshold: Scalar = 2 / 3, clip: Scalar 
     Args:
         variant: "lattice" for BFV, or "curve" for ElGamal on Ed25519.
         threshold: More than this share of the clients who were asked must answer, or the round is aborted.
-        clip: The largest entry of a delta that is sent as it is. The metric out_of_range counts the larger ones.
-        bits: The width of an entry, whose resolution is clip / 2^(bits - 1). 20 leaves room for 4,095 clients, or
+        clip: Cuts a delta's entries at this size, and counts them in the metric out_of_range. By default none is cut.
+        bits: The width of an entry, which spans ±clip or else ±8. 20 leaves room for 4,095 clients, or
             for 32 on the curve, where decryption also takes longer the larger a sum is.
     """
     checks.number("threshold", threshold, at_least=0, below=1)

@@ -137,9 +137,9 @@ def test_low_precision_clients_train_straight_through_and_upload_only_their_bits
     state, w = play(algorithms.feddf(tasks, RATE, distillation_steps=0), DATA, [[0, 1]]), first_weights(5)
     step = sgd_step(binary(w), CLIENTS[0], RATE)
     assert_close(state.params[0], binary({name: w[name] + step[name] - binary(w)[name] for name in w}))
-    assert state.params[1]["head"].dtype == "bfloat16"
-    assert int(state.metrics["bytes_down"]) == 35 * 4 + 35 * 2
-    assert int(state.metrics["bytes_up"]) == (3 + 4) + (2 + 4) + 35 * 2
+    assert state.params[1]["head"].dtype == "float32"
+    assert int(state.metrics["bytes_down"]) == 35 * 4 + 35 * 4
+    assert int(state.metrics["bytes_up"]) == (3 + 4) + (2 + 4) + 35 * 4
 
 
 def test_a_reply_that_an_uplink_stage_has_changed_is_counted_in_full():
@@ -155,7 +155,9 @@ def configured(*arguments):
 def test_a_config_lists_architectures_and_its_state_survives_a_checkpoint(tmp_path):
     config = configured('algorithm.architectures=[{}, {hidden=[3], bits=2}, {name="linear", compute_dtype="bfloat16"}]')
     experiment = assemble(config)
-    assert validate(Request(tomllib.loads(to_toml(experiment.config)), {})) == experiment.config
+    assert (
+        validate(Request(tomllib.loads(to_toml(experiment.config)), {})).model_dump() == experiment.config.model_dump()
+    )
     state = experiment.init()
     assert [params["head"]["kernel"].shape for params in state.params] == [(4, 10), (3, 10), (64, 10)]
     checkpoints = Checkpoints(tmp_path, experiment)

@@ -17,6 +17,7 @@ ONE = constant_clients((1, 1))
 WARM_UP = optax.linear_schedule(0.0, 0.1, 5)
 OTHERS = {
     "adamw": optax.adamw,
+    "adafactor": lambda rate: optax.adafactor(rate, multiply_by_parameter_scale=False),
     "clipped": lambda rate: optax.chain(optax.clip_by_global_norm(0.5), optax.amsgrad(rate)),
 }
 
@@ -54,6 +55,8 @@ def test_hypergradients_match_finite_differences_where_an_input_is_always_zero(n
         expected = np.array([(both(rates + step)[0] - both(rates - step)[0]) / 2e-6 for step in 1e-6 * np.eye(2)])
         assert np.abs(expected).min() > 1e-3
         assert_close(both(rates)[1], expected, 1e-6)
+    if name == "adafactor":  # Its slope at zero overflows only in 32 bits.
+        assert_close(both(rates)[1], expected, 1e-3)
 
 
 @pytest.mark.parametrize(
@@ -76,6 +79,8 @@ def test_a_clients_steps_are_optaxs(optimizer):
         (optax.MultiSteps(optax.sgd(0.1), 4), "accumulates gradients"),
         (optax.chain(optax.sgd(0.1), optax.apply_every(4)), "accumulates gradients"),
         (optax.noisy_sgd(0.1, key=0), "the same noise"),
+        (optax.contrib.prodigy(1.0), "over a long run"),
+        (optax.conditionally_mask(optax.sgd(0.1), lambda step: step >= 10), "over a long run"),
         (optax.lbfgs(), "line search"),
         (optax.polyak_sgd, "needs the loss"),
         (optax.lookahead(optax.sgd(0.1), 2, 0.5), "pair of models"),

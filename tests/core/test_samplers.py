@@ -6,9 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from problems import KEY, assert_close, constant_clients, quadratic
+from scipy import stats
 
 import fedjax_lib as fj
 from fedjax_lib import algorithms, datasets, samplers
+from fedjax_lib.core.poisson import binomial
 
 FEDAVG = algorithms.fedavg(quadratic())
 SIZES = np.array([1, 0, 6, 3, 2])
@@ -50,6 +52,12 @@ def test_poisson_cohorts_are_binomial_and_fair():
     assert [len(set(cohort)) for cohort in drawn] == sizes
     assert (np.mean(sizes), np.var(sizes)) == (pytest.approx(20, abs=0.3), pytest.approx(19, rel=0.08))
     assert np.var(visits) == pytest.approx(4000 * 0.05 * 0.95, rel=0.25)
+
+
+def test_the_size_of_a_poisson_cohort_is_binomial_among_ten_million_clients():
+    keys, law = jax.random.split(jax.random.key(0), 200_000), stats.binom(10**7, 1e-5)
+    sizes = jax.jit(jax.vmap(lambda key: binomial(key, 10**7, 1e-5, 193)))(keys)
+    assert np.abs(np.bincount(sizes, minlength=194) / len(keys) - law.pmf(np.arange(194))).sum() / 2 < 0.01
 
 
 def test_power_of_choice_runs_from_sampling_by_size_to_the_worst_clients():

@@ -122,6 +122,11 @@ def test_arrays_need_their_label_declared_and_are_scaled_by_public_ones_alone(tm
     assert datasets.from_path(tmp_path / "own.npz").undeclared.categories == ["label"]
     declared = datasets.from_path(tmp_path / "own.npz", categories={"label": [0, 1, 2]})
     assert (declared.train["x"].tolist(), declared.train["y"].tolist()) == (x.tolist(), [1, 2])
+    assert declared.undeclared.ranges == ["x"]
+    ranged = datasets.from_path(tmp_path / "own.npz", categories={"label": [0, 1, 2]}, ranges={"x": (0, 200)})
+    assert ranged.undeclared is None
+    for inputs in (ranged.train["x"], ranged.encoding.transform(x)):
+        np.testing.assert_allclose(inputs, [[0], [3**0.5]], atol=1e-6)
     assert datasets.from_path(tmp_path / "own.npz", public=tmp_path / "public.npz").train["x"].tolist() == [[0], [2]]
 
 

@@ -147,7 +147,7 @@ def test_shares_and_held_out_clients_keep_their_owners_and_names():
     ("rule", "options", "message"),
     [
         (datasets.classes(3, 2), {}, "from 4 to 10"),
-        (datasets.classes(40, 2), {}, "cannot go to 8 clients"),
+        (datasets.classes(40, 2), {}, "at most 25 clients"),
         (datasets.lognormal(10, min_size=6), {}, "at most 8 clients"),
         (datasets.domains(3, by="y"), {}, "at least the 10"),
         (datasets.dirichlet(by="why"), {}, "Unknown attribute"),

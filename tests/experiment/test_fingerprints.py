@@ -20,13 +20,27 @@ from .layers import act as activation, unused
 WIDTHS = [8]
 WIDTHS.append(4)
 x = 1
+ACTS, GAIN = {}, None
+
+def register(function):
+    ACTS[function.__name__] = function
+
+@register
+def squash(x):
+    return x / 2
+
+def setup():
+    global GAIN
+    GAIN = 3
+
+setup()
 
 class Net(layers.Base):
     """A net."""
 
     def __call__(self, x):  # A comment.
         from late import last
-        return last(activation(x) * shared_parts.scale(WIDTHS) * np.pi)
+        return last(activation(x) * shared_parts.scale(WIDTHS) * np.pi) + ACTS["squash"](GAIN)
 
 def other():
     return 1
@@ -54,6 +68,9 @@ if __name__ == "__main__":
         ("lab/layers.py", "max(x, 0)", "min(x, 0)", "lab.layers:act"),
         ("shared_parts.py", "sum(", "max(", "shared_parts:scale"),
         ("late.py", "+x", "-x", "late:last"),
+        ("lab/nets.py", "x / 2", "x / 3", "lab.nets:ACTS"),
+        ("lab/nets.py", "GAIN = 3", "GAIN = 4", "lab.nets:setup"),
+        ("lab/nets.py", "(self, x):", "(self, x: float) -> float:", None),
         ("lab/nets.py", "A net.", "A better net.", None),
         ("lab/nets.py", "# A comment.", "\n", None),
         ("lab/nets.py", "\n", "\r\n", None),

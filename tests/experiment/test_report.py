@@ -168,6 +168,16 @@ def test_the_page_of_a_repeatable_run_says_that_it_is_not_private(run, tmp_path,
     assert "This run is NOT private: the noise came from the seed" in page
 
 
+@pytest.mark.parametrize("repeatable", [False, True])
+def test_a_private_runs_charts_show_nothing_of_single_rounds(run, repeatable):
+    each = dict.fromkeys(["epsilon", "steps", "clipped"], lambda round_: round_ / 4)
+    lineup = Lineup({"a": [run(0.5, 0.6, each=each, config={"repeatable": repeatable})]}, "test", None, None)
+    titles = [chart.title for charts in Gallery(lineup, lineup.groups).sections.values() for chart in charts]
+    assert "Epsilon" in titles
+    shown = [title for title in titles if re.search("steps|clipped|bytes|sent", title.lower())]
+    assert bool(shown) == repeatable
+
+
 def test_a_page_with_a_private_run_shows_no_client_names_or_label_counts(run, tmp_path, drawn):
     named = {"clients": {"names": ["Mercy", "B", "C", "D"]}}
     private = run(0.5, summary={"epsilon": 2.0, "private": True}, **named)

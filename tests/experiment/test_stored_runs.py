@@ -105,8 +105,8 @@ def test_a_resume_passes_over_what_an_editor_adds_and_over_a_cut_array(whole, ru
         lines = (run / name).read_text().splitlines()
         (run / name).write_text("\r\n".join([lines[0], "", " \t", *lines[1:], lines[-1], ""]), "utf-8-sig", newline="")
     assert (fj.load(run).rows, fj.load(run).clock) == (rows_of(whole), fj.load(whole).clock)
-    file = largest_file(run / "checkpoints" / "6")
-    file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
+    for file in (run / "checkpoints" / "6").rglob("d/*"):  # So small a model has copies of its arrays in several.
+        file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
     (run / "checkpoints" / "6" / "sha256.json").unlink()  # So that orbax meets the damage itself.
     edit(run / "config.toml", "lam = 0.01", "lam = 1e-2  # The same.")
     edit(run.parent / "stored_lab.py", "SCALE = 1.0", "SCALE = 1.0  # Unchanged.\nOTHER = 2")
@@ -267,13 +267,14 @@ def test_inputs_that_would_change_their_value_are_refused(run, value, dtype, voc
 
 
 @pytest.mark.slow
-def test_a_private_run_says_nothing_of_single_clients_and_its_noise_is_no_divergence(tmp_path, monkeypatch):
+def test_a_private_run_says_nothing_of_single_clients_and_too_much_noise_is_a_divergence(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "private_data.py").write_text(PRIVATE_DATA)
-    noisy = "privacy.name=local", "privacy.noise_multiplier=1e4", "rounds=2"
-    run = fj.run("data.name=private_data:sites", "model.name=linear", *noisy, QUIET[0], out="run", quiet=True)
-    assert run.summary["test"]["global_loss"] > 100
-    assert (run.summary["status"], run.summary["troubles"]) == ("finished", [])
+    noisy = "privacy.name=local", "privacy.noise_multiplier=1e4", "privacy.clip=1", "rounds=2"
+    settings = "data.name=private_data:sites", "model.name=linear", QUIET[0]
+    with pytest.warns(UserWarning, match="diverged.*Lower clip"):
+        assert fj.run(*settings, *noisy, "output.report=false", quiet=True).summary["status"] == "diverged"
+    run = fj.run(*settings, "privacy.name=local", "rounds=2", out="run", quiet=True)
     assert run.clients.keys() <= {"labels"}
     assert (run.path / "report.html").is_file()
     assert not any(b"Bexhill" in content for content in contents(run.path).values())

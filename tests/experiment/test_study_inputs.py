@@ -54,7 +54,7 @@ def test_a_study_resumes_from_any_folder_on_its_own_file(played, halfway):
     pd.testing.assert_frame_equal(fj.resume(halfway, quiet=True).metrics, played.metrics)
 
 
-@pytest.mark.parametrize("known_from", ["the plan", "an ended run"])
+@pytest.mark.parametrize("known_from", ["the plan", "an ended run", "a checkpoint"])
 def test_changed_data_is_refused_before_anything_is_played(played, halfway, known_from):
     if known_from == "the plan":
         shutil.rmtree(halfway / "runs")
@@ -62,6 +62,8 @@ def test_changed_data_is_refused_before_anything_is_played(played, halfway, know
         stored = json.loads((halfway / "study.json").read_text())
         stored["groups"] = [{key: group[key] for key in ("label", "settings", "trials")} for group in stored["groups"]]
         (halfway / "study.json").write_text(json.dumps(stored))
+    if known_from == "a checkpoint":
+        next(halfway.glob("runs/000-*/summary.json")).unlink()
     write_rows(played.path.parent / "rows.csv", 2)
     assert "rows.csv has changed" in cli("resume", halfway, status=2).stderr
     assert not list(halfway.glob("runs/001-*"))

@@ -51,7 +51,7 @@ def unexplained(*arguments):
     """The test loss after 100 rounds, over that of the mean."""
     experiment = assemble(validate(Request.parse(arguments)))
     scores = experiment.evaluate(experiment.play(experiment.init(), 100)[0], "test")
-    return scores.get("personal_loss", scores.get("global_loss")) / np.var(experiment.data.test.examples["y"])
+    return scores.get("personal_loss_pooled", scores.get("global_loss")) / np.var(experiment.data.test.examples["y"])
 
 
 def test_a_linear_model_learns_correlated_columns(table):
@@ -76,7 +76,7 @@ def test_the_step_size_is_stable_and_the_same_for_every_seed(table):
     limit = 1 / np.linalg.eigvalsh(x.T @ x / len(x)).max()
     (rate,) = {settled(*table, "model.name=linear", f"seed={seed}").algorithm.learning_rate for seed in range(3)}
     assert limit / 10 < rate < limit / 2
-    assert settled("fedprox", *table, "model.name=linear").algorithm.learning_rate == rate
+    assert settled("fedprox", *table, "model.name=linear", "partition.name=iid").algorithm.learning_rate == rate
 
 
 def test_what_a_user_set_or_a_run_stored_is_kept(table, tmp_path):
@@ -110,6 +110,21 @@ def test_a_private_sweep_sets_aside_a_share_and_not_a_count(table):
         settled(*table, *PRIVATE, *DECLARED, "partition.validation=50")
     plan = plan_sweep(Request.parse([*table, *PRIVATE, *DECLARED]), ["algorithm.clip=0.1,1"], None, 1, None, None)
     assert validate(plan.request).partition.validation == 0.2
+
+
+@pytest.mark.parametrize("kind", ["central", "local"])
+def test_the_default_bound_keeps_the_noise_from_wrecking_a_deep_model(table, kind):
+    private = [*table, *DECLARED, "algorithm.name=dp_fedavg", f"algorithm.privacy={kind}"]
+    assert unexplained(*private) < 2
+    assert assemble(validate(Request.parse([*private, "algorithm.clip=1"]))).config.algorithm.clip == 1
+
+
+def test_declared_rows_without_clients_are_dealt_whatever_their_labels(tmp_path):
+    (path := tmp_path / "rows.csv").write_text("Age (years),ill\n" + "30,no\n60,yes\n" * 50)
+    declared = [f"data.path={path}", "data.label=ill", "data.ranges.Age (years)=0,99", "data.categories.ill=no,yes"]
+    assert settled(*declared, *PRIVATE).partition.name == "iid"
+    refusal = cli("compare", "fedavg", *declared, "partition.clients=101", "--out", tmp_path / "study", status=2)
+    assert "100 examples cannot give" in refusal.stderr  # So it took the name with a space for a setting.
 
 
 def ready():

@@ -85,5 +85,5 @@ def test_local_dp_does_not_hide_updates_that_are_not_finite(tmp_path):
 )
 def test_each_trouble_has_one_sentence(figures, expected):
     sound = {"applied": True, "replies": 4, "rejected": 0}
-    sentences = list(troubles([sound | {"round": 1}, sound | {"round": 2} | figures], None))
+    sentences = list(troubles([sound | {"round": 1}, sound | {"round": 2} | figures], None, False))
     assert [expected in sentence for sentence in sentences] == [True] * bool(expected)

@@ -21,7 +21,7 @@ import fedjax_lib as fj
 from fedjax_lib import algorithms
 from fedjax_lib.experiment.building.assemble import Experiment
 from fedjax_lib.experiment.config.request import Request, recipes
-from fedjax_lib.experiment.config.settings import settings_of
+from fedjax_lib.experiment.config.settings import arguments_of, settings_of
 from fedjax_lib.experiment.config.validation import validate
 from fedjax_lib.experiment.stored.checkpoints import Checkpoints, Snapshot
 
@@ -100,7 +100,8 @@ class Trial:
     ],
 )
 def method(request):
-    yield Trial(getattr(algorithms, request.param))
+    factory = getattr(algorithms, request.param)
+    yield Trial(functools.partial(factory, pool="noise") if "pool" in arguments_of(factory) else factory)
     if next(PLAYED) % 4 == 0:  # Now and then, since the small programs that all methods share go too.
         jax.clear_caches()
 
@@ -263,6 +264,21 @@ def test_every_real_hyperparameter_can_be_traced(method):
     sweep = dict.fromkeys([*real_defaults(method.factory), "start"], jnp.ones(3))
     weights = jax.vmap(functools.partial(weights_after_two_rounds, method))
     chex.assert_trees_all_equal_shapes(jax.eval_shape(jax.grad(lambda sweep: weights(sweep).sum()), sweep), sweep)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", [name for name in algorithms.__all__ if "uplink" in arguments_of(getattr(algorithms, name))]
+)
+def test_no_round_skips_its_uplink(name):
+    factory, passed = getattr(algorithms, name), []
+    task, data = first_accepted_problem(factory)
+    stage = fj.Uplink("witness", pack=lambda parcel, client: passed.append(True) or parcel)
+    algorithm = factory(task, uplink=[stage])
+    state = jax.eval_shape(functools.partial(algorithm.init, data=data), KEY)
+    size = None if algorithm.sampler and algorithm.sampler.size else 6
+    jax.eval_shape(lambda state: fj.simulate(algorithm, state, data, rounds=1, key=KEY, cohort_size=size), state)
+    assert passed
 
 
 @pytest.mark.parametrize("name", algorithms.__all__)

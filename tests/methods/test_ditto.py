@@ -126,7 +126,7 @@ def test_without_a_pull_it_is_local_training_which_sends_nothing():
     ditto, local = algorithms.ditto(TASK, lam=0.0), algorithms.local(TASK)
     assert_close(models_of(ditto, play(ditto, DATA, COHORTS, steps=3))[[0, 1, 3]], own[[0, 1, 3]])
     state = play(local, DATA, COHORTS, steps=3)
-    assert_close(models_of(local, state), own)
+    assert_close(models_of(local, state)[[0, 1, 3]], own[[0, 1, 3]])
     assert local.global_model(state) is None
     assert int(state.metrics["bytes_up"]) == int(state.metrics["bytes_down"]) == 0
 

@@ -26,6 +26,8 @@ from fedjax_lib import aggregators, algorithms, datasets, models
 from fedjax_lib.algorithms.distillation import holdings
 from fedjax_lib.algorithms.distillation.students import Distillation, Stopping
 from fedjax_lib.algorithms.distillation.teachers import good_enough
+from fedjax_lib.experiment.config.request import Request
+from fedjax_lib.experiment.config.validation import validate
 
 TASK, RATE, STEPS, SERVER_RATE = two_layers(), 0.5, 3, 0.05
 (HELD_OUT,) = labelled_clients([12], seed=2)
@@ -187,9 +189,16 @@ def test_the_datas_validation_examples_drift_with_it_and_the_pool_does_not():
     assert holdings.gather(server["pool"], rows, data)["mask"].all()
 
 
-def test_noise_is_a_last_resort_that_warns():
-    with pytest.warns(UserWarning, match="noise"):
-        assert algorithms.feddf(TASK).init(KEY, DATA).server["pool"] is None
+def test_with_nothing_to_distil_on_it_keeps_the_average():
+    with pytest.warns(UserWarning, match="so it is FedAvg"):
+        state = play(algorithms.feddf(TASK), DATA, [[0, 1]])
+    assert_close(state.params, play(algorithms.fedavg(TASK), DATA, [[0, 1]]).params)
+
+
+def test_a_command_sets_a_pool_aside_and_a_stored_run_keeps_its_noise():
+    assert validate(Request.parse(["algorithm.name=feddf"])).partition.validation == 0.1
+    assert validate(Request.parse(["algorithm.name=feddf", "algorithm.pool=mnist"])).partition.validation == 0
+    assert validate(Request({"algorithm": {"name": "feddf"}}, {})).algorithm.pool == "noise"
 
 
 @pytest.mark.parametrize(

@@ -109,6 +109,13 @@ def test_a_secure_sum_clips_counts_and_keeps_the_derivative():
     assert gradient.tolist() == [[[1, 0], [0, 0]], [[1, 1], [0, 0]]]
 
 
+def test_by_default_a_secure_sum_cuts_nothing():
+    messages = np.array([[[0.5, 3e5]], [[-1000, -1]]], np.float32)
+    summed, clipped = SecureSum(None, on_host=False).total(list(messages), np.array([True]), KEY)
+    np.testing.assert_allclose(summed, messages.sum(axis=0), atol=0.2)
+    assert clipped == 0
+
+
 @pytest.mark.slow
 def test_a_defence_changes_only_what_the_passive_party_gets_and_lowers_the_leak_as_its_variance_says():
     (table,) = labelled_clients([3000], classes=2)

@@ -149,7 +149,7 @@ def test_epsilon_follows_the_sampling_as_it_changes_between_calls():
     rounds = {Terms(Amplification.POISSON, 0.25, sampler.size(100), 100, 10.0): 40}
     assert spent(algorithm, state, data) == pytest.approx(epsilon(rounds, 1, DELTA), rel=1e-4)
 
-    state, _ = run(algorithm, data, 7, state, cohort_size=30)
+    state, _ = run(algorithm, data, 7, state, cohort_size=30, sampler=samplers.uniform())
     rounds[Terms(Amplification.UNIFORM, 0.0, 30, 100, 10.0)] = 7
     assert spent(algorithm, state, data) == pytest.approx(epsilon(rounds, 1, DELTA), rel=1e-4)
 
@@ -175,7 +175,7 @@ def test_a_drawn_cohort_that_is_used_again_or_edited_earns_no_amplification():
 def test_feddyn_gets_no_count_from_its_share_and_no_amplification_from_a_fixed_size():
     stage = privacy.central(noise_multiplier=1e-4, clip=2.0)
     algorithm, data = algorithms.feddyn(moving(1), 1.0, uplink=[stage]), moves(*[1] * 20)
-    state, history = run(algorithm, data, cohort_size=10, faults=fj.Faults(dropouts=0.5))
+    state, history = run(algorithm, data, cohort_size=10, sampler=samplers.uniform(), faults=fj.Faults(dropouts=0.5))
     assert 0 < history["replies"] < 10
     assert_close(state.server["drift"], history["replies"] / 20, 1e-3)
     assert not state.server["uplink"]["central_dp"]["ledger"].terms.amplification.any()
@@ -225,3 +225,37 @@ def test_data_on_the_host_and_sharded_data_give_the_same_run():
         results.append((state.params, state.server, spent(algorithm, state, stored)))
     assert_close(*results)
     assert 0 < results[0][-1] < get_epsilon_gaussian(5**-0.5, DELTA)
+
+
+def test_central_dp_draws_poisson_cohorts_unless_it_is_given_a_sampler():
+    algorithm, data = algorithms.dp_fedavg(moving(2), target_epsilon=8, horizon=100), moves(*[1] * 1000)
+    _, history = run(algorithm, data, 100, cohort_size=100)
+    assert np.mean(history["replies"]) == pytest.approx(100, abs=3)
+    assert np.var(history["replies"]) == pytest.approx(90, rel=0.4)
+    assert history["noise_multiplier"][0] == pytest.approx(0.94, abs=0.02)
+    assert run(algorithm, data, cohort_size=100, sampler=samplers.uniform())[1]["noise_multiplier"][0] > 2.5
+
+
+def test_the_votes_of_neighbours_differ_by_the_half_that_is_charged():
+    algorithm = algorithms.dp_fedavg(moving(1), 1.0, clip=1.0, noise_multiplier=0, adaptive=True, clip_rate=1.0)
+
+    def votes(change):
+        state, _ = run(algorithm, moves(0.5, 2, 2, change))
+        return -4 * np.log(state.server["uplink"]["central_dp"]["bound"])
+
+    assert [votes(change) - votes(0) for change in (0.5, 2)] == pytest.approx([0.5, -0.5], abs=1e-5)
+
+
+@pytest.mark.parametrize("stage", [privacy.central(), privacy.local(), compression.top_k()], ids=lambda each: each.name)
+def test_replies_that_are_combined_by_hand_are_refused(stage):
+    algorithm, data = algorithms.fedavg(moving(2), uplink=[stage]), moves(1, 2)
+    with pytest.raises(UsageError, match=f"did not go through {stage.name}"):
+        algorithm.method.server_update(algorithm.init(KEY, data), fj.Inbox(fj.Reply(jnp.ones(2))))
+
+
+@pytest.mark.parametrize("budget", [{}, {"target_epsilon": 2, "horizon": 5}])
+def test_a_round_that_went_around_the_noise_has_no_guarantee(budget):
+    algorithm, data = algorithms.dp_fedavg(moving(2), **budget), moves(1, 2)
+    state = algorithm.init(KEY, data)
+    assert spent(algorithm, state, data) == 0
+    assert spent(algorithm, state.replace(params=jnp.ones(2), round=state.round + 1), data) == np.inf

@@ -31,6 +31,14 @@ def test_each_entry_moves_by_less_than_a_step_and_large_ones_are_clipped_and_cou
     assert clipped.min() > 0
 
 
+@pytest.mark.parametrize("bits", [4, 12, 20])
+def test_without_a_clip_nothing_is_cut_and_the_last_word_tells_who_carries(bits):
+    rows = np.array([[8, -8, 0.25], [8.5, -1e4, 0], [0, 3, -3e11]], np.float32)
+    total, words, clipped = summed(FixedPoint(None, bits), deltas(rows))
+    np.testing.assert_allclose(total.payload[Role.DELTA], rows.sum(axis=0), rtol=1e-6, atol=3 * 8 / 2 ** (bits - 1))
+    assert (words[-1].tolist(), clipped.tolist()) == ([0, 1, 1], [0, 0, 0])
+
+
 def test_rounding_is_unbiased_and_independent_between_clients():
     values, clients = np.linspace(-1, 1, 400, endpoint=False), 4000
     total, _, _ = summed(FixedPoint(2.0, 2), deltas(np.tile(values, (clients, 1))))

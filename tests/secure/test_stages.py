@@ -127,7 +127,7 @@ def test_the_compiled_stage_has_the_protocols_bits_aborts_and_traffic():
 
 
 def test_paillier_counts_its_real_traffic():
-    words, slots = 3 + 2 + 4 + 4, 255 // (21 + 3)  # The delta, the count, the total and the weight.
+    words, slots = 3 + 1 + 2 + 4 + 4, 255 // (21 + 3)  # The delta, its carries, the count, the total and the weight.
     ciphertexts, metrics = -(-words // slots) * 64, after("paillier").metrics
     assert int(metrics["bytes_up"]) == 32 + 4 * ciphertexts + 8 * words
     assert int(metrics["bytes_down"]) == 5 * (12 + 32) + ciphertexts
@@ -161,6 +161,18 @@ def test_an_earlier_stage_gets_its_notes_and_a_bound_on_the_rounding_even_from_n
         metrics = jax.jit(algorithm.round)(algorithm.init(KEY, DATA), cohort_of(0, 0, present)).metrics
         assert (metrics["bits"], metrics["weight"]) == (count / 2, count)
         assert metrics["rounding"] == pytest.approx(2**-16 * 3**0.5)
+
+
+@pytest.mark.parametrize("name", ["compiled", "pairwise", "turbo", "paillier"])
+def test_large_changes_arrive_whole_and_only_they_cost_a_second_sum(name):
+    algorithm = algorithms.fedavg(quadratic(), 1.0, uplink=STAGES[name]())
+    plain, play_round, sent = algorithms.fedavg(quadratic(), 1.0), jax.jit(algorithm.round), []
+    for size in (0.01, 1e4):
+        data = constant_clients(*[(2, size * target) for target in (1, -2, 3, 4)])
+        state = play_round(algorithm.init(KEY, data), fj.make_cohort(data, range(4), key=KEY))
+        np.testing.assert_allclose(state.params, play(plain, data, [range(4)]).params, rtol=1e-6, atol=1e-4)
+        sent.append(int(state.metrics["bytes_up"]))
+    assert sent[0] < sent[1]
 
 
 def test_a_traced_clip_bounds_the_delta_and_what_it_cuts_is_reported():

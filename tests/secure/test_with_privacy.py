@@ -6,16 +6,16 @@ import pytest
 from problems import KEY, constant_clients
 
 import fedjax_lib as fj
-from fedjax_lib import algorithms, privacy, samplers, secure
+from fedjax_lib import algorithms, networks, privacy, samplers, secure
 
 WEIGHTS, CLIENTS, RATE = 2500, 8, 0.25
 TASK = fj.Task(lambda key, batch: jnp.zeros(WEIGHTS), lambda w, batch, key: -batch["y"] * w.sum())
 
 
-def run(target, uplink, **options):
+def run(target, uplink, rate=RATE, **options):
     """Each client moves every weight by `target`."""
     algorithm, data = algorithms.fedavg(TASK, 1.0, uplink=uplink), constant_clients(*[(3, target)] * CLIENTS)
-    options |= {"sampler": samplers.poisson(RATE), "rounds": 30, "devices": 1}
+    options |= {"sampler": samplers.poisson(rate), "rounds": 30, "devices": 1}
     return fj.simulate(algorithm, algorithm.init(KEY, data), data, key=KEY, **options)
 
 
@@ -33,3 +33,16 @@ def test_the_protocol_sums_the_clipped_replies_and_votes_of_the_rounds_that_it_c
     counted = history["replies"] * (1 - history["aborted"]) / (RATE * CLIENTS)
     np.testing.assert_allclose(state.params, counted @ history["clip_bound"] / WEIGHTS**0.5, rtol=1e-3)
     assert history["clip_bound"][-1] > history["clip_bound"][0]
+
+
+def test_the_same_rounds_abort_whoever_is_drawn():
+    uplink = [privacy.central(), secure.secagg()]
+    few, many = (run(1, uplink, rate, faults=fj.Faults(dropouts=0.3))[1] for rate in (0.1, 0.9))
+    assert few["replies"].sum() < many["replies"].sum() / 3
+    assert set(few["aborted"]) == {0, 1}
+    np.testing.assert_array_equal(few["aborted"], many["aborted"])
+
+
+def test_aborts_over_a_lossy_link_cost_the_amplification():
+    state, _ = run(1, [privacy.central(), secure.secagg(), networks.erasures(0.2)])
+    assert state.server["uplink"]["central_dp"]["ledger"].exposure.max() > 1

@@ -37,7 +37,7 @@ def accelerator_rule(left: jax.Array, right: jax.Array, **params: Any) -> jax.Ar
 
 def is_weight_gradient(equation: Any) -> bool:
     """Whether an equation is what these rules make of `left.mT @ right`."""
-    return equation.primitive.name == "jit" and equation.params["name"] == _weight_gradient.__name__
+    return equation.primitive.name == "jit" and equation.params["name"] == "_weight_gradient"
 
 
 def _sums_over_a_batch(left: jax.Array, right: jax.Array, params: dict[str, Any], most_rows: int) -> bool:

@@ -76,8 +76,8 @@ class GramForm:
         if not self._terms:
             results = jax.core.eval_jaxpr(self._jaxpr, self._constants, *self._leaves(now), *jax.tree.leaves(batch))
         else:
-            interpreter, constants, leaves = self._formulas(self._terms, now)
-            results = interpreter.run(self._jaxpr, constants, [*leaves, *jax.tree.leaves(batch)])
+            interpreter, constants, inputs = self._formulas(self._terms, now)
+            results = interpreter.run(self._jaxpr, constants, [*inputs, *jax.tree.leaves(batch)])
 
         def coefficient(place: int, term: Term) -> jax.Array:
             terms, dtype = results[place].terms, self._types[place].dtype
@@ -145,7 +145,7 @@ class GramForm:
         def formula(place: int) -> Formula:
             if now is None:
                 return Formula(lambda: UNKNOWN, terms[place])
-            own = {term: now.coefficients[place].get(str(term), value) for term, value in terms[place].items()}
+            own: Terms = {term: now.coefficients[place].get(str(term), value) for term, value in terms[place].items()}
             own |= {term: jnp.repeat(own[term], self._products[term.part[1]][0]) for term in own if _is_past(term)}
             return Formula(lambda: _sum(*interpreter.split(own)).astype(self._types[place].dtype), own)
 

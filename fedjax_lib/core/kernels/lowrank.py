@@ -44,7 +44,7 @@ class Product(NamedTuple):
 class Term(NamedTuple):
     """One of an interpreter's `parts`, or its transpose."""
 
-    part: Hashable
+    part: Any
     transposed: bool = False
 
 
@@ -138,7 +138,9 @@ class Interpreter:
             arrays = [formed(operand) for operand in operands]
             return [UNKNOWN] * len(equation.outvars) if self.dry else apply(equation, arrays)
 
-        name, result = equation.primitive.name, next((each.aval for each in equation.outvars), None)
+        if not equation.outvars:
+            return original()
+        name, result = equation.primitive.name, equation.outvars[0].aval
         formulas = [operand for operand in operands if isinstance(operand, Formula)]
         is_watched = getattr(result, "shape", None) in self.shapes
         if is_watched and not formulas and (terms := self._product(equation, operands)):

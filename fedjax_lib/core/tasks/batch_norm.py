@@ -35,7 +35,7 @@ def normalised(
     mean, variance = running
     if len(x) != len(rows) or x.size != len(x) * mean.size:
         return layer(x, mask)
-    signs = jnp.resize(jnp.array([1, -1], mean.dtype), _STAND_INS)
+    signs = jnp.resize(jnp.array([1, -1], mean.dtype), (_STAND_INS,))
     stand_ins = mean.ravel() + signs[:, None] * trees.safe_sqrt(variance.ravel())
     stand_ins = stand_ins.reshape(_STAND_INS, *x.shape[1:]).astype(jnp.result_type(x, 1.0))
     alone = jnp.broadcast_to(mask.sum(axis=0) <= 1, stand_ins.shape)

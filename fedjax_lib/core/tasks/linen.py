@@ -141,5 +141,5 @@ def _batch_norm(
         use_running_average = not training
     if rows is None or use_running_average or layer.use_running_average:
         return call(x, use_running_average, mask=mask)
-    running = layer.get_variable("batch_stats", "mean"), layer.get_variable("batch_stats", "var")
+    running: Any = layer.get_variable("batch_stats", "mean"), layer.get_variable("batch_stats", "var")
     return normalised(lambda x, mask: call(x, use_running_average, mask=mask), x, rows, mask, running)

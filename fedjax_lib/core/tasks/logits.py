@@ -7,11 +7,13 @@ from jax.extend.core import Var, jaxprs_in_params
 
 from fedjax_lib.errors import UsageError
 
-# Operations after which a probability is still one: changes of shape or type, clipping, dropout and means.
+# Operations after which a probability is still one: changes of shape or type, dropout and means.
 _KEEPING = frozenset({
-    "broadcast_in_dim", "clamp", "concatenate", "convert_element_type", "copy", "gather", "max", "min", "reduce_max",
-    "reduce_sum", "reshape", "select_n", "slice", "squeeze", "transpose",
+    "broadcast_in_dim", "convert_element_type", "copy", "gather", "reduce_max", "reduce_sum", "reshape", "select_n",
+    "slice", "squeeze", "transpose",
 })  # fmt: skip
+# Operations that make one of several, or of one and constants: ensembles, mixtures, clipping and smoothing.
+_MIXING = frozenset({"add", "clamp", "concatenate", "dot_general", "max", "min", "mul"})
 _CALLS = frozenset({"jit", "custom_jvp_call", "custom_vjp_call", "remat2"})
 _SQUASHING = {"logistic": "a sigmoid", "hard_sigmoid": "a sigmoid", "exp": "an exponential"}
 # These are sound over several classes, but a single logit must be free to take either sign.
@@ -55,14 +57,27 @@ class _Value(NamedTuple):
             inner = self.last(next(jaxprs_in_params(equation.params)), equation.outvars.index(self.atom), operands)
             return sought.get(equation.params.get("name")) or inner.ending(sought)
         if name == "div":
-            return _quotient(*operands, sought)
+            return _quotient(operands[0], operands[1], sought)
         if name in _KEEPING:
             return next(filter(None, (operand.ending(sought) for operand in operands)), None)
-        if name == "add":  # An ensemble's mean, or a sigmoid's denominator.
-            varying = [operand for operand in operands if isinstance(operand.atom, Var)]
+        if name == "log" and "log_sigmoid" in sought:
+            return operands[0].ending(_SQUASHING) and "the logarithm of a probability"
+        if name in _MIXING or (name == "sub" and operands[0].is_constant):
+            varying = [operand for operand in operands if not operand.is_constant]
             first = varying[0].ending(_SQUASHING) if varying else None
             return first if first and all(operand.ending(_SQUASHING) for operand in varying[1:]) else None
         return sought.get(name)
+
+    @property
+    def is_constant(self) -> bool:
+        """Whether it is a plain number of the code, perhaps in another shape or type."""
+        if not isinstance(self.atom, Var):
+            return True
+        if self.atom in self.arguments:
+            return self.arguments[self.atom].is_constant
+        maker = self.makers.get(self.atom)
+        is_copy = maker is not None and maker.primitive.name in ("broadcast_in_dim", "convert_element_type")
+        return is_copy and self._replace(atom=self.makers[self.atom].invars[0]).is_constant
 
 
 def _quotient(above: _Value, below: _Value, sought: dict[str, str]) -> str | None:

@@ -1,6 +1,7 @@
 """A Flax module of either kind, as pure functions."""
 
 import inspect
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -63,7 +64,7 @@ def in_types(params: PyTree, types: dict[Any, Any]) -> PyTree:
 
 def refuse_sown_loss(collection: str) -> None:
     """Such a loss is one number for a batch, padding included, and its weight is unknown."""
-    if collection.lower().endswith(("loss", "losses")):
+    if re.search("loss(es)?$|regulari[sz]|penalt", collection.lower()):
         raise UsageError(
             f"The module sows {collection!r}, which would not be trained on. Use fj.Task(init=..., loss=...) with a "
             "loss that adds it, one value an example. If it is only to be looked at, sow it as an intermediate."

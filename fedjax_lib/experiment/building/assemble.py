@@ -26,6 +26,7 @@ from fedjax_lib.core.width import with_width
 from fedjax_lib.datasets import Source
 from fedjax_lib.errors import UsageError
 from fedjax_lib.experiment import team
+from fedjax_lib.experiment.building.clip_bound import suit_clip_bound
 from fedjax_lib.experiment.building.factories import blaming, build
 from fedjax_lib.experiment.building.federation import Federations
 from fedjax_lib.experiment.building.hyperparameters import taking_reals
@@ -48,6 +49,7 @@ class Experiment:
     sampler: Sampler | None = None
     source: Source = None  # type: ignore[assignment]
     plain_data: FederatedData = None  # type: ignore[assignment]
+    secret_key: jax.Array | None = dataclasses.field(default=None, repr=False)
 
     @property
     def execution(self) -> Execution:
@@ -66,6 +68,16 @@ class Experiment:
     def key(self) -> jax.Array:
         return jax.random.key(self.config.seed)
 
+    @property
+    def training_key(self) -> jax.Array:
+        """The source of the rounds' draws. The first model and the scores always come from the seed."""
+        return self.key if self.secret_key is None else self.secret_key
+
+    @property
+    def drawing(self) -> tuple[Sampler, int]:
+        """The sampler in use, and the places in its cohorts."""
+        return choose_sampler(self.algorithm, self.sampler, self.config.cohort.size, self.data.participants)
+
     def init(self) -> State:
         with blaming(self.config, "model"):
             state = self.algorithm.init(self.key, self.data)
@@ -79,7 +91,7 @@ class Experiment:
             state,
             self.data,
             rounds=rounds,
-            key=self.key,
+            key=self.training_key,
             cohort_size=self.config.cohort.size,
             sampler=self.sampler,
             max_rounds=LONGEST_CALL,
@@ -103,12 +115,16 @@ def assemble(config: Config, federations: Federations | None = None) -> Experime
     """Load the data, build the method, and resolve the defaults that depend on them."""
     config = config.model_copy(deep=True)
     source, plain = (federations or Federations()).of(config)
+    is_new = config._is_new
     algorithm, sampler = build_algorithm(config, source, plain), build(config, "sampler")
     algorithm.check_horizon(0, config.rounds)
 
     data = _stored(config, plain)
     _resolve_execution(config, algorithm, sampler, data)
     _resolve_evaluation(config, data)
+    if is_new and algorithm.is_private:
+        suit_clip_bound(config, _resolve_cohort(config, algorithm, sampler, data))
+        algorithm = build_algorithm(config, source, plain)
     algorithm = taking_reals(algorithm, config, source, plain)
     return Experiment(config, algorithm, data, sha256(plain.splits()), sampler, source, plain)
 
@@ -144,22 +160,24 @@ def _stored(config: Config, data: FederatedData) -> FederatedData:
 
 
 def _resolve_execution(config: Config, algorithm: Algorithm, sampler: Sampler | None, data: FederatedData) -> None:
-    cohort = with_width(_resolve_cohort(config, choose_sampler(algorithm, sampler), data), algorithm.task)
+    cohort = with_width(_resolve_cohort(config, algorithm, sampler, data), algorithm.task)
     config.execution.devices = devices = cohort.execution.num_devices
     config.execution.chunk_width = min(cohort.execution.chunk_width or 1, -(-cohort.size // devices))
 
 
-def _resolve_cohort(config: Config, sampler: Sampler, data: FederatedData) -> Cohort:
+def _resolve_cohort(config: Config, algorithm: Algorithm, given: Sampler | None, data: FederatedData) -> Cohort:
     keys, clients = config.cohort, data.participants
     if keys.steps is None and keys.epochs is None:
         keys.epochs = 1
+    sampler, _ = choose_sampler(algorithm, given, None, clients)
     try:
-        size = sampler.cohort_size(keys.size or (None if sampler.size else min(10, clients)), clients)
+        keys.size = sampler.cohort_size(keys.size or (None if sampler.size else min(10, clients)), clients)
     except UsageError as error:
         raise UsageError(f"cohort.size is {keys.size}. {error}") from None
-    keys.size = size
+    sampler, places = choose_sampler(algorithm, given, keys.size, clients)
     with blaming(config, "cohort", "execution"):
-        return make_cohort(data, np.arange(size) % clients, key=jax.random.key(0), **cohort_options(config))
+        cohort = make_cohort(data, np.arange(places) % clients, key=jax.random.key(0), **cohort_options(config))
+    return cohort.replace(law=sampler.law)
 
 
 def _resolve_evaluation(config: Config, data: FederatedData) -> None:

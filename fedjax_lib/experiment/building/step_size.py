@@ -44,10 +44,10 @@ def suit_step_size(config: Config, source: Source, clients: int, is_private: boo
     if not math.isfinite(curvature):  # A plugin's inputs may hold NaN, and training will say so.
         return
     step = (_CLASSIFICATION_STEP if source.classes else _REGRESSION_STEP) * (1 - getattr(keys, "momentum", 0))
-    stable = _rounded_down(step / curvature)
+    stable = rounded_down(step / curvature)
     changes = {name: min(stable, getattr(keys, name)) for name in _STEP_SIZES.get(keys.name, ["learning_rate"])}
     if not source.classes and getattr(keys, "clip_norm", 0) is None:
-        changes["clip_norm"] = _rounded_down(_CLIP * math.sqrt(curvature))
+        changes["clip_norm"] = rounded_down(_CLIP * math.sqrt(curvature))
     config.algorithm = keys.model_copy(update={name: changes[name] for name in changes if name not in given})
 
 
@@ -80,13 +80,13 @@ def _mean_squares(x: np.ndarray) -> tuple[float, float]:
     return float(np.linalg.norm(direction)), float(np.sum(sample**2)) / len(sample)
 
 
-def _largest_row(source: Source) -> int:
+def _largest_row(source: Source) -> float:
     """A row's squared norm, from the encoding alone. The end of a declared range is at the root of 3."""
     columns = source.encoding and source.encoding.inputs.get("columns")
     return sum(3 if "range" in column else 1 for column in columns) if columns else source.train["x"][0].size
 
 
-def _rounded_down(value: float) -> float:
+def rounded_down(value: float) -> float:
     """To one digit."""
     unit = 10.0 ** math.floor(math.log10(value))
     return float(f"{math.floor(value / unit) * unit:.1g}")

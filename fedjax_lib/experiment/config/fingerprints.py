@@ -1,7 +1,7 @@
 """Digests of the user's own code that a config names. It is read, and never run. This module must not import JAX.
 
-Only the definitions that the named one leads to count, without their comments and docstrings. So a script may gain a
-line that predicts, and a module another model, while the runs that were made with them stay usable.
+Only the definitions that the named one leads to count, without comments, docstrings and type hints. So a script may
+gain a line that predicts, and a module another model, while the runs that were made with them stay usable.
 """
 
 import ast
@@ -19,7 +19,7 @@ import tokenize
 from collections.abc import Iterable, Iterator
 from functools import cache, partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from fedjax_lib.experiment.config.plugins import working_folder_on_path
 
@@ -127,17 +127,22 @@ def _parse(source: str, package: str) -> _Module:
     for node in ast.walk(tree):
         if isinstance(node, _DEFINITIONS) and ast.get_docstring(node) is not None:
             node.body = node.body[1:] or [ast.Pass()]
+        if isinstance(node, ast.FunctionDef):
+            node.returns = None
+        if isinstance(node, ast.arg):
+            node.annotation = None
     body = [inner for each in tree.body for inner in (each.body if _is_main_guard(each) else [each])]
     imports = list(_imports_in((node for each in body for node in _in_module_scope(each)), package))
     imported = {each.alias for each in imports}
     statements = collections.defaultdict(list)
+    functions = {each.name: each for each in body if isinstance(each, ast.FunctionDef)}
     for statement in body:
-        for name in set(_changed_by(statement, imported)):
+        for name in {*_changed_by(statement, imported), *_changed_through(statement, functions, imported)}:
             statements[name].append(statement)
     return _Module(package, imports, dict(statements))
 
 
-def _is_main_guard(statement: ast.stmt) -> bool:
+def _is_main_guard(statement: ast.stmt) -> TypeGuard[ast.If]:
     return isinstance(statement, ast.If) and ast.unparse(statement.test) == "__name__ == '__main__'"
 
 
@@ -158,6 +163,25 @@ def _changed_by(statement: ast.stmt, imported: set[str]) -> Iterator[str]:
         elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
             is_method = isinstance(node.value.func, ast.Attribute)
             yield from (name for name in _owner(node.value.func) if is_method and name not in imported)
+
+
+def _changed_through(statement: ast.stmt, functions: dict[str, ast.FunctionDef], imported: set[str]) -> Iterator[str]:
+    """The globals that a statement may change by running the module's own code, as `setup()` and `@register` do."""
+    runs = [node.value for node in _in_module_scope(statement) if isinstance(node, ast.Expr)]
+    for run in [*runs, *getattr(statement, "decorator_list", ())]:
+        called = run.func if isinstance(run, ast.Call) else run
+        for name in set(_owner(called)) - imported:
+            if name in functions:
+                yield from _changed_within(functions[name], imported) - functions.keys()
+            elif isinstance(called, ast.Attribute):
+                yield name
+
+
+def _changed_within(function: ast.FunctionDef, imported: set[str]) -> set[str]:
+    nodes = list(ast.walk(function))
+    changed = {name for node in nodes if isinstance(node, ast.stmt) for name in _changed_by(node, imported)}
+    declared = {name for node in nodes if isinstance(node, ast.Global) for name in node.names}
+    return declared | changed.intersection(_globals_of(function))
 
 
 def _owner(node: ast.expr) -> list[str]:

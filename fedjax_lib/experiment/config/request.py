@@ -46,11 +46,6 @@ class Request:
         """Whether its tables are ours, and not the user's own."""
         return bool(self.base) and self.base == tomllib.loads(recipes().get(self.name, ""))
 
-    @property
-    def is_recipe(self) -> bool:
-        """Whether its tables are ours, and not the user's own."""
-        return bool(self.base) and self.base == tomllib.loads(recipes().get(self.name, ""))
-
     def overridden(self, settings: Tables) -> "Request":
         """With more overrides, nested or dotted. `cohort.steps` displaces `cohort.epochs`, and the reverse."""
         before, after = flattened(self.overrides), flattened(settings)

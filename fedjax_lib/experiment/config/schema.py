@@ -242,6 +242,8 @@ class Config(TopKeys):
     """The keys given for each section whose factory was not, and is to suit the data."""
     _is_new: bool = PrivateAttr(default=False)
     """Whether its method has yet to be suited to the data and checked. A stored config is played as it stands."""
+    _predates_secret_keys: bool = PrivateAttr(default=False)
+    """Whether it was stored without the key `repeatable`, when all noise came from the seed."""
     _chosen: frozenset[str] = PrivateAttr(default=frozenset())
     """The keys of `algorithm` that the user gave, and that no default may replace."""
 

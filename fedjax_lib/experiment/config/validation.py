@@ -29,6 +29,7 @@ _DEFAULT_NAMES |= dict.fromkeys(["attack", "network", *catalogue.UPLINK_SECTIONS
 _READERS = {"path": "file", "paths": "parties"}
 _AS_FIRST_STORED = {"har": {"whole_bouts": False}, "file": {"scale_arrays": False}}
 """What the keys of `data` were, in effect, for a stored run that is older than they are."""
+_POOL_SHARE = 0.1
 _CANDIDATES = {"model": ("mlp", "text", "char_lstm"), "partition": ("dirichlet",)}
 
 
@@ -45,6 +46,7 @@ def validate(request: Request) -> Config:
         tables[section].setdefault("name", name)
     if not request.is_new:
         tables["data"] = _AS_FIRST_STORED.get(tables["data"]["name"], {}) | tables["data"]
+    _complete_pool(tables, request.is_new)
     for section in ("drift", "attack", "network"):
         if "seed" in section_model(section, tables[section]["name"]).model_fields:
             tables[section].setdefault("seed", top.get("seed", 0))
@@ -61,6 +63,7 @@ def validate(request: Request) -> Config:
             setattr(config, section, keys.model_copy(update={"horizon": config.rounds}))
     config._unnamed = unnamed
     config._is_new = request.is_new
+    config._predates_secret_keys = not request.is_new and "repeatable" not in top
     config._chosen = _chosen(request)
     require_sane_sizes(config)
     return config
@@ -76,8 +79,9 @@ def _chosen(request: Request) -> frozenset[str]:
 def suit(config: Config, source: Source) -> None:
     """Choose the model and the partition that were left unnamed, now that the data is known."""
     own_clients = source.train_clients is not None and "clients" not in config._unnamed.get("partition", {})
+    may_deal_by_label = source.has_labels and not source.is_declared  # One label would move the rows of many clients.
     preferred = {
-        "partition": ["natural"] * own_clients + ["dirichlet" if source.has_labels else "iid"],
+        "partition": ["natural"] * own_clients + ["dirichlet" if may_deal_by_label else "iid"],
         "model": ["mlp" if source.vocabulary is None else "char_lstm" if is_next_token(source) else "text"],
     }
     for section, table in config._unnamed.items():
@@ -90,6 +94,17 @@ def suit(config: Config, source: Source) -> None:
 
 def is_next_token(source: Source) -> bool:
     return source.vocabulary is not None and source.train["y"].ndim == 2
+
+
+def _complete_pool(tables: Tables, is_new: bool) -> None:
+    """FedDF's server needs inputs to distil on. A stored run that had none used noise."""
+    algorithm, partition = tables["algorithm"], tables["partition"]
+    if algorithm["name"] != "feddf" or algorithm.get("pool", "none") not in ("none", "None"):
+        return
+    if is_new:
+        partition.setdefault("validation", _POOL_SHARE)
+    if not partition.get("validation"):
+        algorithm["pool"] = "validation" if is_new else "noise"
 
 
 def _complete_data(tables: Tables) -> None:

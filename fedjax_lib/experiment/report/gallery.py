@@ -1,6 +1,7 @@
 """Which charts a lineup gets."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -21,6 +22,9 @@ _COSTS = {  # The end of a title, and the label of an axis.
     "joules": ("energy", "simulated joules"),
     "epsilon": ("epsilon", "epsilon"),
 }
+_SHARED_IF_PRIVATE = re.compile(
+    r"(global|personal|held_out)_(?!train_loss).+|forgetting|epsilon|clip_bound|noise_multiplier"
+)
 
 
 class Gallery:
@@ -34,6 +38,8 @@ class Gallery:
         self.steady: dict[str, float] = {}
 
         names = {name for trace in self._traces for name in trace.names if len(trace.series(name).rounds)}
+        if lineup.hides_rounds:
+            names = {name for name in names if name == lineup.score or _SHARED_IF_PRIVATE.fullmatch(name)}
         classes = drawn[0].traces[0].run.clients.get("labels", ())
         for panel in panels_of(names, lineup.score, classes):
             self._add(self._without_steady(panel) if panel.is_optional else panel)
@@ -81,7 +87,8 @@ class Gallery:
         if leads:
             # Simulated and real seconds never share an axis.
             times = ["seconds"] if all("seconds" in trace.names for trace in self._traces) else ["seconds", "clock"]
-            self.sections[panels.SCORES][:0] = [chart, *self._against("bytes", *times, "joules")]
+            costs = [] if self._lineup.hides_rounds else ["bytes", *times, "joules"]
+            self.sections[panels.SCORES][:0] = [chart, *self._against(*costs)]
         else:
             self.sections[panel.section].append(chart)
 

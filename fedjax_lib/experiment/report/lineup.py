@@ -112,6 +112,11 @@ class Lineup:
         return any(has_epsilon(trace.run) for trace in self.traces)
 
     @cached_property
+    def hides_rounds(self) -> bool:
+        """A round's steps, bytes and training loss show who was in it, which a sound epsilon counts on being secret."""
+        return any(has_epsilon(trace.run) and not why_not_private(trace.run) for trace in self.traces)
+
+    @cached_property
     def curve_split(self) -> str:
         """What the curves that may be shown were scored on."""
         scored = {trace.curve_split for trace in self.traces if any(map(trace.is_score, trace.names))}

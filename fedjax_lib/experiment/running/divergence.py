@@ -66,10 +66,10 @@ class LossWatch:
 
     @cached_property
     def _expects_high_losses(self) -> bool:
-        """The damage of noise or of forged updates is the experiment's result. An agent's values grow as it learns."""
+        """The damage of forged updates is the experiment's result. An agent's values grow as it learns."""
         algorithm, attack = self._experiment.algorithm, build(self._experiment.config, "attack")
         has_forgers = attack is not None and (attack.forge is not None or attack.collude is not None)
-        return algorithm.is_private or has_forgers or isinstance(algorithm.task, ControlTask)
+        return has_forgers or isinstance(algorithm.task, ControlTask)
 
     def _untrained_loss(self, task: Task) -> float:
         """Of the task's own first model, since a method may train its models as it scores them."""

@@ -22,7 +22,6 @@ from fedjax_lib.core.devices import replicate
 from fedjax_lib.core.evaluate import Scoring, compile_meanwhile, score
 from fedjax_lib.core.platforms import on_accelerator
 from fedjax_lib.core.program import History, Plan, first_rounds, play_rounds
-from fedjax_lib.core.simulate import choose_sampler
 from fedjax_lib.core.state import State
 from fedjax_lib.core.types import PyTree
 from fedjax_lib.experiment.building.assemble import LONGEST_CALL, Experiment, Scores, cohort_options
@@ -74,6 +73,7 @@ class _Member(NamedTuple):
 
     reals: Reals
     key: jax.Array
+    training_key: jax.Array
     federation: jax.Array
 
 
@@ -93,6 +93,7 @@ class Together:
         members = _Member(
             {name: np.array([each[name] for each in reals]) for name in varied},
             jnp.stack([each.key for each in experiments]),
+            jnp.stack([each.training_key for each in experiments]),
             np.array([list(federations).index(id(each.data)) for each in experiments], np.int32),  # type: ignore[arg-type]
         )
         self._bounds = {pick: _largest_clients(list(federations.values()), pick) for pick in (min, max)}
@@ -146,19 +147,18 @@ class Together:
             config, shared = with_reals(self._first.config, member.reals), len(data.train.offsets) == 1
             algorithm = build_algorithm(config, self._first.source, self._first.plain_data)
             own = jax.tree.map(lambda stacked: stacked[0 if shared else member.federation], data)
-            return function(dataclasses.replace(self._first, algorithm=algorithm, data=own), state, member.key, *rest)
+            return function(dataclasses.replace(self._first, algorithm=algorithm, data=own), state, member, *rest)
 
         return (jax.vmap(one) if side_by_side() else partial(jax.lax.map, one))((states, members, *others))
 
-    def _play_one(self, experiment: Experiment, state: State, key: jax.Array, rounds: jax.Array) -> PyTree:
-        algorithm, config, data = experiment.algorithm, experiment.config, experiment.data
-        plan = Plan(choose_sampler(algorithm, experiment.sampler), LONGEST_CALL, None, Scoring())
-        places = np.arange(config.cohort.size or 0) % data.participants
-        return play_rounds(algorithm, plan, state, make_cohort(data, places, key=key, **cohort_options(config)), rounds)
+    def _play_one(self, experiment: Experiment, state: State, member: _Member, rounds: jax.Array) -> PyTree:
+        (sampler, places), data, options = experiment.drawing, experiment.data, cohort_options(experiment.config)
+        cohort = make_cohort(data, np.arange(places) % data.participants, key=member.training_key, **options)
+        return play_rounds(experiment.algorithm, Plan(sampler, LONGEST_CALL, None, Scoring()), state, cohort, rounds)
 
     def _score_each(self, scoring: Scoring, states: State, members: _Member, data: FederatedData) -> Scores:
-        def score_one(experiment: Experiment, state: State, key: jax.Array) -> Scores:
-            return score(experiment.algorithm, scoring, self._first.execution, state, experiment.data, key)
+        def score_one(experiment: Experiment, state: State, member: _Member) -> Scores:
+            return score(experiment.algorithm, scoring, self._first.execution, state, experiment.data, member.key)
 
         return self._for_each(score_one, states, members, data)
 

@@ -65,7 +65,7 @@ class Recorder:
             folder.write(folder.encoding, encoding.to_json())
         if self.ending is None:
             folder.remove(folder.summary)
-        folder.rewind(start.rows, start.clock)
+        folder.rewind(start.rows, start.clock, owner_only=experiment.algorithm.is_private)  # They show who was drawn.
         self._journals.rewind()
         saved = [round_ for round_ in self._checkpoints.rounds() if round_ <= self.played]
         self._keeper = Keeper(self._checkpoints, saved, experiment, self._watch)
@@ -152,6 +152,8 @@ class Recorder:
         return Snapshot(state, self._journals.digests)
 
     def _is_hopeless(self, state: State) -> bool:
+        if self.experiment.algorithm.is_private:  # The round of such an end would come from the data, without noise.
+            return False
         return self._losses.blow_up(self.played, state, HOPELESS, partial(self.experiment.evaluate, state)) is not None
 
     def _outcome(self, last: State, scores: Callable[[str], Scores]) -> Outcome:
@@ -166,7 +168,7 @@ class Recorder:
         blow_up = self._losses.blow_up(best or self.played, kept, ALARMING, scores) if self._is_finite else None
         if blow_up is not None and blow_up.exceeds(DIVERGED):
             self.ending = Ending.DIVERGED
-        sentences = list(troubles(rows, blow_up))
+        sentences = list(troubles(rows, blow_up, self.experiment.algorithm.is_private))
         if best is not None and best != (lost := self._watch.best_round()):
             sentences.append(f"The model is that of round {best}. Round {lost} scored better, but was not kept.")
         figures = final_figures(self.experiment, last, kept)

@@ -11,7 +11,6 @@ from typing import Any
 import jax
 from rich.console import Console
 
-from fedjax_lib.core.simulate import choose_sampler
 from fedjax_lib.errors import UsageError
 from fedjax_lib.experiment import team
 from fedjax_lib.experiment.backends import start_backends
@@ -27,6 +26,7 @@ from fedjax_lib.experiment.running.players import Alone, Player
 from fedjax_lib.experiment.running.progress import Bar
 from fedjax_lib.experiment.running.recorder import Ending, Recorder
 from fedjax_lib.experiment.stored.folder import RunFolder
+from fedjax_lib.experiment.stored.keys import keyed
 from fedjax_lib.experiment.stored.origin import CHANGEABLE
 from fedjax_lib.experiment.stored.results import Run
 from fedjax_lib.experiment.stored.scores import headline
@@ -44,7 +44,7 @@ def play(
     """Run until the end, an early stop, a divergence or Ctrl-C, and return which it was. Ctrl-C also sets `stop`."""
     config = _read_config(folder, changes)
     start_jax(config, console, saved=folder.config.exists() and "execution" not in changes)
-    experiment = autotuned(assemble(config), config, console.print)
+    experiment = autotuned(keyed(assemble(config), folder, console.print), config, console.print)
     if draws := config.output.report and team.leads():
         load_report_meanwhile()
     recorder = Recorder(folder, experiment, callbacks)
@@ -108,7 +108,7 @@ def _own(of_all: Any, index: int, *arguments: Any) -> Any:
 
 
 def _introduction(experiment: Experiment) -> str:
-    config, (kind, rate) = experiment.config, choose_sampler(experiment.algorithm, experiment.sampler).law
+    config, (kind, rate) = experiment.config, experiment.drawing[0].law
     # A Poisson cohort has many more places than clients.
     turnout = f"about {round(rate * experiment.data.participants, 1):g}" if kind == "poisson" else config.cohort.size
     subject = f"{config.algorithm.name} with {config.model.name} on {config.data_title}"

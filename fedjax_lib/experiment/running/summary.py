@@ -1,5 +1,6 @@
 """What a run came to."""
 
+import math
 import platform
 from collections.abc import Mapping
 from importlib import metadata
@@ -49,6 +50,7 @@ def summarise(experiment: Experiment, outcome: Outcome) -> Row:
     has_global = jax.eval_shape(experiment.algorithm.global_model, state.replace(clients={})) is not None
     accuracy = scores.get("test", {}).get("global_accuracy" if has_global else "personal_accuracy_pooled")
     totals = [name for name in rows[-1] if name.startswith("bytes_") or name in _TOTALS]
+    has_secret_noise = experiment.secret_key is not None and math.isfinite(outcome.figures["epsilon"])
     return {
         "format": FORMAT,
         "status": outcome.status,
@@ -58,27 +60,37 @@ def summarise(experiment: Experiment, outcome: Outcome) -> Row:
         **({"design": state.design} if state.design else {}),
         "clients": data.num_clients,
         "held_out_clients": data.held_out,
-        "train_examples": data.train.num_examples,
-        "validation_examples": data.validation.num_examples if data.validation else 0,
-        "test_examples": data.test.num_examples if data.test else 0,
+        **_about_the_data(experiment),
         "personalised": experiment.personalises,
         **({} if accuracy is None else {"accuracy": accuracy, "accuracy_of": "global" if has_global else "personal"}),
         **scores,
         **outcome.figures,
+        **({"private": has_secret_noise} if experiment.algorithm.is_private else {}),
         **{name: sum(row.get(name) or 0 for row in rows) for name in totals},
-        # Notes on the data quote its files, counts and medians, without noise.
-        "notes": [] if experiment.algorithm.is_private else list(data.about.notes),
         "troubles": outcome.troubles,
         "params_sha256": sha256(
             (state.params, state.model_state, None if has_global else with_plain_table(state).clients)
         ),
-        "data_sha256": experiment.data_sha256,
         "device": jax.devices()[0].device_kind,
         "versions": {
             "fedjax_lib": fedjax_lib.__version__,
             "python": platform.python_version(),
             **{name: metadata.version(name) for name in _LIBRARIES},
         },
+    }
+
+
+def _about_the_data(experiment: Experiment) -> Row:
+    """None of this has noise. Even the hash would confirm a guess at one row to someone who knows the others."""
+    if experiment.algorithm.is_private:
+        return {"notes": []}
+    data = experiment.data
+    return {
+        "train_examples": data.train.num_examples,
+        "validation_examples": data.validation.num_examples if data.validation else 0,
+        "test_examples": data.test.num_examples if data.test else 0,
+        "data_sha256": experiment.data_sha256,
+        "notes": list(data.about.notes),
     }
 
 

@@ -8,6 +8,7 @@ from fedjax_lib.experiment.stored.folder import Row
 
 _FAULTS = ("replies", "rejected", "dropouts", "stragglers", "lost")
 _ADVICE = "Lower algorithm.learning_rate, or set algorithm.clip_norm."
+_PRIVATE_ADVICE = "Lower clip, to which the noise is proportional, or algorithm.learning_rate."
 _BY_METRIC = {
     "aborted": "Secure aggregation aborted in {rounds}, which changed nothing: too few clients answered.",
     "withheld": "The privacy budget did not cover {rounds}, which changed nothing.",
@@ -22,18 +23,19 @@ def has_diverged(row: Row) -> bool:
     return bool(row.get("diverged")) or math.isclose(row.get("not_finite") or 0, 1, abs_tol=1e-6)
 
 
-def troubles(rows: Sequence[Row], blow_up: BlowUp | None) -> Iterator[str]:
+def troubles(rows: Sequence[Row], blow_up: BlowUp | None, is_private: bool) -> Iterator[str]:
     """A divergence comes first. `blow_up` is of the model that the run ends with."""
 
     def share(count: int) -> str:
         return f"{count:,} of {len(rows):,} rounds"
 
+    advice = _PRIVATE_ADVICE if is_private else _ADVICE
     if (first := next(filter(has_diverged, rows), None)) is not None:
-        yield f"Training diverged in round {first['round']}: no update was finite. {_ADVICE}"
+        yield f"Training diverged in round {first['round']}: no update was finite. {advice}"
     elif blow_up is not None and blow_up.exceeds(DIVERGED):
-        yield f"Training diverged by round {rows[-1]['round']}: {blow_up}. {_ADVICE}"
+        yield f"Training diverged by round {rows[-1]['round']}: {blow_up}. {advice}"
     elif blow_up is not None:
-        yield f"Training made the model far worse: {blow_up}. {_ADVICE}"
+        yield f"Training made the model far worse: {blow_up}. {advice}"
     if rejected := [row["rejected"] for row in rows if row.get("rejected")]:
         replies = "1 reply was" if sum(rejected) == 1 else f"{sum(rejected):,.0f} replies were"
         yield f"{replies} not finite, and rejected, in {share(len(rejected))}."

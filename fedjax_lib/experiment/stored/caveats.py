@@ -3,8 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from fedjax_lib.experiment.stored.scores import is_private
-
 if TYPE_CHECKING:
     from fedjax_lib.experiment.stored.results import Run
 
@@ -48,7 +46,7 @@ def troubles_of(run: "Run") -> list[str]:
 
 def has_epsilon(run: "Run") -> bool:
     """Whether the run is one of differential privacy, sound or not."""
-    return any(map(is_private, (run.summary, *run.rows)))
+    return any("epsilon" in figures for figures in (run.summary, *run.rows))
 
 
 def why_not_private(run: "Run") -> str | None:

@@ -77,7 +77,7 @@ class Checkpoints:
 
     def newest_whole(self, initial: State) -> tuple[Snapshot | None, list[DamagedCheckpoint]]:
         """The newest checkpoint that can be read, if any, and what is wrong with those that are newer."""
-        faults = []
+        faults: list[DamagedCheckpoint] = []
         for round_ in self.rounds():
             try:
                 return self.load(round_, initial), faults
@@ -123,6 +123,15 @@ class Checkpoints:
         for _ in experiment.algorithm.stages[1 : stage + 1]:
             state = enter_next_stage(experiment.algorithm, state, experiment.data, experiment.key)
         return state
+
+
+def saved_data_sha256(folder: Path) -> str | None:
+    """The hash of the data that the checkpoints in a folder were trained on, if any can be read."""
+    with ocp.StandardCheckpointer() as checkpointer:
+        for path in folder.resolve().glob("[0-9]*"):
+            with contextlib.suppress(DamagedCheckpoint), _reading(path):
+                return checkpointer.metadata(path).custom_metadata["data_sha256"]
+    return None
 
 
 def with_plain_table(state: State) -> State:
@@ -179,12 +188,12 @@ def _checksums(path: Path) -> dict[str, str]:
 def _fit(stored: dict[str, Any], expected: dict[str, Any], stage: int) -> bool:
     """A table's length depends on its storage, and a later stage's shapes may depend on what was learned."""
 
-    def form(name: str, array: Any) -> tuple[Any, ...]:
-        return array.dtype, None if stage > 0 else tuple(array.shape)[name.startswith(_TABLE) :]
+    def fits(name: str, saved: Any, array: Any) -> bool:
+        widened = saved.dtype.name in ("bfloat16", "float16") and array.dtype == np.float32  # Weights of format 1.
+        axes = slice(name.startswith(_TABLE), None)
+        return (saved.dtype == array.dtype or widened) and (stage > 0 or tuple(saved.shape)[axes] == array.shape[axes])
 
-    return stored.keys() == expected.keys() and all(
-        form(name, stored[name]) == form(name, array) for name, array in expected.items()
-    )
+    return stored.keys() == expected.keys() and all(fits(name, stored[name], expected[name]) for name in expected)
 
 
 def _target(name: str, stored: Any, expected: Any) -> Any:

@@ -34,18 +34,19 @@ class Folder:
         self.report = path / "report.html"
         self._taken_over = threading.Event()
 
-    def write(self, path: Path, content: str | bytes) -> None:
+    def write(self, path: Path, content: str | bytes, *, owner_only: bool = False) -> None:
         """Leave either the old file or the whole new one."""
         self._require_lock()
         partial = path.with_name(path.name + _PARTIAL)
+        partial.touch(0o600 if owner_only else 0o666)
         with partial.open("wb") as file:
             file.write(content.encode() if isinstance(content, str) else content)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
 
-    def write_json(self, path: Path, value: Any, indent: int | None = 2) -> None:
-        self.write(path, json.dumps(_finite(value), indent=indent) + "\n")
+    def write_json(self, path: Path, value: Any, indent: int | None = 2, *, owner_only: bool = False) -> None:
+        self.write(path, json.dumps(_finite(value), indent=indent) + "\n", owner_only=owner_only)
 
     def append(self, path: Path, rows: Iterable[Row], *, durable: bool = False) -> None:
         self._require_lock()
@@ -102,6 +103,7 @@ class RunFolder(Folder):
         self.config = path / "config.toml"
         self.origin = path / "origin.json"
         self.encoding = path / "encoding.json"
+        self.key_name = path / "key-name.txt"
         self.metrics = path / "metrics.jsonl"
         self.clock = path / "clock.jsonl"
         self.checkpoints = path / "checkpoints"
@@ -131,7 +133,7 @@ class RunFolder(Folder):
     def abandon(self) -> None:
         """Give the folder back, if it is new and no round has been played."""
         if self._is_new and not self.read_metrics():
-            files = self._request, self.config, self.origin, self.encoding, self.metrics, self.clock
+            files = self._request, self.config, self.origin, self.encoding, self.key_name, self.metrics, self.clock
             self.give_back(files, self._existed)
 
     @classmethod
@@ -151,7 +153,8 @@ class RunFolder(Folder):
         if self.config.is_file():
             return Request(read_toml(self.config), {})
         stored = read_json(self._request)
-        if {name: type(value) for name, value in stored.items()} != {"base": dict, "overrides": dict, "name": str}:
+        kinds = {name: type(value) for name, value in ({"is_new": False} | stored).items()}
+        if kinds != {"base": dict, "overrides": dict, "name": str, "is_new": bool}:
             raise damaged(self._request, "it holds no settings")
         return Request(**stored)
 
@@ -183,10 +186,10 @@ class RunFolder(Folder):
             raise damaged(self.summary, f"{fault!r} is missing or is not what a run writes")
         return summary
 
-    def rewind(self, rows: Iterable[Row], clock: Iterable[Row]) -> None:
+    def rewind(self, rows: Iterable[Row], clock: Iterable[Row], *, owner_only: bool) -> None:
         """Keep only the rows up to a checkpoint. The later rounds are about to be played again."""
-        self.write(self.metrics, _lines(rows))
-        self.write(self.clock, _lines(clock))
+        self.write(self.metrics, _lines(rows), owner_only=owner_only)
+        self.write(self.clock, _lines(clock), owner_only=owner_only)
 
     def append_metrics(self, rows: Iterable[Row], *, durable: bool) -> None:
         """Rows must be durable before their checkpoint is saved, or a power cut could leave a gap."""
@@ -207,7 +210,7 @@ class Onlooker(RunFolder):
     def read_request(self) -> Request:
         return self._given or super().read_request()
 
-    def write(self, path: Path, content: str | bytes) -> None:
+    def write(self, path: Path, content: str | bytes, *, owner_only: bool = False) -> None:
         pass
 
     def append(self, path: Path, rows: Iterable[Row], *, durable: bool = False) -> None:

@@ -73,7 +73,7 @@ def _parse_row(line: str) -> Row | None:
     except (ValueError, RecursionError):
         return None
     has_round = isinstance(row, dict) and type(row.get("round")) is int and row["round"] >= 1
-    return row if has_round and all(map(is_figure, row.values())) else None
+    return row if has_round and all(isinstance(each, str) or is_figure(each) for each in row.values()) else None
 
 
 def _is_too_deep(contents: Row) -> bool:

@@ -16,7 +16,7 @@ from fedjax_lib.experiment.stored.json_files import damaged, read_json
 CHANGEABLE = ("rounds", "checkpoint", "evaluation", "execution", "stopping", "output")
 """The keys and sections that may change when a run resumes, but for `evaluation.split`."""
 # These files may move, because their contents are checked: the data by each checkpoint, and the edges here.
-_PLACES = ("data.path", "data.paths", "data.test")
+_PLACES = ("data.path", "data.paths", "data.test", "data.public")
 _EDGES = "algorithm.edges"
 
 
@@ -35,7 +35,7 @@ def require_unedited(folder: RunFolder, used: Tables | None = None) -> None:
     before, now = origin["settings"], _settings(tables)
     anew = f"For a run with the change: fedjax-lib run {folder.config}"
     for key in before | now:
-        if before.get(key) != now.get(key):
+        if json.loads(before.get(key, "null")) != json.loads(now.get(key, "null")):  # So that 1 equals 1.0.
             raise UsageError(
                 f"{folder.config} was edited: {key} is {now.get(key, 'unset')}, and the run was trained with it "
                 f"{before.get(key, 'unset')}. Put that back.\n{anew}"

@@ -1,24 +1,27 @@
 """The files and the code that a study reads, which must stay the same until its last run."""
 
 import dataclasses
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from fedjax_lib.core.algorithm import Algorithm
 from fedjax_lib.datasets.parties import files_in
 from fedjax_lib.errors import UsageError
 from fedjax_lib.experiment.building.assemble import sha256
-from fedjax_lib.experiment.config.request import Tables, flattened, nested
+from fedjax_lib.experiment.config.request import Request, Tables, flattened, nested
 from fedjax_lib.experiment.config.validation import validate
+from fedjax_lib.experiment.stored.checkpoints import saved_data_sha256
+from fedjax_lib.experiment.stored.folder import RunFolder
 from fedjax_lib.experiment.stored.origin import digests_of
-from fedjax_lib.experiment.stored.results import Run
 from fedjax_lib.experiment.studies.builder import Builder
 from fedjax_lib.experiment.studies.plans import Group, Plan
 
-_PATH_KEYS = ("data.path", "data.test", "algorithm.edges")
+_PATH_KEYS = ("data.path", "data.test", "data.public", "algorithm.edges")
 _ADVICE = "Restore it, or start a new study. The runs that were played stay as they are."
 
 
-def pinned(plan: Plan, builder: Builder) -> Plan:
+def pinned(plan: Plan, builder: Builder, algorithms: Iterable[Algorithm]) -> Plan:
     """`plan` with whole paths, so that it resumes from any folder, and with hashes of its data and its code."""
     base, overrides = (nested(_whole_paths(flattened(each))) for each in (plan.request.base, plan.request.overrides))
     request, groups = dataclasses.replace(plan.request, base=base, overrides=overrides), list[Group]()
@@ -29,21 +32,24 @@ def pinned(plan: Plan, builder: Builder) -> Plan:
             hashed, data_sha256 = data, sha256(data.splits())
         groups.append(dataclasses.replace(group, settings=settings, trials=trials, data_sha256=data_sha256))
     plan = dataclasses.replace(plan, request=request, groups=groups)
-    return dataclasses.replace(plan, digests=_digests(plan))
+    return dataclasses.replace(plan, digests=_digests(plan), is_private=any(each.is_private for each in algorithms))
 
 
 def refuse_if_changed(path: Path, plan: Plan, builder: Builder) -> None:
     """A run checks only its own inputs, so one that has not begun would take whatever is there now."""
     if changed := [name for name, digest in _digests(plan).items() if plan.digests.get(name, digest) != digest]:
         raise UsageError(f"{changed[-1]} has changed since {path} began. {_ADVICE}")
-    by_hash = {
-        group.data_sha256 or Run(plan.run_path(path, index, plan.seeds[0])).summary.get("data_sha256"): group
-        for index, group in enumerate(plan.groups)
-    }
-    for before, group in by_hash.items():
-        request = plan.request.overridden(group.settings)
-        if before and sha256(builder.federation(request)[1].splits()) != before:
+    planned = {group.data_sha256: plan.request.overridden(group.settings) for group in plan.groups}
+    for before, request in (planned if all(planned) else _as_its_runs_found_it(path)).items():
+        if sha256(builder.federation(request)[1].splits()) != before:
             raise UsageError(f"The data of {validate(request).data_title} has changed since {path} began. {_ADVICE}")
+
+
+def _as_its_runs_found_it(path: Path) -> dict[str, Request]:
+    """For a plan without hashes: those that its runs and trials have saved, each with a request for that data."""
+    folders = (RunFolder(config.parent) for config in path.glob("**/runs/*/config.toml"))
+    hashes = ((each.read_summary().get("data_sha256") or saved_data_sha256(each.checkpoints), each) for each in folders)
+    return {found: folder.read_request() for found, folder in hashes if found}
 
 
 def _digests(plan: Plan) -> dict[str, str]:

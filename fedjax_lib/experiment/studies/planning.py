@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from fedjax_lib.core import checks
+from fedjax_lib.core.algorithm import Algorithm
 from fedjax_lib.errors import UsageError
 from fedjax_lib.experiment.config import catalogue
 from fedjax_lib.experiment.config.request import Request, Tables, as_toml, flattened, parse_overrides
@@ -53,7 +54,7 @@ def plan_sweep(
     if "partition.validation" in validating:
         notes.append(f"{_VALIDATION_SHARE:.0%} of the training examples are set aside for validation.")
     request = request.overridden(validating)
-    configs = [builder.build(request.overridden(group.settings))[0] for group in groups]
+    configs, algorithms = zip(*(builder.build(request.overridden(group.settings)) for group in groups), strict=True)
     if len(groups) > 1 and seeds > 1 and _test_rows_follow_the_seed(configs):
         request = request.overridden({"partition.split_seed": seed})
         notes.append(_ONE_SPLIT)
@@ -63,7 +64,7 @@ def plan_sweep(
         f"Sweep of {'methods' if 'algorithm.name' in axes else configs[0].algorithm.name} on {configs[0].data_title}"
     )
     plan = Plan("sweep", title, request, groups, _seeds(seed, seeds), score, target, notes)
-    return pinned(plan, builder)
+    return pinned(plan, builder, algorithms)
 
 
 def plan_comparison(
@@ -85,6 +86,7 @@ def plan_comparison(
     shared, request = _without_method_keys(request, {key: None for own in contenders.values() for key in own})
     settled = [taken | own for taken, own in _where_taken(request, shared, contenders.values())]
     groups, configs, own_cohorts = list[Group](), list[Config](), dict[str, str]()
+    algorithms = list[Algorithm]()
     for label, settings in zip(contenders, settled, strict=True):
         config, algorithm = builder.build(request.overridden(settings))
         if (sampler := algorithm.last_stage.sampler) is not None:
@@ -94,6 +96,7 @@ def plan_comparison(
             own_cohorts[label] = "for its privacy"
         groups.append(Group(label, settings))
         configs.append(config)
+        algorithms.append(algorithm)
     if len({own_cohorts.get(label) for label in contenders}) > 1:
         notes += [f"{label} draws its own cohorts ({name})." for label, name in own_cohorts.items()]
     title = f"{', '.join(contenders) if len(groups) < 6 else f'{len(groups)} methods'} on {config.data_title}"
@@ -103,7 +106,7 @@ def plan_comparison(
         plan = _tuned(plan, configs, spaces, tune, builder)
     if target is not None or max(each.rounds for each in configs) <= _MOST_ROUNDS_ALL_SCORED:
         plan = dataclasses.replace(plan, request=_scoring_every_round(plan.request, configs))
-    return pinned(plan, builder)
+    return pinned(plan, builder, algorithms)
 
 
 def _tuned(
@@ -211,7 +214,7 @@ def _where_taken(
 def _validating(request: Request, builder: Builder) -> Tables:
     """The settings that score a run on validation data. A count of it keeps the shapes alike for all seeds."""
     source, data = builder.federation(request)
-    if data.validation is not None:
+    if (flattened(request.base) | flattened(request.overrides)).get("partition.validation"):
         return {"evaluation.split": "validation"}
     if source.is_declared:  # A count would tell how many rows there are, and let one client's move the others'.
         return {"evaluation.split": "validation", "partition.validation": _VALIDATION_SHARE}

@@ -52,6 +52,7 @@ class Plan:
         tuning_seeds: The seeds of each trial; without any, the seed that chooses.
         rungs: For a sweep that halves, the rounds at which its groups are judged. Without any, all play to the end.
         digests: By name, those of the user's own code and graph when the study was planned.
+        is_private: Whether some group has differential privacy, so that only its owner may read those of the data.
     """
 
     kind: Literal["sweep", "comparison"]
@@ -67,6 +68,7 @@ class Plan:
     tuning_seeds: list[int] = dataclasses.field(default_factory=list)
     rungs: list[int] = dataclasses.field(default_factory=list)
     digests: dict[str, str] = dataclasses.field(default_factory=dict)
+    is_private: bool = False
 
     @classmethod
     def read(cls, folder: Path) -> "Plan":

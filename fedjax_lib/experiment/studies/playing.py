@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from pathlib import Path
 
 from rich.console import Console
@@ -22,6 +22,7 @@ from fedjax_lib.experiment.running.players import can_share, kinship, players_fo
 from fedjax_lib.experiment.running.progress import Bar
 from fedjax_lib.experiment.running.runner import start_jax
 from fedjax_lib.experiment.stored.folder import Folder, RunFolder
+from fedjax_lib.experiment.stored.keys import keyed
 from fedjax_lib.experiment.stored.results import Run, Study
 from fedjax_lib.experiment.studies.batches import Batch, Member
 from fedjax_lib.experiment.studies.builder import Builder
@@ -71,7 +72,8 @@ class _Study:
         self, until: int | None, pending: Sequence[Pending], batches: list[Batch], held: contextlib.ExitStack
     ) -> None:
         """If `batches` lack any of the runs, they are let go by closing `held`, and others take their place."""
-        families, rounds = collections.defaultdict(Family), 0
+        families: dict[Hashable, Family] = collections.defaultdict(Family)
+        rounds = 0
         for folder, request in pending:
             config = validate(request)
             families[kinship(config)].append((folder, request))
@@ -113,7 +115,7 @@ class _Study:
                 experiment = assemble(config, self.federations)
                 folder.path.mkdir(parents=True, exist_ok=True)
                 held.enter_context(folder.locked())
-                member = Member(folder, experiment, self._callbacks)
+                member = Member(folder, keyed(experiment, folder, self._console.print), self._callbacks)
                 held.callback(member.release)
                 states.append(member.begin(self._console.print))
                 share += _share_of_memory(member.experiment, states[-1], [each.experiment for each in members])
