@@ -254,7 +254,7 @@ def test_a_tuned_private_comparison_keeps_its_epsilon_and_says_what_that_leaves_
     runs = [fj.load(summary.parent) for summary in tmp_path.rglob("summary.json")]
     assert len(runs) == 3 * (3 + 2) + 1
     assert all(1.9 < run.summary["epsilon"] <= 2 for run in runs)
-    assert {run.config["algorithm"].get("clip") for run in runs} == {None, 0.1732}
+    assert {run.config["algorithm"].get("clip") for run in runs} == {0.08, 0.1732}
     assert "no epsilon here covers that" in printed
     first, second = (fj.load(tmp_path / f"out/tuning/000-dp_fedavg-seed0{end}") for end in ("", "-refined"))
     assert next(iter(second.runs)) == first.best

@@ -274,11 +274,15 @@ def test_no_round_skips_its_uplink(name):
     factory, passed = getattr(algorithms, name), []
     task, data = first_accepted_problem(factory)
     stage = fj.Uplink("witness", pack=lambda parcel, client: passed.append(True) or parcel)
-    algorithm = factory(task, uplink=[stage])
-    state = jax.eval_shape(functools.partial(algorithm.init, data=data), KEY)
-    size = None if algorithm.sampler and algorithm.sampler.size else 6
-    jax.eval_shape(lambda state: fj.simulate(algorithm, state, data, rounds=1, key=KEY, cohort_size=size), state)
-    assert passed
+    try:
+        algorithm = factory(task, uplink=[stage])
+    except fj.UsageError as refusal:
+        passed.append("uplink" in str(refusal))
+    else:
+        state = jax.eval_shape(functools.partial(algorithm.init, data=data), KEY)
+        first, size = algorithm.at(state), None if algorithm.sampler and algorithm.sampler.size else 6
+        jax.eval_shape(lambda state: fj.simulate(first, state, data, rounds=1, key=KEY, cohort_size=size), state)
+    assert any(passed)
 
 
 @pytest.mark.parametrize("name", algorithms.__all__)
