@@ -12,6 +12,7 @@ def example(name):
     return runpy.run_path(str(EXAMPLES / f"{name}.py"))
 
 
+@pytest.mark.slow
 def test_hypergradients_lower_the_validation_loss():
     losses = example("tune_rates")["main"]()
     assert losses[-1] < losses[0] / 3
