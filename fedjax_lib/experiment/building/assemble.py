@@ -120,10 +120,11 @@ def assemble(config: Config, federations: Federations | None = None) -> Experime
     algorithm.check_horizon(0, config.rounds)
 
     data = _stored(config, plain)
-    _resolve_execution(config, algorithm, sampler, data)
+    cohort = _resolve_cohort(config, algorithm, sampler, data)
+    _resolve_execution(config, algorithm, cohort)
     _resolve_evaluation(config, data)
     if is_new and algorithm.is_private:
-        suit_clip_bound(config, _resolve_cohort(config, algorithm, sampler, data))
+        suit_clip_bound(config, cohort)
         algorithm = build_algorithm(config, source, plain)
     algorithm = taking_reals(algorithm, config, source, plain)
     return Experiment(config, algorithm, data, sha256(plain.splits()), sampler, source, plain)
@@ -135,7 +136,7 @@ def reassemble(experiment: Experiment, *, convolution: Strategy, chunk_width: in
     config.execution.convolution = convolution
     config.execution.chunk_width = chunk_width
     algorithm = build_algorithm(config, source, plain)
-    _resolve_execution(config, algorithm, experiment.sampler, experiment.data)
+    _resolve_execution(config, algorithm, _resolve_cohort(config, algorithm, experiment.sampler, experiment.data))
     return dataclasses.replace(experiment, config=config, algorithm=taking_reals(algorithm, config, source, plain))
 
 
@@ -159,8 +160,8 @@ def _stored(config: Config, data: FederatedData) -> FederatedData:
     return on_host(data) if keys.storage == "host" else data
 
 
-def _resolve_execution(config: Config, algorithm: Algorithm, sampler: Sampler | None, data: FederatedData) -> None:
-    cohort = with_width(_resolve_cohort(config, algorithm, sampler, data), algorithm.task)
+def _resolve_execution(config: Config, algorithm: Algorithm, cohort: Cohort) -> None:
+    cohort = with_width(cohort, algorithm.task)
     config.execution.devices = devices = cohort.execution.num_devices
     config.execution.chunk_width = min(cohort.execution.chunk_width or 1, -(-cohort.size // devices))
 

@@ -68,7 +68,7 @@ def build_method(config: Config, source: datasets.Source) -> Algorithm:
 
 
 def _settle(config: Config, source: datasets.Source, data: FederatedData) -> None:
-    is_private = any(stage.audit for stage in build_method(config, source).last_stage.uplink)
+    is_private = build_method(config, source).last_stage.is_private
     if is_private:
         _require_clients_apart(config, source)
     if "learning_rate" not in config._chosen:
