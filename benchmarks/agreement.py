@@ -29,8 +29,8 @@ def record(workload):
 
     @jax.jit
     def round_of(index):
-        roll = template.redraw(samplers.uniform(), start.replace(round=index)).roll(index)
-        return roll.clients, jax.vmap(order_of)(roll.clients, roll.keys)
+        participation = template.redraw(samplers.uniform(), start.replace(round=index)).participation(index)
+        return participation.clients, jax.vmap(order_of)(participation.clients, participation.keys)
 
     cohorts, orders = zip(*(round_of(jnp.int32(index)) for index in range(workload.rounds)), strict=True)
     weights = {

@@ -27,7 +27,7 @@ from workloads import WORKLOADS  # noqa: E402
 
 import fedjax_lib as fj  # noqa: E402
 from fedjax_lib import algorithms, datasets  # noqa: E402
-from fedjax_lib.core.devices import EVERYWHERE, data_specs, mesh_of  # noqa: E402
+from fedjax_lib.core.placement.devices import EVERYWHERE, data_specs, mesh_of  # noqa: E402
 
 H100 = {
     "core_count": 132,

@@ -12,7 +12,7 @@ from flax import linen as nn
 
 import fedjax_lib as fj
 from fedjax_lib import algorithms, datasets
-from fedjax_lib.core.private import keeping_private
+from fedjax_lib.core.transforms.local_parameters import keeping_private
 
 CLIENTS, CLASSES = 20, 10
 TORCH_INIT = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")

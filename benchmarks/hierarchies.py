@@ -14,9 +14,9 @@ import numpy as np
 
 import fedjax_lib as fj
 from fedjax_lib import algorithms, attacks, datasets, models, networks
-from fedjax_lib.algorithms.networks.maddpg import MADDPG
-from fedjax_lib.algorithms.networks.twin_association import Association
-from fedjax_lib.algorithms.networks.twin_latency import Conditions, Latency, Network, mean_gains
+from fedjax_lib.algorithms.networks.digital_twin.association import Association
+from fedjax_lib.algorithms.networks.digital_twin.latency import Conditions, Latency, Network, mean_gains
+from fedjax_lib.algorithms.networks.digital_twin.maddpg import MADDPG
 
 TUNING, SEEDS = 100, (0, 1, 2)
 ONE_BY_ONE = {"devices": 1, "chunk_width": 1}
@@ -130,7 +130,11 @@ def association():
         return jnp.stack([placing.costs(team, network(seed), each) for each in keys])
 
     def show(name, setting, held_out):
-        row(name, setting, *(spread([summary(each) for each in held_out], ".2f") for summary in (np.mean, np.median)))
+        row(
+            name,
+            setting,
+            *(spread([summary(each) for each in held_out], ".2f") for summary in (np.mean, np.median)),
+        )
 
     for rule in ("random", "even", "greedy"):
         run = jax.jit(lambda fraction, seed, rule=rule: costs(Association(rule, fraction), None, seed))

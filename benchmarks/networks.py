@@ -14,13 +14,8 @@ from matplotlib.figure import Figure
 
 import fedjax_lib as fj
 from fedjax_lib import algorithms, datasets, models
-from fedjax_lib.algorithms.networks import (
-    cpu_frequencies,
-    local_accuracy,
-    schedule,
-    training_cost,
-    upload_powers,
-)
+from fedjax_lib.algorithms.networks import cpu_frequencies, local_accuracy, training_cost, upload_powers
+from fedjax_lib.algorithms.networks.lossy import schedule
 from fedjax_lib.networks.allocation import hardware
 
 KEYS = (1, 2, 3)  # The pilots have key 0.

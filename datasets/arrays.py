@@ -6,9 +6,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from fedjax_lib.core import checks
+from fedjax_lib.core.base import checks
+from fedjax_lib.core.base.types import Batch
 from fedjax_lib.core.data import FederatedData, Split, count_rows, require_in_range
-from fedjax_lib.core.types import Batch
 from fedjax_lib.errors import UsageError
 
 Examples = Mapping[str, Any]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fedjax_lib.core.data import About, FederatedData
-from fedjax_lib.core.storage import require_plain
+from fedjax_lib.core.placement.storage import require_plain
 
 _SHADES = " .:-=+*#%@"
 _ROWS_PRINTED, _COLUMNS_PRINTED, _ROWS_DRAWN, _TICKS = 20, 100, 400, 30

@@ -6,9 +6,9 @@ from typing import Any, Literal
 import jax.numpy as jnp
 import numpy as np
 
-from fedjax_lib.core import checks
+from fedjax_lib.core.base import checks
+from fedjax_lib.core.base.types import Batch
 from fedjax_lib.core.data import FederatedData, Periods, Split
-from fedjax_lib.core.types import Batch
 from fedjax_lib.datasets import shifts
 from fedjax_lib.errors import UsageError
 

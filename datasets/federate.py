@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from fedjax_lib.core import checks
+from fedjax_lib.core.base import checks
 from fedjax_lib.core.data import About, FederatedData, Split
 from fedjax_lib.datasets.dealing import ranks_by_bout, ranks_by_own_rows, ranks_within, rows_by_group
 from fedjax_lib.datasets.partitions import Assignment, Partition

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedjax_lib.core import checks
+from fedjax_lib.core.base import checks
 from fedjax_lib.datasets.dealing import apportion, fill_quotas, fill_up, rows_by_group
 from fedjax_lib.datasets.source import Source
 from fedjax_lib.errors import UsageError

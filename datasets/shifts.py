@@ -10,9 +10,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from fedjax_lib.core import checks
+from fedjax_lib.core.base import checks
 from fedjax_lib.core.data import SPLITS, FederatedData, Split
-from fedjax_lib.core.storage import require_plain
+from fedjax_lib.core.placement.storage import require_plain
 from fedjax_lib.datasets.source import Examples
 from fedjax_lib.errors import UsageError
 

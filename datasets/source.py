@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from fedjax_lib.core.base.types import Batch
 from fedjax_lib.core.data import count_rows
-from fedjax_lib.core.types import Batch
 from fedjax_lib.datasets.undeclared import Undeclared
 from fedjax_lib.errors import UsageError, unknown
 

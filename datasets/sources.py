@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
-from fedjax_lib.core import checks
+from fedjax_lib.core.base import checks
 from fedjax_lib.datasets.named.images import cifar10, cifar100, digits, fashion_mnist, medmnist, mnist, mnist_writers
 from fedjax_lib.datasets.named.sequences import har, sentiment, shakespeare
 from fedjax_lib.datasets.named.synthetic import synthetic

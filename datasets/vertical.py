@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedjax_lib.core import checks
+from fedjax_lib.core.base import checks
+from fedjax_lib.core.base.types import Batch
 from fedjax_lib.core.data import FederatedData, require_federation
-from fedjax_lib.core.types import Batch
 from fedjax_lib.datasets.source import find_name
 from fedjax_lib.errors import UsageError, unknown
 

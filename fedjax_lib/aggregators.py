@@ -13,10 +13,10 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from fedjax_lib.core import checks, trees
+from fedjax_lib.core.base import checks, trees
+from fedjax_lib.core.base.types import PyTree, Scalar
+from fedjax_lib.core.exchange.messages import Aggregator
 from fedjax_lib.core.kernels.columns import by_blocks, sort_columns
-from fedjax_lib.core.messages import Aggregator
-from fedjax_lib.core.types import PyTree, Scalar
 
 __all__ = ["bulyan", "geometric_median", "krum", "median", "multi_krum", "norm_clipping", "trimmed_mean"]
 

@@ -9,8 +9,8 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.core import checks
-from fedjax_lib.core.types import Batch, Key
+from fedjax_lib.core.base import checks
+from fedjax_lib.core.base.types import Batch, Key
 from fedjax_lib.errors import UsageError
 
 __all__ = ["chain", "crop", "cutout", "flip"]

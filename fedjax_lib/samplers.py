@@ -3,12 +3,12 @@
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.core import checks, trees
-from fedjax_lib.core.evaluate import training_losses
-from fedjax_lib.core.poisson import poisson
-from fedjax_lib.core.randomness import permute
-from fedjax_lib.core.sampling import Draw, Law, Sampler, Sampling, everyone, uniform
-from fedjax_lib.core.types import PyTree
+from fedjax_lib.core.base import checks, trees
+from fedjax_lib.core.base.randomness import permute
+from fedjax_lib.core.base.types import PyTree
+from fedjax_lib.core.evaluation.evaluate import training_losses
+from fedjax_lib.core.exchange.poisson import poisson
+from fedjax_lib.core.exchange.sampling import Draw, Law, Sampler, Sampling, everyone, uniform
 from fedjax_lib.errors import UsageError
 
 __all__ = ["by_size", "cyclic", "everyone", "poisson", "power_of_choice", "uniform"]

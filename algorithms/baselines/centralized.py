@@ -2,22 +2,22 @@
 
 from typing import Unpack
 
-from fedjax_lib.core.algorithm import Algorithm
-from fedjax_lib.core.averaging import alone
-from fedjax_lib.core.client import Client
-from fedjax_lib.core.cohort import Cohort
-from fedjax_lib.core.collection import Memory
-from fedjax_lib.core.exchange import settle
-from fedjax_lib.core.inbox import Inbox
-from fedjax_lib.core.local import Local, LocalOptions
-from fedjax_lib.core.messages import Reply
-from fedjax_lib.core.method import Method
-from fedjax_lib.core.optimizers import DEFAULT_RATE
-from fedjax_lib.core.state import State
-from fedjax_lib.core.task import Task
-from fedjax_lib.core.traffic import ByteCount
-from fedjax_lib.core.tuning import tunable
-from fedjax_lib.core.types import PyTree, Rate
+from fedjax_lib.core.base.state import State
+from fedjax_lib.core.base.types import PyTree, Rate
+from fedjax_lib.core.exchange.client_side import Memory
+from fedjax_lib.core.exchange.cohort import Cohort
+from fedjax_lib.core.exchange.inbox import Inbox
+from fedjax_lib.core.exchange.messages import Reply
+from fedjax_lib.core.exchange.server_side import settle
+from fedjax_lib.core.exchange.traffic import ByteCount
+from fedjax_lib.core.round.algorithm import Algorithm
+from fedjax_lib.core.round.averaging import alone
+from fedjax_lib.core.round.method import Method
+from fedjax_lib.core.round.tuning import tunable
+from fedjax_lib.core.step.client import Client
+from fedjax_lib.core.step.optimizers import DEFAULT_RATE
+from fedjax_lib.core.step.solver import Local, LocalOptions
+from fedjax_lib.core.tasks.task import Task
 
 
 @tunable("learning_rate")
@@ -48,7 +48,7 @@ def centralized(task: Task, learning_rate: Rate = DEFAULT_RATE, **options: Unpac
     def play(method: Method, state: State, cohort: Cohort) -> State:
         inbox = method.exchange(state, cohort.pooled(state.round))
         nothing = ByteCount.of(0, 0)
-        inbox = inbox.replace(tally={**inbox.tally, "bytes_down": nothing, "bytes_up": nothing})
+        inbox = inbox.replace(counts={**inbox.counts, "bytes_down": nothing, "bytes_up": nothing})
         return settle(state, method.server_update(state, inbox), inbox)
 
     return base.extend(

@@ -5,18 +5,18 @@ from typing import Unpack
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.core.algorithm import Algorithm
-from fedjax_lib.core.averaging import alone
-from fedjax_lib.core.client import Client
-from fedjax_lib.core.collection import Memory
-from fedjax_lib.core.local import Local, LocalOptions
-from fedjax_lib.core.messages import Reply
-from fedjax_lib.core.newcomers import catching_up
-from fedjax_lib.core.optimizers import DEFAULT_RATE
-from fedjax_lib.core.state import State
-from fedjax_lib.core.task import Task
-from fedjax_lib.core.tuning import tunable
-from fedjax_lib.core.types import PyTree, Rate
+from fedjax_lib.core.base.state import State
+from fedjax_lib.core.base.types import PyTree, Rate
+from fedjax_lib.core.exchange.client_side import Memory
+from fedjax_lib.core.exchange.messages import Reply
+from fedjax_lib.core.round.algorithm import Algorithm
+from fedjax_lib.core.round.averaging import alone
+from fedjax_lib.core.round.tuning import tunable
+from fedjax_lib.core.step.client import Client
+from fedjax_lib.core.step.optimizers import DEFAULT_RATE
+from fedjax_lib.core.step.solver import Local, LocalOptions
+from fedjax_lib.core.tasks.task import Task
+from fedjax_lib.core.transforms.newcomers import catching_up
 
 
 @tunable("learning_rate")

@@ -5,27 +5,33 @@ from typing import Unpack
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.algorithms.fairness.exchanges import answers, refuse_unsound, stretched, to_population, weighing_clients
-from fedjax_lib.algorithms.fairness.losses import LocalWork, loss_before_training, working
-from fedjax_lib.algorithms.fairness.minimax import Iterate, project, with_running_mean
-from fedjax_lib.core import checks
-from fedjax_lib.core.algorithm import Algorithm
-from fedjax_lib.core.averaging import Options, averaging
-from fedjax_lib.core.client import Client
-from fedjax_lib.core.cohort import Cohort
-from fedjax_lib.core.collection import Memory
+from fedjax_lib.algorithms.fairness._common.losses import LocalWork, loss_before_training, working
+from fedjax_lib.algorithms.fairness._common.minimax import Iterate, project, with_running_mean
+from fedjax_lib.algorithms.fairness._common.weighting import (
+    answers,
+    refuse_unsound,
+    stretched,
+    to_population,
+    weighing_clients,
+)
+from fedjax_lib.core.base import checks
+from fedjax_lib.core.base.indexing import add_at
+from fedjax_lib.core.base.state import State
+from fedjax_lib.core.base.types import Rate, Scalar
 from fedjax_lib.core.data import FederatedData
-from fedjax_lib.core.exchange import settle
-from fedjax_lib.core.indexing import add_at
-from fedjax_lib.core.local import Local
-from fedjax_lib.core.messages import Reply
-from fedjax_lib.core.method import Method
-from fedjax_lib.core.optimizers import DEFAULT_RATE
-from fedjax_lib.core.roles import Role
-from fedjax_lib.core.state import State
-from fedjax_lib.core.task import Task
-from fedjax_lib.core.tuning import tunable
-from fedjax_lib.core.types import Rate, Scalar
+from fedjax_lib.core.exchange.client_side import Memory
+from fedjax_lib.core.exchange.cohort import Cohort
+from fedjax_lib.core.exchange.messages import Reply
+from fedjax_lib.core.exchange.roles import Role
+from fedjax_lib.core.exchange.server_side import settle
+from fedjax_lib.core.round.algorithm import Algorithm
+from fedjax_lib.core.round.averaging import Options, averaging
+from fedjax_lib.core.round.method import Method
+from fedjax_lib.core.round.tuning import tunable
+from fedjax_lib.core.step.client import Client
+from fedjax_lib.core.step.optimizers import DEFAULT_RATE
+from fedjax_lib.core.step.solver import Local
+from fedjax_lib.core.tasks.task import Task
 
 
 @tunable("learning_rate")

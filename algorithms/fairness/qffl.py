@@ -5,23 +5,23 @@ from typing import Unpack
 import jax.numpy as jnp
 import optax
 
-from fedjax_lib.algorithms.fairness.exchanges import by_client, refuse_unsound, stretched, weighing_clients
-from fedjax_lib.algorithms.fairness.losses import LocalWork, ask_losses, tilted, working
-from fedjax_lib.core import checks, trees
-from fedjax_lib.core.algorithm import Algorithm
-from fedjax_lib.core.averaging import Options, averaging
-from fedjax_lib.core.client import Client
-from fedjax_lib.core.cohort import Cohort
-from fedjax_lib.core.collection import Memory
-from fedjax_lib.core.exchange import exchange, settle
-from fedjax_lib.core.messages import Reply, Weighting
-from fedjax_lib.core.method import Method
-from fedjax_lib.core.optimizers import DEFAULT_RATE, rate_at
-from fedjax_lib.core.roles import Role
-from fedjax_lib.core.state import State
-from fedjax_lib.core.task import Task
-from fedjax_lib.core.tuning import tunable
-from fedjax_lib.core.types import PyTree, Rate, Scalar
+from fedjax_lib.algorithms.fairness._common.losses import LocalWork, ask_losses, tilted, working
+from fedjax_lib.algorithms.fairness._common.weighting import by_client, refuse_unsound, stretched, weighing_clients
+from fedjax_lib.core.base import checks, trees
+from fedjax_lib.core.base.state import State
+from fedjax_lib.core.base.types import PyTree, Rate, Scalar
+from fedjax_lib.core.exchange.client_side import Memory
+from fedjax_lib.core.exchange.cohort import Cohort
+from fedjax_lib.core.exchange.messages import Reply, Weighting
+from fedjax_lib.core.exchange.roles import Role
+from fedjax_lib.core.exchange.server_side import exchange, settle
+from fedjax_lib.core.round.algorithm import Algorithm
+from fedjax_lib.core.round.averaging import Options, averaging
+from fedjax_lib.core.round.method import Method
+from fedjax_lib.core.round.tuning import tunable
+from fedjax_lib.core.step.client import Client
+from fedjax_lib.core.step.optimizers import DEFAULT_RATE, rate_at
+from fedjax_lib.core.tasks.task import Task
 from fedjax_lib.errors import UsageError
 
 _LEAST_LOSS = 1e-10

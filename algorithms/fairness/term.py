@@ -5,21 +5,21 @@ from typing import Unpack
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.algorithms.fairness.exchanges import by_client, refuse_unsound, stretched, weighing_clients
-from fedjax_lib.algorithms.fairness.losses import ask_losses, tilted
-from fedjax_lib.core import checks, trees
-from fedjax_lib.core.algorithm import Algorithm
-from fedjax_lib.core.averaging import Options, averaging
-from fedjax_lib.core.cohort import Cohort
-from fedjax_lib.core.exchange import settle
-from fedjax_lib.core.messages import Weighting
-from fedjax_lib.core.method import Method
-from fedjax_lib.core.optimizers import DEFAULT_RATE
-from fedjax_lib.core.roles import Role
-from fedjax_lib.core.state import State
-from fedjax_lib.core.task import Task
-from fedjax_lib.core.tuning import tunable
-from fedjax_lib.core.types import Rate, Scalar
+from fedjax_lib.algorithms.fairness._common.losses import ask_losses, tilted
+from fedjax_lib.algorithms.fairness._common.weighting import by_client, refuse_unsound, stretched, weighing_clients
+from fedjax_lib.core.base import checks, trees
+from fedjax_lib.core.base.state import State
+from fedjax_lib.core.base.types import Rate, Scalar
+from fedjax_lib.core.exchange.cohort import Cohort
+from fedjax_lib.core.exchange.messages import Weighting
+from fedjax_lib.core.exchange.roles import Role
+from fedjax_lib.core.exchange.server_side import settle
+from fedjax_lib.core.round.algorithm import Algorithm
+from fedjax_lib.core.round.averaging import Options, averaging
+from fedjax_lib.core.round.method import Method
+from fedjax_lib.core.round.tuning import tunable
+from fedjax_lib.core.step.optimizers import DEFAULT_RATE
+from fedjax_lib.core.tasks.task import Task
 
 
 @tunable("learning_rate")

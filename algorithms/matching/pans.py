@@ -5,14 +5,14 @@ from typing import Unpack
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.algorithms.matching.chain import read_chain
-from fedjax_lib.core.algorithm import Algorithm
-from fedjax_lib.core.averaging import Options, averaging
-from fedjax_lib.core.messages import Weighting
-from fedjax_lib.core.optimizers import DEFAULT_RATE
-from fedjax_lib.core.task import Task, masked_mean
-from fedjax_lib.core.tuning import tunable
-from fedjax_lib.core.types import Batch, Key, PyTree, Rate, Scalar
+from fedjax_lib.algorithms.matching._common import read_chain
+from fedjax_lib.core.base.types import Batch, Key, PyTree, Rate, Scalar
+from fedjax_lib.core.exchange.messages import Weighting
+from fedjax_lib.core.round.algorithm import Algorithm
+from fedjax_lib.core.round.averaging import Options, averaging
+from fedjax_lib.core.round.tuning import tunable
+from fedjax_lib.core.step.optimizers import DEFAULT_RATE
+from fedjax_lib.core.tasks.task import Task, masked_mean
 from fedjax_lib.models.position_aware import Encoding, PositionAware
 
 

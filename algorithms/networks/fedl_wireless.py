@@ -8,19 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedjax_lib.algorithms.optimisation.fedl import convergence_rate, fedl
-from fedjax_lib.core import checks, trees
-from fedjax_lib.core.algorithm import Algorithm
-from fedjax_lib.core.averaging import Options
-from fedjax_lib.core.client import Client, Work
-from fedjax_lib.core.cohort import Cohort
-from fedjax_lib.core.local import Local
-from fedjax_lib.core.messages import Weighting
-from fedjax_lib.core.method import Method
-from fedjax_lib.core.optimizers import DefaultRate
-from fedjax_lib.core.state import State
-from fedjax_lib.core.task import Task
-from fedjax_lib.core.tuning import tunable
-from fedjax_lib.core.types import Rate, Scalar
+from fedjax_lib.core.base import checks, trees
+from fedjax_lib.core.base.state import State
+from fedjax_lib.core.base.types import Rate, Scalar
+from fedjax_lib.core.exchange.cohort import Cohort
+from fedjax_lib.core.exchange.messages import Weighting
+from fedjax_lib.core.round.algorithm import Algorithm
+from fedjax_lib.core.round.averaging import Options
+from fedjax_lib.core.round.method import Method
+from fedjax_lib.core.round.tuning import tunable
+from fedjax_lib.core.step.client import Client, Work
+from fedjax_lib.core.step.optimizers import DefaultRate
+from fedjax_lib.core.step.solver import Local
+from fedjax_lib.core.tasks.task import Task
 from fedjax_lib.errors import UsageError
 from fedjax_lib.networks.allocation import (
     Computing,

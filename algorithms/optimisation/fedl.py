@@ -5,23 +5,23 @@ from typing import Literal, Unpack
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.core import checks, trees
-from fedjax_lib.core.algorithm import Algorithm
-from fedjax_lib.core.averaging import Options, averaging
-from fedjax_lib.core.client import Client
-from fedjax_lib.core.collection import Memory
-from fedjax_lib.core.epochs import train_until
-from fedjax_lib.core.inbox import Inbox
-from fedjax_lib.core.local import Local
-from fedjax_lib.core.messages import Reply, Weighting
-from fedjax_lib.core.method import zero_params
-from fedjax_lib.core.opening import with_opening
-from fedjax_lib.core.optimizers import DefaultRate
-from fedjax_lib.core.roles import Role
-from fedjax_lib.core.state import State
-from fedjax_lib.core.task import Task
-from fedjax_lib.core.tuning import tunable
-from fedjax_lib.core.types import Batch, PyTree, Rate, Scalar
+from fedjax_lib.core.base import checks, trees
+from fedjax_lib.core.base.state import State
+from fedjax_lib.core.base.types import Batch, PyTree, Rate, Scalar
+from fedjax_lib.core.exchange.client_side import Memory
+from fedjax_lib.core.exchange.inbox import Inbox
+from fedjax_lib.core.exchange.messages import Reply, Weighting
+from fedjax_lib.core.exchange.roles import Role
+from fedjax_lib.core.round.algorithm import Algorithm
+from fedjax_lib.core.round.averaging import Options, averaging
+from fedjax_lib.core.round.method import zero_params
+from fedjax_lib.core.round.opening import with_opening
+from fedjax_lib.core.round.tuning import tunable
+from fedjax_lib.core.step.client import Client
+from fedjax_lib.core.step.epochs import train_until
+from fedjax_lib.core.step.optimizers import DefaultRate
+from fedjax_lib.core.step.solver import Local
+from fedjax_lib.core.tasks.task import Task
 from fedjax_lib.errors import UsageError
 
 _PAPER_RATE = DefaultRate(0.003)

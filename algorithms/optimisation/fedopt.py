@@ -10,14 +10,14 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from fedjax_lib.core import checks, trees
-from fedjax_lib.core.algorithm import Algorithm
-from fedjax_lib.core.averaging import ClientOptions, averaging
-from fedjax_lib.core.messages import Weighting
-from fedjax_lib.core.optimizers import DEFAULT_RATE
-from fedjax_lib.core.task import Task
-from fedjax_lib.core.tuning import tunable
-from fedjax_lib.core.types import PyTree, Rate, Scalar
+from fedjax_lib.core.base import checks, trees
+from fedjax_lib.core.base.types import PyTree, Rate, Scalar
+from fedjax_lib.core.exchange.messages import Weighting
+from fedjax_lib.core.round.algorithm import Algorithm
+from fedjax_lib.core.round.averaging import ClientOptions, averaging
+from fedjax_lib.core.round.tuning import tunable
+from fedjax_lib.core.step.optimizers import DEFAULT_RATE
+from fedjax_lib.core.tasks.task import Task
 
 SecondMoment = Callable[[jax.Array, jax.Array], jax.Array]
 """From `V` and `D^2` to the next `V`."""

@@ -6,21 +6,21 @@ from typing import Unpack
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.core.algorithm import Algorithm
-from fedjax_lib.core.averaging import Options, averaging
-from fedjax_lib.core.client import Client, Work
-from fedjax_lib.core.cohort import Cohort
-from fedjax_lib.core.collection import Memory
-from fedjax_lib.core.exchange import settle
-from fedjax_lib.core.local import Local
-from fedjax_lib.core.messages import Reply
-from fedjax_lib.core.method import Method
-from fedjax_lib.core.optimizers import DEFAULT_RATE, warm_up_and_decay
-from fedjax_lib.core.randomness import Purpose, derive, permute
-from fedjax_lib.core.state import State
-from fedjax_lib.core.task import Task
-from fedjax_lib.core.tuning import tunable
-from fedjax_lib.core.types import Batch, Key, PyTree, Rate, Scalar
+from fedjax_lib.core.base.randomness import Purpose, derive, permute
+from fedjax_lib.core.base.state import State
+from fedjax_lib.core.base.types import Batch, Key, PyTree, Rate, Scalar
+from fedjax_lib.core.exchange.client_side import Memory
+from fedjax_lib.core.exchange.cohort import Cohort
+from fedjax_lib.core.exchange.messages import Reply
+from fedjax_lib.core.exchange.server_side import settle
+from fedjax_lib.core.round.algorithm import Algorithm
+from fedjax_lib.core.round.averaging import Options, averaging
+from fedjax_lib.core.round.method import Method
+from fedjax_lib.core.round.tuning import tunable
+from fedjax_lib.core.step.client import Client, Work
+from fedjax_lib.core.step.optimizers import DEFAULT_RATE, warm_up_and_decay
+from fedjax_lib.core.step.solver import Local
+from fedjax_lib.core.tasks.task import Task
 from fedjax_lib.errors import UsageError
 
 
@@ -109,7 +109,9 @@ def synchronise(method: Method, state: State, cohort: Cohort, steps: int | jax.A
 
     cohort = cohort.replace(work=Work(cohort.work.batch_size, steps=period_of(cohort)))
     inbox = method.extend(train=train).exchange(state, cohort)
-    inbox = inbox.replace(tally={**inbox.tally, "steps": jnp.minimum(cohort.roll(state.round).steps, steps).sum()})
+    inbox = inbox.replace(
+        counts={**inbox.counts, "steps": jnp.minimum(cohort.participation(state.round).steps, steps).sum()}
+    )
     return settle(state, method.server_update(state, inbox).with_server(step=state.server["step"] + steps), inbox)
 
 

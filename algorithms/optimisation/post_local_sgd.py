@@ -7,18 +7,18 @@ import jax
 import jax.numpy as jnp
 
 from fedjax_lib.algorithms.optimisation.local_sgd import period_of, synchronise, workers
-from fedjax_lib.core import checks, trees
-from fedjax_lib.core.algorithm import Algorithm
-from fedjax_lib.core.averaging import Options
-from fedjax_lib.core.cohort import Cohort
-from fedjax_lib.core.loops import repeat
-from fedjax_lib.core.method import Method
-from fedjax_lib.core.optimizers import DEFAULT_RATE, warm_up_and_decay
-from fedjax_lib.core.randomness import Purpose, derive
-from fedjax_lib.core.state import State
-from fedjax_lib.core.task import Task
-from fedjax_lib.core.tuning import tunable
-from fedjax_lib.core.types import Rate, Scalar
+from fedjax_lib.core.base import checks, trees
+from fedjax_lib.core.base.loops import repeat
+from fedjax_lib.core.base.randomness import Purpose, derive
+from fedjax_lib.core.base.state import State
+from fedjax_lib.core.base.types import Rate, Scalar
+from fedjax_lib.core.exchange.cohort import Cohort
+from fedjax_lib.core.round.algorithm import Algorithm
+from fedjax_lib.core.round.averaging import Options
+from fedjax_lib.core.round.method import Method
+from fedjax_lib.core.round.tuning import tunable
+from fedjax_lib.core.step.optimizers import DEFAULT_RATE, warm_up_and_decay
+from fedjax_lib.core.tasks.task import Task
 
 
 @tunable("learning_rate")

@@ -6,21 +6,21 @@ from typing import Unpack
 
 import jax.numpy as jnp
 
-from fedjax_lib.algorithms.personalisation.own_models import Adaptation, Model, remembering
-from fedjax_lib.algorithms.personalisation.pulls import step_size, towards
-from fedjax_lib.core import checks, trees
-from fedjax_lib.core.algorithm import Algorithm
-from fedjax_lib.core.averaging import Options, averaging
-from fedjax_lib.core.client import Client
-from fedjax_lib.core.collection import Memory
-from fedjax_lib.core.local import Local
-from fedjax_lib.core.messages import Reply, Weighting
-from fedjax_lib.core.optimizers import DEFAULT_RATE, rate_at
-from fedjax_lib.core.randomness import Purpose, derive
-from fedjax_lib.core.state import State
-from fedjax_lib.core.task import Task
-from fedjax_lib.core.tuning import tunable
-from fedjax_lib.core.types import Batch, PyTree, Rate, Scalar
+from fedjax_lib.algorithms.personalisation._common.personal_models import Adaptation, Model, remembering
+from fedjax_lib.algorithms.personalisation._common.proximal import step_size, towards
+from fedjax_lib.core.base import checks, trees
+from fedjax_lib.core.base.randomness import Purpose, derive
+from fedjax_lib.core.base.state import State
+from fedjax_lib.core.base.types import Batch, PyTree, Rate, Scalar
+from fedjax_lib.core.exchange.client_side import Memory
+from fedjax_lib.core.exchange.messages import Reply, Weighting
+from fedjax_lib.core.round.algorithm import Algorithm
+from fedjax_lib.core.round.averaging import Options, averaging
+from fedjax_lib.core.round.tuning import tunable
+from fedjax_lib.core.step.client import Client
+from fedjax_lib.core.step.optimizers import DEFAULT_RATE, rate_at
+from fedjax_lib.core.step.solver import Local
+from fedjax_lib.core.tasks.task import Task
 
 
 @tunable("learning_rate", alpha="linear:0:1")

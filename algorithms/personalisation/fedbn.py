@@ -6,17 +6,18 @@ from typing import Unpack
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.core import filters, parts, trees
-from fedjax_lib.core.adaptation import adaptation_work
-from fedjax_lib.core.algorithm import Algorithm
-from fedjax_lib.core.averaging import Options, averaging
-from fedjax_lib.core.local import local_solver
-from fedjax_lib.core.messages import Weighting
-from fedjax_lib.core.optimizers import DEFAULT_RATE
-from fedjax_lib.core.private import keeping_private
-from fedjax_lib.core.task import Forward, Task
-from fedjax_lib.core.tuning import tunable
-from fedjax_lib.core.types import Batch, Key, PyTree, Rate
+from fedjax_lib.core.base import parts, trees
+from fedjax_lib.core.base.types import Batch, Key, PyTree, Rate
+from fedjax_lib.core.exchange.messages import Weighting
+from fedjax_lib.core.round.algorithm import Algorithm
+from fedjax_lib.core.round.averaging import Options, averaging
+from fedjax_lib.core.round.tuning import tunable
+from fedjax_lib.core.step.adaptation import adaptation_work
+from fedjax_lib.core.step.optimizers import DEFAULT_RATE
+from fedjax_lib.core.step.solver import local_solver
+from fedjax_lib.core.tasks import filters
+from fedjax_lib.core.tasks.task import Forward, Task
+from fedjax_lib.core.transforms.local_parameters import keeping_private
 
 
 @tunable("learning_rate")

@@ -5,16 +5,16 @@ from typing import Literal, Unpack, get_args
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.algorithms.personalisation.own_models import Adaptation, remembering
-from fedjax_lib.algorithms.personalisation.pulls import anchored, step_size, towards
-from fedjax_lib.core import checks, trees
-from fedjax_lib.core.algorithm import Algorithm
-from fedjax_lib.core.averaging import Options, averaging
-from fedjax_lib.core.messages import Aggregator, Weighting
-from fedjax_lib.core.optimizers import DEFAULT_RATE
-from fedjax_lib.core.task import Task
-from fedjax_lib.core.tuning import tunable
-from fedjax_lib.core.types import PyTree, Rate, Scalar
+from fedjax_lib.algorithms.personalisation._common.personal_models import Adaptation, remembering
+from fedjax_lib.algorithms.personalisation._common.proximal import anchored, step_size, towards
+from fedjax_lib.core.base import checks, trees
+from fedjax_lib.core.base.types import PyTree, Rate, Scalar
+from fedjax_lib.core.exchange.messages import Aggregator, Weighting
+from fedjax_lib.core.round.algorithm import Algorithm
+from fedjax_lib.core.round.averaging import Options, averaging
+from fedjax_lib.core.round.tuning import tunable
+from fedjax_lib.core.step.optimizers import DEFAULT_RATE
+from fedjax_lib.core.tasks.task import Task
 from fedjax_lib.errors import UsageError
 
 Form = Literal["mean", "geometric_median", "coordinate_median"]

@@ -2,19 +2,19 @@
 
 from typing import Unpack
 
-from fedjax_lib.core import checks, parts
-from fedjax_lib.core.adaptation import PartSolver, adaptation_work
-from fedjax_lib.core.algorithm import Algorithm
-from fedjax_lib.core.averaging import Options, averaging
-from fedjax_lib.core.client import Client, Work
-from fedjax_lib.core.filters import Part
-from fedjax_lib.core.local import Local
-from fedjax_lib.core.messages import Weighting
-from fedjax_lib.core.optimizers import DEFAULT_RATE
-from fedjax_lib.core.private import keeping_private
-from fedjax_lib.core.task import Task
-from fedjax_lib.core.tuning import tunable
-from fedjax_lib.core.types import Batch, PyTree, Rate
+from fedjax_lib.core.base import checks, parts
+from fedjax_lib.core.base.types import Batch, PyTree, Rate
+from fedjax_lib.core.exchange.messages import Weighting
+from fedjax_lib.core.round.algorithm import Algorithm
+from fedjax_lib.core.round.averaging import Options, averaging
+from fedjax_lib.core.round.tuning import tunable
+from fedjax_lib.core.step.adaptation import PartSolver, adaptation_work
+from fedjax_lib.core.step.client import Client, Work
+from fedjax_lib.core.step.optimizers import DEFAULT_RATE
+from fedjax_lib.core.step.solver import Local
+from fedjax_lib.core.tasks.filters import Part
+from fedjax_lib.core.tasks.task import Task
+from fedjax_lib.core.transforms.local_parameters import keeping_private
 
 
 @tunable("learning_rate")

@@ -2,17 +2,17 @@
 
 from typing import Unpack
 
-from fedjax_lib.core import checks
-from fedjax_lib.core.adaptation import adaptation_work
-from fedjax_lib.core.algorithm import Algorithm
-from fedjax_lib.core.averaging import Options, averaging
-from fedjax_lib.core.filters import Part
-from fedjax_lib.core.finetuning import finetuned
-from fedjax_lib.core.messages import Weighting
-from fedjax_lib.core.optimizers import DEFAULT_RATE
-from fedjax_lib.core.task import Task
-from fedjax_lib.core.tuning import tunable
-from fedjax_lib.core.types import Rate
+from fedjax_lib.core.base import checks
+from fedjax_lib.core.base.types import Rate
+from fedjax_lib.core.exchange.messages import Weighting
+from fedjax_lib.core.round.algorithm import Algorithm
+from fedjax_lib.core.round.averaging import Options, averaging
+from fedjax_lib.core.round.tuning import tunable
+from fedjax_lib.core.step.adaptation import adaptation_work
+from fedjax_lib.core.step.optimizers import DEFAULT_RATE
+from fedjax_lib.core.tasks.filters import Part
+from fedjax_lib.core.tasks.task import Task
+from fedjax_lib.core.transforms.finetuning import finetuned
 
 
 @tunable("learning_rate", finetune_learning_rate="log:0.003:0.3")

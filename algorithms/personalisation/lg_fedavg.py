@@ -5,19 +5,19 @@ from typing import Unpack
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.core import checks, parts, trees
-from fedjax_lib.core.adaptation import adaptation_work
-from fedjax_lib.core.algorithm import Algorithm
-from fedjax_lib.core.averaging import Options, averaging
-from fedjax_lib.core.filters import Part
-from fedjax_lib.core.messages import Weighting
-from fedjax_lib.core.optimizers import DEFAULT_RATE
-from fedjax_lib.core.private import keeping_private
-from fedjax_lib.core.stages import Stage, staged
-from fedjax_lib.core.state import State
-from fedjax_lib.core.task import Task
-from fedjax_lib.core.tuning import tunable
-from fedjax_lib.core.types import Batch, PyTree, Rate
+from fedjax_lib.core.base import checks, parts, trees
+from fedjax_lib.core.base.state import State
+from fedjax_lib.core.base.types import Batch, PyTree, Rate
+from fedjax_lib.core.exchange.messages import Weighting
+from fedjax_lib.core.round.algorithm import Algorithm
+from fedjax_lib.core.round.averaging import Options, averaging
+from fedjax_lib.core.round.stages import Stage, staged
+from fedjax_lib.core.round.tuning import tunable
+from fedjax_lib.core.step.adaptation import adaptation_work
+from fedjax_lib.core.step.optimizers import DEFAULT_RATE
+from fedjax_lib.core.tasks.filters import Part
+from fedjax_lib.core.tasks.task import Task
+from fedjax_lib.core.transforms.local_parameters import keeping_private
 from fedjax_lib.errors import UsageError
 
 

@@ -5,19 +5,19 @@ from typing import Literal, Unpack, get_args
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.algorithms.personalisation.own_models import Adaptation, adapting
-from fedjax_lib.core import checks, trees
-from fedjax_lib.core.algorithm import Algorithm
-from fedjax_lib.core.averaging import Options, averaging
-from fedjax_lib.core.client import Client
-from fedjax_lib.core.local import Local
-from fedjax_lib.core.messages import Weighting
-from fedjax_lib.core.optimizers import DEFAULT_RATE
-from fedjax_lib.core.randomness import Purpose, derive, permute
-from fedjax_lib.core.task import Task
-from fedjax_lib.core.tuning import tunable
-from fedjax_lib.core.types import Batch, Key, PyTree, Rate, Scalar
-from fedjax_lib.core.views import prepared, stored
+from fedjax_lib.algorithms.personalisation._common.personal_models import Adaptation, adapting
+from fedjax_lib.core.base import checks, trees
+from fedjax_lib.core.base.randomness import Purpose, derive, permute
+from fedjax_lib.core.base.types import Batch, Key, PyTree, Rate, Scalar
+from fedjax_lib.core.exchange.messages import Weighting
+from fedjax_lib.core.round.algorithm import Algorithm
+from fedjax_lib.core.round.averaging import Options, averaging
+from fedjax_lib.core.round.tuning import tunable
+from fedjax_lib.core.step.client import Client
+from fedjax_lib.core.step.optimizers import DEFAULT_RATE
+from fedjax_lib.core.step.solver import Local
+from fedjax_lib.core.step.views import prepared, stored
+from fedjax_lib.core.tasks.task import Task
 from fedjax_lib.errors import UsageError
 
 Variant = Literal["first_order", "exact", "hessian_free"]

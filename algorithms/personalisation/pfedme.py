@@ -4,19 +4,19 @@ from typing import Unpack
 
 import jax
 
-from fedjax_lib.algorithms.personalisation.own_models import Adaptation, adapting, remembering
-from fedjax_lib.algorithms.personalisation.pulls import require_stable, towards
-from fedjax_lib.core import checks, trees
-from fedjax_lib.core.algorithm import Algorithm
-from fedjax_lib.core.averaging import Options, averaging
-from fedjax_lib.core.client import Client
-from fedjax_lib.core.collection import Memory
-from fedjax_lib.core.local import Local, Objective
-from fedjax_lib.core.messages import Reply, Weighting
-from fedjax_lib.core.optimizers import DefaultRate, rate_at
-from fedjax_lib.core.task import Task
-from fedjax_lib.core.tuning import tunable
-from fedjax_lib.core.types import Batch, PyTree, Rate, Scalar
+from fedjax_lib.algorithms.personalisation._common.personal_models import Adaptation, adapting, remembering
+from fedjax_lib.algorithms.personalisation._common.proximal import require_stable, towards
+from fedjax_lib.core.base import checks, trees
+from fedjax_lib.core.base.types import Batch, PyTree, Rate, Scalar
+from fedjax_lib.core.exchange.client_side import Memory
+from fedjax_lib.core.exchange.messages import Reply, Weighting
+from fedjax_lib.core.round.algorithm import Algorithm
+from fedjax_lib.core.round.averaging import Options, averaging
+from fedjax_lib.core.round.tuning import tunable
+from fedjax_lib.core.step.client import Client
+from fedjax_lib.core.step.optimizers import DefaultRate, rate_at
+from fedjax_lib.core.step.solver import Local, Objective
+from fedjax_lib.core.tasks.task import Task
 
 _PERSONAL_RATE = DefaultRate(0.05)
 

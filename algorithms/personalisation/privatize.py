@@ -7,7 +7,7 @@ from typing import Any, Literal, Unpack, get_args
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.algorithms.personalisation.two_copies import (
+from fedjax_lib.algorithms.personalisation._common.two_copies import (
     Blend,
     Wiring,
     below,
@@ -16,20 +16,21 @@ from fedjax_lib.algorithms.personalisation.two_copies import (
     two_copies,
     two_tops,
 )
-from fedjax_lib.core import checks, filters
-from fedjax_lib.core.adaptation import adaptation_work
-from fedjax_lib.core.algorithm import Algorithm
-from fedjax_lib.core.averaging import Options, averaging
+from fedjax_lib.core.base import checks
+from fedjax_lib.core.base.randomness import Purpose, derive
+from fedjax_lib.core.base.state import State
+from fedjax_lib.core.base.types import Batch, Key, PyTree, Rate, Scalar
 from fedjax_lib.core.data import FederatedData
-from fedjax_lib.core.local import Local, local_solver
-from fedjax_lib.core.messages import Weighting
-from fedjax_lib.core.method import Method
-from fedjax_lib.core.private import keeping_private
-from fedjax_lib.core.randomness import Purpose, derive
-from fedjax_lib.core.state import State
-from fedjax_lib.core.task import Forward, Task
-from fedjax_lib.core.tuning import tunable
-from fedjax_lib.core.types import Batch, Key, PyTree, Rate, Scalar
+from fedjax_lib.core.exchange.messages import Weighting
+from fedjax_lib.core.round.algorithm import Algorithm
+from fedjax_lib.core.round.averaging import Options, averaging
+from fedjax_lib.core.round.method import Method
+from fedjax_lib.core.round.tuning import tunable
+from fedjax_lib.core.step.adaptation import adaptation_work
+from fedjax_lib.core.step.solver import Local, local_solver
+from fedjax_lib.core.tasks import filters
+from fedjax_lib.core.tasks.task import Forward, Task
+from fedjax_lib.core.transforms.local_parameters import keeping_private
 from fedjax_lib.errors import UsageError
 
 Variant = Literal[

@@ -2,13 +2,13 @@
 
 from typing import Literal, Unpack
 
-from fedjax_lib.core import checks
-from fedjax_lib.core.algorithm import Algorithm
-from fedjax_lib.core.averaging import Options, averaging
-from fedjax_lib.core.optimizers import DEFAULT_RATE
-from fedjax_lib.core.task import Task
-from fedjax_lib.core.tuning import tunable
-from fedjax_lib.core.types import Rate, Scalar
+from fedjax_lib.core.base import checks
+from fedjax_lib.core.base.types import Rate, Scalar
+from fedjax_lib.core.round.algorithm import Algorithm
+from fedjax_lib.core.round.averaging import Options, averaging
+from fedjax_lib.core.round.tuning import tunable
+from fedjax_lib.core.step.optimizers import DEFAULT_RATE
+from fedjax_lib.core.tasks.task import Task
 from fedjax_lib.privacy import STAGES
 from fedjax_lib.privacy.stages import documenting_settings
 

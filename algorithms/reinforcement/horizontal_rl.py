@@ -7,17 +7,17 @@ Jin et al., Federated Reinforcement Learning with Environment Heterogeneity, arX
 from collections.abc import Sequence
 from typing import TypedDict, Unpack
 
-from fedjax_lib.core.algorithm import Algorithm
-from fedjax_lib.core.averaging import averaging
-from fedjax_lib.core.client import Client
-from fedjax_lib.core.collection import Memory
-from fedjax_lib.core.local import Local, LossTerm
-from fedjax_lib.core.messages import Aggregator, Reply, Weighting
-from fedjax_lib.core.optimizers import DefaultRate, Optimizer
-from fedjax_lib.core.task import Task
-from fedjax_lib.core.tuning import tunable
-from fedjax_lib.core.types import PyTree, Rate, Scalar
-from fedjax_lib.core.uplink import Uplink
+from fedjax_lib.core.base.types import PyTree, Rate, Scalar
+from fedjax_lib.core.exchange.client_side import Memory
+from fedjax_lib.core.exchange.messages import Aggregator, Reply, Weighting
+from fedjax_lib.core.exchange.uplink import Uplink
+from fedjax_lib.core.round.algorithm import Algorithm
+from fedjax_lib.core.round.averaging import averaging
+from fedjax_lib.core.round.tuning import tunable
+from fedjax_lib.core.step.client import Client
+from fedjax_lib.core.step.optimizers import DefaultRate, Optimizer
+from fedjax_lib.core.step.solver import Local, LossTerm
+from fedjax_lib.core.tasks.task import Task
 from fedjax_lib.environments.tasks import ControlTask
 from fedjax_lib.errors import UsageError
 

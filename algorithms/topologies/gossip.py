@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 
 from fedjax_lib import peers
-from fedjax_lib.core import checks, trees
-from fedjax_lib.core.algorithm import Algorithm
-from fedjax_lib.core.local import LocalOptions
-from fedjax_lib.core.optimizers import DEFAULT_RATE
-from fedjax_lib.core.task import Task
-from fedjax_lib.core.tuning import tunable
-from fedjax_lib.core.types import PyTree, Rate, Scalar
+from fedjax_lib.core.base import checks, trees
+from fedjax_lib.core.base.types import PyTree, Rate, Scalar
+from fedjax_lib.core.round.algorithm import Algorithm
+from fedjax_lib.core.round.tuning import tunable
+from fedjax_lib.core.step.optimizers import DEFAULT_RATE
+from fedjax_lib.core.step.solver import LocalOptions
+from fedjax_lib.core.tasks.task import Task
 from fedjax_lib.datasets.readers.edges import read_edges
 from fedjax_lib.errors import UsageError
 from fedjax_lib.peers import Exchange, Mail, Message, Node

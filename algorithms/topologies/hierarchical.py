@@ -6,24 +6,24 @@ from typing import Literal, Unpack
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.algorithms.topologies.edges import LINKS, Edges, with_cloud_traffic
-from fedjax_lib.core import checks, trees
-from fedjax_lib.core.algorithm import Algorithm
-from fedjax_lib.core.averaging import Options, averaging
-from fedjax_lib.core.client import Client
-from fedjax_lib.core.cohort import Cohort
-from fedjax_lib.core.exchange import exchange
-from fedjax_lib.core.inbox import Inbox
-from fedjax_lib.core.messages import Weighting
-from fedjax_lib.core.method import Method
-from fedjax_lib.core.optimizers import DEFAULT_RATE
-from fedjax_lib.core.randomness import Purpose, derive
-from fedjax_lib.core.series import in_series
-from fedjax_lib.core.state import State
-from fedjax_lib.core.task import Task
-from fedjax_lib.core.traffic import ByteCount
-from fedjax_lib.core.tuning import tunable
-from fedjax_lib.core.types import PyTree, Rate
+from fedjax_lib.algorithms.topologies._common import LINKS, Edges, with_cloud_traffic
+from fedjax_lib.core.base import checks, trees
+from fedjax_lib.core.base.randomness import Purpose, derive
+from fedjax_lib.core.base.state import State
+from fedjax_lib.core.base.types import PyTree, Rate
+from fedjax_lib.core.exchange.cohort import Cohort
+from fedjax_lib.core.exchange.inbox import Inbox
+from fedjax_lib.core.exchange.messages import Weighting
+from fedjax_lib.core.exchange.server_side import exchange
+from fedjax_lib.core.exchange.traffic import ByteCount
+from fedjax_lib.core.round.algorithm import Algorithm
+from fedjax_lib.core.round.averaging import Options, averaging
+from fedjax_lib.core.round.method import Method
+from fedjax_lib.core.round.series import in_series
+from fedjax_lib.core.round.tuning import tunable
+from fedjax_lib.core.step.client import Client
+from fedjax_lib.core.step.optimizers import DEFAULT_RATE
+from fedjax_lib.core.tasks.task import Task
 
 
 @tunable("learning_rate")
@@ -87,8 +87,8 @@ def hierarchical(
         changes = {"delta": trees.subtract(models["params"], state.params), "model_state": models["model_state"]}
         mean = trees.mean_of_rows(changes, weights if edge_weighting == "members" else jnp.sign(weights))
         proposed = method.server_update(state, series.inbox.replace(combined=series.inbox.combined.replace(**mean)))
-        asked, size = tier.serving(cohort.clients, cohort.roll(state.round).asked), trees.size_in_bytes(model)
+        asked, size = tier.serving(cohort.clients, cohort.participation(state.round).asked), trees.size_in_bytes(model)
         down, up = ByteCount.of(asked.sum(), size), ByteCount.of(jnp.sum(weights > 0), size)
-        return series.settle(state, proposed, tally=with_cloud_traffic(series.inbox.tally, down, up))
+        return series.settle(state, proposed, counts=with_cloud_traffic(series.inbox.counts, down, up))
 
     return base.extend(channel=tier.gathering(base.channel), metrics=LINKS, play=play).build("hierarchical")

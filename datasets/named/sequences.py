@@ -6,7 +6,7 @@ import io
 
 import numpy as np
 
-from fedjax_lib.core import checks
+from fedjax_lib.core.base import checks
 from fedjax_lib.datasets.encoding import Characters, Words, encode
 from fedjax_lib.datasets.files import File, Publication, blaming_damage
 from fedjax_lib.datasets.records import Categories, Records

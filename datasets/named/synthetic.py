@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedjax_lib.core import checks
+from fedjax_lib.core.base import checks
 from fedjax_lib.datasets.records import require_size
 from fedjax_lib.datasets.source import Source
 

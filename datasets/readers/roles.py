@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import get_args
 
-from fedjax_lib.core import checks
+from fedjax_lib.core.base import checks
 from fedjax_lib.datasets.declared import Declared
 from fedjax_lib.datasets.records import Kind
 from fedjax_lib.errors import UsageError

@@ -10,15 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedjax_lib.attacks.tampering import Collude, Forge, tampering
-from fedjax_lib.core import checks, trees
-from fedjax_lib.core.algorithm import Algorithm
-from fedjax_lib.core.cohort import Cohort
+from fedjax_lib.core.base import checks, trees
+from fedjax_lib.core.base.state import State
+from fedjax_lib.core.base.types import Key, PyTree
 from fedjax_lib.core.data import FederatedData, Split
-from fedjax_lib.core.stages import Stage, staged
-from fedjax_lib.core.state import State
-from fedjax_lib.core.storage import require_plain
-from fedjax_lib.core.task import Task
-from fedjax_lib.core.types import Key, PyTree
+from fedjax_lib.core.exchange.cohort import Cohort
+from fedjax_lib.core.placement.storage import require_plain
+from fedjax_lib.core.round.algorithm import Algorithm
+from fedjax_lib.core.round.stages import Stage, staged
+from fedjax_lib.core.tasks.task import Task
 from fedjax_lib.datasets.source import Examples
 from fedjax_lib.errors import UsageError
 

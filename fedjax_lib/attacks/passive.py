@@ -8,9 +8,9 @@ import numpy as np
 
 from fedjax_lib.attacks.attack import Attack
 from fedjax_lib.attacks.poisoning import scoring_trigger
-from fedjax_lib.core import checks
+from fedjax_lib.core.base import checks
 from fedjax_lib.core.data import FederatedData
-from fedjax_lib.core.task import Task
+from fedjax_lib.core.tasks.task import Task
 from fedjax_lib.datasets.shifts import count_classes
 from fedjax_lib.datasets.vertical import column_axis, holdings, require_parties
 from fedjax_lib.errors import UsageError

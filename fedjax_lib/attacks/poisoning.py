@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedjax_lib.attacks.attack import Attack, Attackers, Poison
-from fedjax_lib.core import checks, trees
+from fedjax_lib.core.base import checks, trees
+from fedjax_lib.core.base.types import Batch, PyTree, Scalar
 from fedjax_lib.core.data import FederatedData
-from fedjax_lib.core.task import Task, Weighted
-from fedjax_lib.core.types import Batch, PyTree, Scalar
+from fedjax_lib.core.tasks.task import Task, Weighted
 from fedjax_lib.datasets.shifts import count_classes
 from fedjax_lib.datasets.source import Examples
 from fedjax_lib.errors import UsageError

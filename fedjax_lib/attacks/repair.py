@@ -9,21 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.stats import rankdata
 
-from fedjax_lib.core import checks, trees
-from fedjax_lib.core.algorithm import Algorithm
-from fedjax_lib.core.client import Client
-from fedjax_lib.core.cohort import Cohort, make_cohort
-from fedjax_lib.core.collection import Memory
+from fedjax_lib.core.base import checks, trees
+from fedjax_lib.core.base.state import State
+from fedjax_lib.core.base.types import Batch, Key, PyTree
 from fedjax_lib.core.data import FederatedData
-from fedjax_lib.core.exchange import exchange
-from fedjax_lib.core.inbox import Inbox
-from fedjax_lib.core.local import Local
-from fedjax_lib.core.messages import Channel, Reply
-from fedjax_lib.core.method import Method
-from fedjax_lib.core.stages import Stage, staged
-from fedjax_lib.core.state import State
-from fedjax_lib.core.task import as_logits, labels_of
-from fedjax_lib.core.types import Batch, Key, PyTree
+from fedjax_lib.core.exchange.client_side import Memory
+from fedjax_lib.core.exchange.cohort import Cohort, make_cohort
+from fedjax_lib.core.exchange.inbox import Inbox
+from fedjax_lib.core.exchange.messages import Channel, Reply
+from fedjax_lib.core.exchange.server_side import exchange
+from fedjax_lib.core.round.algorithm import Algorithm
+from fedjax_lib.core.round.method import Method
+from fedjax_lib.core.round.stages import Stage, staged
+from fedjax_lib.core.step.client import Client
+from fedjax_lib.core.step.solver import Local
+from fedjax_lib.core.tasks.task import as_logits, labels_of
 from fedjax_lib.errors import UsageError
 
 _BATCH_ROWS = 32

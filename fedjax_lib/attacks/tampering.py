@@ -11,18 +11,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedjax_lib.core import trees
-from fedjax_lib.core.algorithm import Algorithm
-from fedjax_lib.core.branches import when
-from fedjax_lib.core.client import Client
-from fedjax_lib.core.cohort import Cohort
+from fedjax_lib.core.base import trees
+from fedjax_lib.core.base.branches import when
+from fedjax_lib.core.base.randomness import Purpose, derive
+from fedjax_lib.core.base.state import State
+from fedjax_lib.core.base.types import Key, PyTree
 from fedjax_lib.core.data import FederatedData
-from fedjax_lib.core.method import Method
-from fedjax_lib.core.randomness import Purpose, derive
-from fedjax_lib.core.roles import Payload, Role
-from fedjax_lib.core.state import State
-from fedjax_lib.core.types import Key, PyTree
-from fedjax_lib.core.uplink import Parcel, Position, Uplink
+from fedjax_lib.core.exchange.cohort import Cohort
+from fedjax_lib.core.exchange.roles import Payload, Role
+from fedjax_lib.core.exchange.uplink import Packet, Position, Uplink
+from fedjax_lib.core.round.algorithm import Algorithm
+from fedjax_lib.core.round.method import Method
+from fedjax_lib.core.step.client import Client
 
 Forge = Callable[[PyTree, Key], PyTree]
 Collude = Callable[[PyTree, jax.Array, jax.Array], PyTree]
@@ -50,13 +50,13 @@ def tampering(
         found.update(updates)
         return updates
 
-    def alone(parcel: Parcel, client: Client) -> Parcel:
+    def alone(packet: Packet, client: Client) -> Packet:
         def forged(updates: Payload) -> Payload:
             keys = {role: derive(client.key, Purpose.UPLINK, index) for index, role in enumerate(Role)}
             return {role: trees.cast_like(forge(own, keys[role]), own) for role, own in updates.items()}  # type: ignore[misc]
 
-        updates = when(trees.take(hostile, client.id), forged, updates_in(parcel.payload, client.data))
-        return parcel.replace(payload=parcel.payload | updates)
+        updates = when(trees.take(hostile, client.id), forged, updates_in(packet.payload, client.data))
+        return packet.replace(payload=packet.payload | updates)
 
     def together(rows: Payload, weights: jax.Array, cohort: Cohort) -> Payload:
         attacking = trees.take(hostile, cohort.clients) & (weights > 0)

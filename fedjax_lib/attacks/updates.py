@@ -8,8 +8,8 @@ from jax.flatten_util import ravel_pytree
 from jax.scipy.special import ndtri
 
 from fedjax_lib.attacks.attack import Attack, Attackers
-from fedjax_lib.core import checks, trees
-from fedjax_lib.core.types import Key, PyTree, Scalar
+from fedjax_lib.core.base import checks, trees
+from fedjax_lib.core.base.types import Key, PyTree, Scalar
 
 
 def random_update(attackers: Attackers = 0.2, *, deviation: Scalar | Literal["own"] = 1.0, seed: int = 0) -> Attack:

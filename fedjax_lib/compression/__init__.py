@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from fedjax_lib.compression.codecs import half, quantise, top_k
-from fedjax_lib.core.uplink import Uplink
+from fedjax_lib.core.exchange.uplink import Uplink
 
 __all__ = ["half", "quantise", "top_k"]
 

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from fedjax_lib.compression.stage import Codec, compressing
-from fedjax_lib.core import checks, trees
-from fedjax_lib.core.types import Key
-from fedjax_lib.core.uplink import Uplink
+from fedjax_lib.core.base import checks, trees
+from fedjax_lib.core.base.types import Key
+from fedjax_lib.core.exchange.uplink import Uplink
 
 _FLOAT_BITS = 32
 

@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from fedjax_lib.core import trees
-from fedjax_lib.core.client import Client
+from fedjax_lib.core.base import trees
+from fedjax_lib.core.base.randomness import Purpose, derive
+from fedjax_lib.core.base.types import Key, PyTree
 from fedjax_lib.core.data import FederatedData
-from fedjax_lib.core.randomness import Purpose, derive
-from fedjax_lib.core.roles import Payload, Role
-from fedjax_lib.core.types import Key, PyTree
-from fedjax_lib.core.uplink import Parcel, Position, Uplink
+from fedjax_lib.core.exchange.roles import Payload, Role
+from fedjax_lib.core.exchange.uplink import Packet, Position, Uplink
+from fedjax_lib.core.step.client import Client
 from fedjax_lib.errors import UsageError
 
 
@@ -39,8 +39,8 @@ def compressing(codec: Codec, error_feedback: bool) -> Uplink:
     def no_residuals(payload: Payload, data: FederatedData) -> dict[str, jax.Array]:
         return {role.value: ravel_pytree(trees.widen(payload[role]))[0] for role in _compressible(payload)}
 
-    def pack(parcel: Parcel, client: Client) -> Parcel:
-        payload, sizes, residuals = dict(parcel.payload), dict(parcel.sizes), dict(parcel.memory or {})
+    def pack(packet: Packet, client: Client) -> Packet:
+        payload, sizes, residuals = dict(packet.payload), dict(packet.sizes), dict(packet.memory or {})
         for index, role in enumerate(_compressible(payload)):
             vector, unflatten = ravel_pytree(trees.widen(payload[role]))
             if error_feedback:
@@ -53,7 +53,7 @@ def compressing(codec: Codec, error_feedback: bool) -> Uplink:
             sizes[role] = -(-codec.bits(vector.size) // 8)
             if error_feedback:
                 residuals[role.value] = vector - ravel_pytree(trees.widen(payload[role]))[0]
-        return parcel.replace(payload=payload, sizes=sizes, memory=residuals)
+        return packet.replace(payload=payload, sizes=sizes, memory=residuals)
 
     def check(method: Any) -> None:
         if Role.DELTA not in method.uploads:

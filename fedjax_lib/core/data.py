@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedjax_lib.core import checks, trees
-from fedjax_lib.core.types import Batch, Record, static
+from fedjax_lib.core.base import checks, trees
+from fedjax_lib.core.base.types import Batch, Record, static
 from fedjax_lib.errors import UsageError
 
 SplitName = Literal["train", "validation", "test"]

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.scipy import stats
 
-from fedjax_lib.core.types import Key
+from fedjax_lib.core.base.types import Key
 from fedjax_lib.environments.environment import Environment
 
 _LEAST_DEVIATION = 1e-3

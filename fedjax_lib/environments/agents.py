@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fedjax_lib.core import checks
+from fedjax_lib.core.base import checks
 from fedjax_lib.datasets.source import Source
 from fedjax_lib.environments.actions import distribution_of
 from fedjax_lib.environments.environment import Environment

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedjax_lib.core import checks
-from fedjax_lib.core.types import Key
+from fedjax_lib.core.base import checks
+from fedjax_lib.core.base.types import Key
 from fedjax_lib.datasets.source import Source
 from fedjax_lib.environments.agents import EPISODES, from_environment
 from fedjax_lib.environments.environment import Environment

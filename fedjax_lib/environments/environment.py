@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import jax
 
-from fedjax_lib.core import checks
-from fedjax_lib.core.types import Key, PyTree, Scalar
+from fedjax_lib.core.base import checks
+from fedjax_lib.core.base.types import Key, PyTree, Scalar
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from fedjax_lib.core.loops import varying
-from fedjax_lib.core.randomness import Purpose, derive
-from fedjax_lib.core.types import Key, PyTree, Scalar
+from fedjax_lib.core.base.loops import varying
+from fedjax_lib.core.base.randomness import Purpose, derive
+from fedjax_lib.core.base.types import Key, PyTree, Scalar
 from fedjax_lib.environments.actions import distribution_of
 from fedjax_lib.environments.environment import Environment
 

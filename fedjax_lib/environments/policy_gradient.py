@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from fedjax_lib.core import trees
-from fedjax_lib.core.randomness import Purpose, as_key, derive
-from fedjax_lib.core.task import PARAMS_ONLY, Layout
+from fedjax_lib.core.base import trees
+from fedjax_lib.core.base.randomness import Purpose, as_key, derive
+from fedjax_lib.core.base.types import Batch, Key, PyTree
 from fedjax_lib.core.tasks.supervised import TaskOptions
-from fedjax_lib.core.types import Batch, Key, PyTree
+from fedjax_lib.core.tasks.task import PARAMS_ONLY, Layout
 from fedjax_lib.environments.actions import distribution_of
 from fedjax_lib.environments.environment import Environment
 from fedjax_lib.environments.episodes import Episodes, Policy, advantages, play

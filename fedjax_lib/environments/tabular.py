@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fedjax_lib.core import checks, trees
+from fedjax_lib.core.base import checks, trees
+from fedjax_lib.core.base.types import Batch, Key, PyTree, Scalar
 from fedjax_lib.core.tasks.supervised import TaskOptions
-from fedjax_lib.core.types import Batch, Key, PyTree, Scalar
 from fedjax_lib.datasets.source import Source
 from fedjax_lib.environments.tasks import Actor, ControlTask, requiring
 from fedjax_lib.errors import UsageError

@@ -6,10 +6,10 @@ from typing import Any
 
 import jax
 
+from fedjax_lib.core.base.types import Key, PyTree
 from fedjax_lib.core.data import FederatedData
-from fedjax_lib.core.task import Layout, Task
 from fedjax_lib.core.tasks.supervised import classification
-from fedjax_lib.core.types import Key, PyTree
+from fedjax_lib.core.tasks.task import Layout, Task
 from fedjax_lib.errors import UsageError
 
 

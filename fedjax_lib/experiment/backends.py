@@ -5,7 +5,7 @@ import warnings
 import jax
 from jax.extend.backend import backends
 
-from fedjax_lib.core.devices import use_all_cores
+from fedjax_lib.core.placement.devices import use_all_cores
 from fedjax_lib.errors import UsageError
 
 

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
-from fedjax_lib.core import checks
-from fedjax_lib.core.types import Key
+from fedjax_lib.core.base import checks
+from fedjax_lib.core.base.types import Key
 from fedjax_lib.errors import UsageError
 from fedjax_lib.models.genotype import INPUTS, LOGITS, NONE, OPERATIONS, POOLS, Edge, Genotype, bundles
 from fedjax_lib.models.layers import as_images

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from fedjax_lib.core.types import PyTree
+from fedjax_lib.core.base.types import PyTree
 from fedjax_lib.errors import UsageError
 
 NONE = "none"

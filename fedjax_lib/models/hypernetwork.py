@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
-from fedjax_lib.core import checks, trees
-from fedjax_lib.core.types import Key, PyTree, Scalar
+from fedjax_lib.core.base import checks, trees
+from fedjax_lib.core.base.types import Key, PyTree, Scalar
 from fedjax_lib.models.basic import MLP
 
 _FEW_FACTORS = 16

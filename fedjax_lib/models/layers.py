@@ -6,7 +6,7 @@ from typing import Literal, get_args
 import jax
 from flax import linen as nn
 
-from fedjax_lib.core import checks
+from fedjax_lib.core.base import checks
 from fedjax_lib.errors import UsageError
 
 Norm = Literal["none", "batch", "group"]

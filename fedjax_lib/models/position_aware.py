@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
-from fedjax_lib.core import checks
-from fedjax_lib.core.task import Task
+from fedjax_lib.core.base import checks
+from fedjax_lib.core.base.types import Batch, PyTree, Scalar
 from fedjax_lib.core.tasks.intercept import Interceptor, intercepted
-from fedjax_lib.core.types import Batch, PyTree, Scalar
+from fedjax_lib.core.tasks.task import Task
 from fedjax_lib.errors import UsageError
 
 Encoding = Literal["multiplicative", "additive"]

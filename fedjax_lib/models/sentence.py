@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
-from fedjax_lib.core import checks
+from fedjax_lib.core.base import checks
 from fedjax_lib.errors import UsageError
 from fedjax_lib.models.layers import check_layers
 from fedjax_lib.models.sequence import embed

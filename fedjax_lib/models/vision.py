@@ -7,7 +7,7 @@ from typing import Literal
 import jax
 from flax import linen as nn
 
-from fedjax_lib.core import checks
+from fedjax_lib.core.base import checks
 from fedjax_lib.errors import UsageError
 from fedjax_lib.models.layers import Norm, as_images, check_layers, dense_layers, normalise
 

@@ -6,7 +6,7 @@ uploads: pass one to a method as `uplink=[networks.erasures(0.2)]`.
 
 from collections.abc import Callable
 
-from fedjax_lib.core.uplink import Uplink
+from fedjax_lib.core.exchange.uplink import Uplink
 from fedjax_lib.networks.allocation import time_shared
 from fedjax_lib.networks.devices import heavy_tailed, mobile
 from fedjax_lib.networks.fading import rayleigh

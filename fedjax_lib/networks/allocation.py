@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedjax_lib.core import checks, trees
-from fedjax_lib.core.types import Scalar
+from fedjax_lib.core.base import checks, trees
+from fedjax_lib.core.base.types import Scalar
 from fedjax_lib.errors import UsageError
 from fedjax_lib.networks.devices import traits
 from fedjax_lib.networks.meter import Cost, Load, Network

@@ -6,9 +6,9 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.core import checks
-from fedjax_lib.core.randomness import Purpose, derive
-from fedjax_lib.core.types import Key, Scalar
+from fedjax_lib.core.base import checks
+from fedjax_lib.core.base.randomness import Purpose, derive
+from fedjax_lib.core.base.types import Key, Scalar
 from fedjax_lib.networks.meter import Cost, Load, Network
 
 

@@ -6,12 +6,12 @@ from typing import Any, TypedDict
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.core import checks
-from fedjax_lib.core.client import Client, Work
+from fedjax_lib.core.base import checks
+from fedjax_lib.core.base.randomness import Purpose, derive
+from fedjax_lib.core.base.types import Key, Scalar
 from fedjax_lib.core.data import FederatedData
-from fedjax_lib.core.randomness import Purpose, derive
-from fedjax_lib.core.types import Key, Scalar
-from fedjax_lib.core.uplink import Parcel, Position, Uplink
+from fedjax_lib.core.exchange.uplink import Packet, Position, Uplink
+from fedjax_lib.core.step.client import Client, Work
 from fedjax_lib.errors import UsageError
 from fedjax_lib.networks.devices import traits
 from fedjax_lib.networks.links import Aggregation, Passage, losing, require_chance
@@ -151,15 +151,15 @@ def rayleigh(
     )  # fmt: skip
     _check(cell)
 
-    def send(parcel: Parcel, client: Client) -> Passage:
+    def send(packet: Packet, client: Client) -> Passage:
         with jax.ensure_compile_time_eval():
-            least = cell.ready_chance() * cell.link_chance(farthest, parcel.places)
+            least = cell.ready_chance() * cell.link_chance(farthest, packet.places)
         require_chance("The link of the farthest client", least, aggregation)
         spare_steps = _longest(client.work, client.data) - client.steps
         ready = cell.is_ready(cell.delay(client.key), spare_steps)
-        link = cell.link_chance(cell.distances(client.id[None])[0], parcel.places)
+        link = cell.link_chance(cell.distances(client.id[None])[0], packet.places)
         arrives = ready & (jax.random.uniform(client.key) < link)
-        return Passage(arrives, cell.ready_chance(spare_steps) * link, jnp.uint32(parcel.wire_bytes) * ready)
+        return Passage(arrives, cell.ready_chance(spare_steps) * link, jnp.uint32(packet.wire_bytes) * ready)
 
     return Rayleigh("rayleigh", cell.cost, link=losing("rayleigh", send, aggregation), cell=cell)
 

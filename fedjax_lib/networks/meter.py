@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.core import trees
-from fedjax_lib.core.algorithm import Algorithm
-from fedjax_lib.core.cohort import Cohort
-from fedjax_lib.core.stages import Stage
-from fedjax_lib.core.state import State
-from fedjax_lib.core.types import Key, Record
-from fedjax_lib.core.uplink import Uplink
+from fedjax_lib.core.base import trees
+from fedjax_lib.core.base.state import State
+from fedjax_lib.core.base.types import Key, Record
+from fedjax_lib.core.exchange.cohort import Cohort
+from fedjax_lib.core.exchange.uplink import Uplink
+from fedjax_lib.core.round.algorithm import Algorithm
+from fedjax_lib.core.round.stages import Stage
 from fedjax_lib.errors import UsageError
 
 
@@ -27,7 +27,7 @@ class Cost(NamedTuple):
 class Load(Record):
     """What a round asked of its cohort. Each array has one entry a place, which is zero where nothing was done.
 
-    A round counts only totals. Its steps are dealt as the roll planned them, and its bytes equally.
+    A round counts only totals. Its steps are dealt as they were planned, and its bytes equally.
 
     Attributes:
         cohort: The cohort, with the ids in `clients`.
@@ -100,12 +100,14 @@ def metered(algorithm: Algorithm, network: Network) -> Algorithm:
 
 
 def planned_load(cohort: Cohort, round_index: jax.Array) -> Load:
-    """The work that the roll gives a round, before anything is sent."""
+    """The work that is planned for a round, before anything is sent."""
     cohort = cohort.replace(data=cohort.data.at(round_index))
-    roll, train = cohort.roll(round_index), cohort.data.train
-    steps, nothing = roll.steps.astype(float), jnp.zeros(cohort.size)
+    participation, train = cohort.participation(round_index), cohort.data.train
+    steps, nothing = participation.steps.astype(float), jnp.zeros(cohort.size)
     examples = cohort.work.examples_in(steps, train, train.size_of(cohort.clients))
-    return Load(cohort, roll.keys, roll.asked, roll.responds, steps, examples, nothing, nothing, {})
+    return Load(
+        cohort, participation.keys, participation.asked, participation.responds, steps, examples, nothing, nothing, {}
+    )
 
 
 def load_of(cohort: Cohort, round_index: jax.Array, metrics: dict[str, Any]) -> Load:

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple, NoReturn
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.core import trees
-from fedjax_lib.core.client import Client, Work
-from fedjax_lib.core.cohort import Cohort
+from fedjax_lib.core.base import trees
+from fedjax_lib.core.base.randomness import Purpose, derive
+from fedjax_lib.core.base.state import State
+from fedjax_lib.core.base.types import Batch, Key, PyTree
 from fedjax_lib.core.data import NOBODY, FederatedData
-from fedjax_lib.core.randomness import Purpose, derive
-from fedjax_lib.core.spread import Results, spread, store
-from fedjax_lib.core.state import State
-from fedjax_lib.core.types import Batch, Key, PyTree
+from fedjax_lib.core.exchange.cohort import Cohort
+from fedjax_lib.core.placement.map_clients import Results, map_clients, store
+from fedjax_lib.core.step.client import Client, Work
 from fedjax_lib.errors import UsageError
 from fedjax_lib.peers.links import Conditions, Links
 from fedjax_lib.peers.nodes import Exchange, Mail, Node, Step
@@ -105,7 +105,7 @@ def _handle(
         width = max(1, (cohort.execution.chunk_width or 1) // -(-block.senders.shape[1] // _MESSAGES_A_CLIENT))
         execution, takes_part = dataclasses.replace(cohort.execution, chunk_width=width), active[block.nodes]
         members, costs = (block, keys[block.nodes]), takes_part.astype(jnp.int32)
-        _, failed, kept = spread(visit, members, costs, data.homes(block.nodes), shared, data, execution)
+        _, failed, kept = map_clients(visit, members, costs, data.homes(block.nodes), shared, data, execution)
         changed = {index: columns[index] for index in kept[1]}
         changed = store(changed, kept, jnp.where(takes_part & ~failed, block.nodes, NOBODY), data, execution)
         columns, rejected = [changed.get(*each) for each in enumerate(columns)], rejected + failed.sum()

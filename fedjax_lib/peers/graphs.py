@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fedjax_lib.core import checks
+from fedjax_lib.core.base import checks
 from fedjax_lib.errors import UsageError
 
 _MOST_DRAWS = 100

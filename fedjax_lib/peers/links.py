@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedjax_lib.core import checks, trees
+from fedjax_lib.core.base import checks, trees
+from fedjax_lib.core.base.randomness import Purpose, derive
+from fedjax_lib.core.base.types import Key, Record, Scalar, static
 from fedjax_lib.core.data import NOBODY
-from fedjax_lib.core.randomness import Purpose, derive
-from fedjax_lib.core.types import Key, Record, Scalar, static
 from fedjax_lib.errors import UsageError
 from fedjax_lib.peers.graphs import Graph, adjacency
 from fedjax_lib.peers.wiring import Block, blocks_of

@@ -8,9 +8,9 @@ from typing import Any, Generic, Self, TypeVar
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.core import trees
-from fedjax_lib.core.client import Client
-from fedjax_lib.core.types import Key, PyTree, Record
+from fedjax_lib.core.base import trees
+from fedjax_lib.core.base.types import Key, PyTree, Record
+from fedjax_lib.core.step.client import Client
 from fedjax_lib.errors import UsageError
 
 

@@ -9,26 +9,26 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
-from fedjax_lib.core import checks, trees
-from fedjax_lib.core.algorithm import Algorithm
-from fedjax_lib.core.averaging import averaging
-from fedjax_lib.core.client import Client
-from fedjax_lib.core.cohort import Cohort
-from fedjax_lib.core.collection import Memory
+from fedjax_lib.core.base import checks, trees
+from fedjax_lib.core.base.randomness import Purpose, derive
+from fedjax_lib.core.base.state import State
+from fedjax_lib.core.base.types import Key, PyTree, Rate, Scalar
 from fedjax_lib.core.data import FederatedData
-from fedjax_lib.core.devices import SHARDED, Execution, replicate
-from fedjax_lib.core.exchange import settle
-from fedjax_lib.core.local import Local, LocalOptions, local_options
-from fedjax_lib.core.messages import Reply
-from fedjax_lib.core.method import Method, Setup
-from fedjax_lib.core.optimizers import DEFAULT_RATE
-from fedjax_lib.core.preparation import with_preparation
-from fedjax_lib.core.randomness import Purpose, derive
-from fedjax_lib.core.sampling import everyone
-from fedjax_lib.core.state import State
-from fedjax_lib.core.task import Task
-from fedjax_lib.core.traffic import ByteCount
-from fedjax_lib.core.types import Key, PyTree, Rate, Scalar
+from fedjax_lib.core.exchange.client_side import Memory
+from fedjax_lib.core.exchange.cohort import Cohort
+from fedjax_lib.core.exchange.messages import Reply
+from fedjax_lib.core.exchange.sampling import everyone
+from fedjax_lib.core.exchange.server_side import settle
+from fedjax_lib.core.exchange.traffic import ByteCount
+from fedjax_lib.core.placement.devices import SHARDED, Execution, replicate
+from fedjax_lib.core.round.algorithm import Algorithm
+from fedjax_lib.core.round.averaging import averaging
+from fedjax_lib.core.round.method import Method, Setup
+from fedjax_lib.core.round.preparation import with_preparation
+from fedjax_lib.core.step.client import Client
+from fedjax_lib.core.step.optimizers import DEFAULT_RATE
+from fedjax_lib.core.step.solver import Local, LocalOptions, local_options
+from fedjax_lib.core.tasks.task import Task
 from fedjax_lib.errors import UsageError
 from fedjax_lib.peers.delivery import INITIAL, MODEL, START, Outcome, play_step
 from fedjax_lib.peers.graphs import Graph

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedjax_lib.core import checks
+from fedjax_lib.core.base import checks
 from fedjax_lib.core.data import NOBODY, FederatedData
 from fedjax_lib.errors import UsageError
 from fedjax_lib.peers.graphs import Graph, adjacency, components

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from fedjax_lib.core.uplink import Uplink
+from fedjax_lib.core.exchange.uplink import Uplink
 from fedjax_lib.privacy.inversion import invert, psnr, read_input, read_label, released_change
 from fedjax_lib.privacy.stages import central, local
 

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedjax_lib.core import checks
-from fedjax_lib.core.cohort import Cohort
-from fedjax_lib.core.types import Scalar
+from fedjax_lib.core.base import checks
+from fedjax_lib.core.base.types import Scalar
+from fedjax_lib.core.exchange.cohort import Cohort
 from fedjax_lib.errors import UsageError
 from fedjax_lib.privacy import accounting
 from fedjax_lib.privacy.accounting import Amplification, Terms

@@ -5,8 +5,8 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.core import checks, trees
-from fedjax_lib.core.types import Scalar
+from fedjax_lib.core.base import checks, trees
+from fedjax_lib.core.base.types import Scalar
 from fedjax_lib.errors import UsageError
 
 _BOUNDS = (1e-12, 1e12)  # Their squares fit a float32.

@@ -12,13 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from fedjax_lib.core import checks, trees
-from fedjax_lib.core.algorithm import Algorithm
-from fedjax_lib.core.cohort import Cohort
-from fedjax_lib.core.state import State
-from fedjax_lib.core.task import Task, masked_mean
-from fedjax_lib.core.types import Key, PyTree, Scalar
-from fedjax_lib.core.width import with_width
+from fedjax_lib.core.base import checks, trees
+from fedjax_lib.core.base.state import State
+from fedjax_lib.core.base.types import Key, PyTree, Scalar
+from fedjax_lib.core.exchange.cohort import Cohort
+from fedjax_lib.core.placement.chunk_width import with_width
+from fedjax_lib.core.round.algorithm import Algorithm
+from fedjax_lib.core.tasks.task import Task, masked_mean
 from fedjax_lib.errors import UsageError
 
 

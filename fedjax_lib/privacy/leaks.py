@@ -9,16 +9,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.core import trees
-from fedjax_lib.core.algorithm import client_of
+from fedjax_lib.core.base import trees
+from fedjax_lib.core.base.state import State
+from fedjax_lib.core.base.types import Key, PyTree
 from fedjax_lib.core.data import FederatedData
-from fedjax_lib.core.inbox import Inbox
+from fedjax_lib.core.exchange.inbox import Inbox
+from fedjax_lib.core.exchange.roles import Payload, Role
+from fedjax_lib.core.exchange.uplink import UPLINK, Position
 from fedjax_lib.core.kernels.rewrite import needed
-from fedjax_lib.core.method import Method, Setup
-from fedjax_lib.core.roles import Payload, Role
-from fedjax_lib.core.state import State
-from fedjax_lib.core.types import Key, PyTree
-from fedjax_lib.core.uplink import UPLINK, Position
+from fedjax_lib.core.round.algorithm import client_of
+from fedjax_lib.core.round.method import Method, Setup
 from fedjax_lib.errors import UsageError
 
 # Models take their shapes from `example`, inside calls that tracing cannot see through.
@@ -28,7 +28,7 @@ _PUBLIC = (
     *("key", "data.example"),
 )
 _SEEN_BY_THE_SERVER = tuple(
-    f"inbox.{name}" for name in ("replies", "weights", "tally.replies", "cohort.clients", "cohort.present")
+    f"inbox.{name}" for name in ("replies", "weights", "counts.replies", "cohort.clients", "cohort.present")
 )
 
 

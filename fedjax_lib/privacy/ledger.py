@@ -3,10 +3,10 @@
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.core import trees
+from fedjax_lib.core.base import trees
+from fedjax_lib.core.base.indexing import add_at
+from fedjax_lib.core.base.types import Record
 from fedjax_lib.core.data import NOBODY
-from fedjax_lib.core.indexing import add_at
-from fedjax_lib.core.types import Record
 from fedjax_lib.privacy import accounting
 from fedjax_lib.privacy.accounting import Amplification, Terms
 

@@ -9,16 +9,16 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.core import trees
-from fedjax_lib.core.client import Client
+from fedjax_lib.core.base import trees
+from fedjax_lib.core.base.randomness import Purpose, derive
+from fedjax_lib.core.base.state import State
+from fedjax_lib.core.base.types import Key, PyTree, Scalar
 from fedjax_lib.core.data import FederatedData
-from fedjax_lib.core.poisson import poisson
-from fedjax_lib.core.randomness import Purpose, derive
-from fedjax_lib.core.roles import Payload, Role
-from fedjax_lib.core.state import State
-from fedjax_lib.core.traffic import ByteCount
-from fedjax_lib.core.types import Key, PyTree, Scalar
-from fedjax_lib.core.uplink import Arrivals, Parcel, Position, Uplink
+from fedjax_lib.core.exchange.poisson import poisson
+from fedjax_lib.core.exchange.roles import Payload, Role
+from fedjax_lib.core.exchange.traffic import ByteCount
+from fedjax_lib.core.exchange.uplink import Arrivals, Packet, Position, Uplink
+from fedjax_lib.core.step.client import Client
 from fedjax_lib.errors import UsageError
 from fedjax_lib.privacy import leaks
 from fedjax_lib.privacy.accounting import Terms
@@ -42,7 +42,7 @@ class Mechanism(abc.ABC):
     metrics: ClassVar[tuple[str, ...]] = _METRICS
 
     @abc.abstractmethod
-    def pack(self, parcel: Parcel, client: Client) -> Parcel: ...
+    def pack(self, packet: Packet, client: Client) -> Packet: ...
 
     @abc.abstractmethod
     def unpack(self, arrivals: Arrivals) -> Arrivals: ...
@@ -83,28 +83,28 @@ class Mechanism(abc.ABC):
             raise UsageError(f"The state was not made with this kind of {self.name}. Call algorithm.init.")
         return server["bound"] if self.clipping.adaptive else jnp.asarray(self.clipping.first_bound, float)
 
-    def _clipped(self, parcel: Parcel, delta: PyTree) -> tuple[Parcel, jax.Array]:
-        """The parcel of the clipped change alone, at unit weight, and whether the change was within the bound.
+    def _clipped(self, packet: Packet, delta: PyTree) -> tuple[Packet, jax.Array]:
+        """The packet of the clipped change alone, at unit weight, and whether the change was within the bound.
 
         Counters in the model's state stay behind. The change stays wide, as rounding could take it past the bound.
         """
-        if parcel.notes:
-            raise UsageError(f"{self.name} does not cover the note {next(iter(parcel.notes))!r} of an earlier stage.")
-        bound, size = self._bound(parcel.server), parcel.sizes.get(Role.DELTA, trees.size_in_bytes(delta))
+        if packet.notes:
+            raise UsageError(f"{self.name} does not cover the note {next(iter(packet.notes))!r} of an earlier stage.")
+        bound, size = self._bound(packet.server), packet.sizes.get(Role.DELTA, trees.size_in_bytes(delta))
         within = trees.dot(delta, delta) <= bound**2
-        return parcel.replace(
+        return packet.replace(
             payload={Role.DELTA: trees.clip(trees.widen(delta), bound)},
-            weight=(parcel.weight > 0).astype(float),
+            weight=(packet.weight > 0).astype(float),
             heaviest=1,
             sizes={Role.DELTA: size},
-            metrics={**parcel.metrics, "clipped": (~within).astype(float)},
+            metrics={**packet.metrics, "clipped": (~within).astype(float)},
         ), within
 
     def _recorded(
         self, arrivals: Arrivals, terms: Terms, shares: jax.Array, allowed: jax.Array, mean_vote: Any
     ) -> Arrivals:
         """`arrivals` with the round charged and the bound moved. A round that fails afterwards is charged too."""
-        bound, ledger, tally = self._bound(arrivals.server), arrivals.server["ledger"], arrivals.tally
+        bound, ledger, tally = self._bound(arrivals.server), arrivals.server["ledger"], arrivals.counts
         if (known := len(ledger.exposure)) != (clients := arrivals.cohort.data.participants):
             raise UsageError(
                 f"The state was made for {known} clients, and the data has {clients}. Call algorithm.init."
@@ -114,10 +114,10 @@ class Mechanism(abc.ABC):
         if self.clipping.adaptive:
             counts = accepted & ~jnp.asarray(arrivals.aborted)
             server["bound"] = jnp.where(counts, self.clipping.next_bound(bound, mean_vote), bound)
-            announced = ByteCount.of(arrivals.roll.asked.sum(), 4)
+            announced = ByteCount.of(arrivals.participation.asked.sum(), 4)
             tally = {**tally, "bytes_down": jax.tree.map(jnp.add, tally["bytes_down"], announced)}
         metrics = {"clip_bound": bound, "noise_multiplier": terms.noise, "withheld": ~allowed}
-        return arrivals.replace(server=server, accepted=accepted, tally=tally, metrics={**arrivals.metrics, **metrics})
+        return arrivals.replace(server=server, accepted=accepted, counts=tally, metrics={**arrivals.metrics, **metrics})
 
 
 class Central(Mechanism):
@@ -125,13 +125,13 @@ class Central(Mechanism):
 
     name, position, trusts_the_server = "central_dp", Position.CLIP, True
 
-    def pack(self, parcel: Parcel, client: Client) -> Parcel:
-        parcel, within = self._clipped(parcel, delta := parcel.payload[Role.DELTA])
+    def pack(self, packet: Packet, client: Client) -> Packet:
+        packet, within = self._clipped(packet, delta := packet.payload[Role.DELTA])
         if not self.clipping.adaptive:
-            return parcel
+            return packet
         # A change of zero abstains. It is every change's neighbour, and its vote would double the sensitivity.
         vote = jnp.where(trees.dot(delta, delta) > 0, 2 * within.astype(jnp.int32) - 1, 0)
-        return parcel.replace(notes={_VOTE: vote}, sizes={**parcel.sizes, _VOTE: 1})
+        return packet.replace(notes={_VOTE: vote}, sizes={**packet.sizes, _VOTE: 1})
 
     def unpack(self, arrivals: Arrivals) -> Arrivals:
         cohort, state = arrivals.cohort, arrivals.state
@@ -156,10 +156,12 @@ class Central(Mechanism):
         noised = _noised(arrivals.sums[Role.DELTA], deviation, arrivals.key, 0)
         votes = _noised(jnp.asarray(arrivals.notes.get(_VOTE, 0) / 2), on_votes, arrivals.key, 1)
 
-        shares = arrivals.roll.responds.astype(jnp.int32)
+        shares = arrivals.participation.responds.astype(jnp.int32)
         if cohort.repeats:  # Each of a client's k replies is charged k, as together they move the sum k times as far.
             shares *= jnp.zeros(cohort.data.participants, jnp.int32).at[cohort.clients].add(shares)[cohort.clients]
-        shares += arrivals.roll.asked & ~as_planned  # A cohort that is used again gives away the round of its draw.
+        shares += (
+            arrivals.participation.asked & ~as_planned
+        )  # A cohort that is used again gives away the round of its draw.
         allowed = self.budget.allows(arrivals.server["ledger"], planned, as_planned)
         arrivals = arrivals.replace(
             sums={Role.DELTA: noised}, weight=size, share=size / cohort.data.participants, accepted=jnp.ones((), bool)
@@ -173,18 +175,18 @@ class Local(Mechanism):
     name, position, trusts_the_server = "local_dp", Position.LOCAL_NOISE, False
     metrics = (*_METRICS, "not_finite")
 
-    def pack(self, parcel: Parcel, client: Client) -> Parcel:
+    def pack(self, packet: Packet, client: Client) -> Packet:
         # A client that stayed silent because its training diverged would show that, so it sends the noise alone.
-        bound, terms = self._bound(parcel.server), self.budget.with_noise(Terms())
-        delta, finite = parcel.payload[Role.DELTA], trees.all_finite((parcel.payload, parcel.metrics))
-        sends = finite & self.budget.allows(parcel.server["ledger"], terms)
-        metrics = {**trees.select(finite, parcel.metrics, _zeros(parcel.metrics)), "not_finite": 1.0 - finite}
-        parcel, within = self._clipped(parcel.replace(metrics=metrics), trees.select(sends, delta, _zeros(delta)))
+        bound, terms = self._bound(packet.server), self.budget.with_noise(Terms())
+        delta, finite = packet.payload[Role.DELTA], trees.all_finite((packet.payload, packet.metrics))
+        sends = finite & self.budget.allows(packet.server["ledger"], terms)
+        metrics = {**trees.select(finite, packet.metrics, _zeros(packet.metrics)), "not_finite": 1.0 - finite}
+        packet, within = self._clipped(packet.replace(metrics=metrics), trees.select(sends, delta, _zeros(delta)))
 
         on_changes, on_votes = self.clipping.split(terms.noise, 1, 3 * terms.noise)
-        noised = _noised(parcel.payload[Role.DELTA], 2 * bound * on_changes, client.key, 0)
+        noised = _noised(packet.payload[Role.DELTA], 2 * bound * on_changes, client.key, 0)
         notes = {_VOTE: _noised(within - 0.5, on_votes, client.key, 1)} if self.clipping.adaptive else {}
-        return parcel.replace(payload={Role.DELTA: trees.cast_like(noised, delta)}, notes=notes, sizes={})
+        return packet.replace(payload={Role.DELTA: trees.cast_like(noised, delta)}, notes=notes, sizes={})
 
     def unpack(self, arrivals: Arrivals) -> Arrivals:
         self.budget.check_cohort(arrivals.cohort)
@@ -192,7 +194,7 @@ class Local(Mechanism):
         allowed = self.budget.allows(arrivals.server["ledger"], terms)
         arrivals = arrivals.replace(share=trees.safe_divide(replies, arrivals.cohort.data.population))
         mean_vote = trees.safe_divide(arrivals.notes.get(_VOTE, 0), replies)
-        return self._recorded(arrivals, terms, arrivals.roll.responds, allowed, mean_vote)
+        return self._recorded(arrivals, terms, arrivals.participation.responds, allowed, mean_vote)
 
 
 def _noised(tree: PyTree, deviation: Scalar, key: Key, release: int) -> PyTree:

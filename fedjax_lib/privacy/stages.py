@@ -4,8 +4,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from fedjax_lib.core.types import Scalar
-from fedjax_lib.core.uplink import Uplink
+from fedjax_lib.core.base.types import Scalar
+from fedjax_lib.core.exchange.uplink import Uplink
 from fedjax_lib.privacy.budget import Budget
 from fedjax_lib.privacy.clipping import Clipping
 from fedjax_lib.privacy.mechanisms import Central, Local

@@ -6,7 +6,7 @@ plain functions of integer arrays: `pairwise_sum`, `circular_sum`, `paillier_sum
 
 from collections.abc import Callable
 
-from fedjax_lib.core.uplink import Uplink
+from fedjax_lib.core.exchange.uplink import Uplink
 from fedjax_lib.secure.circular import circular_sum
 from fedjax_lib.secure.committee import Committee
 from fedjax_lib.secure.contract import Contract

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from fedjax_lib.core import checks
+from fedjax_lib.core.base import checks
 from fedjax_lib.secure.protocol import CLIENT, SERVER, Aborted, Costs, Outcome, as_inputs, attendance, require_room
 from fedjax_lib.secure.shamir import interpolation
 

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from fedjax_lib.core import checks
+from fedjax_lib.core.base import checks
 from fedjax_lib.errors import UsageError
 from fedjax_lib.secure import shamir
 from fedjax_lib.secure.contract import Contract

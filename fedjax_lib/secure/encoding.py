@@ -13,9 +13,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedjax_lib.core import checks, trees
-from fedjax_lib.core.roles import AVERAGED, Payload, Role
-from fedjax_lib.core.types import Key, PyTree, Record, Scalar, static
+from fedjax_lib.core.base import checks, trees
+from fedjax_lib.core.base.types import Key, PyTree, Record, Scalar, static
+from fedjax_lib.core.exchange.roles import AVERAGED, Payload, Role
 from fedjax_lib.errors import UsageError
 
 _WIDE_RANGE_BITS, _WIDE_FRACTION_BITS = 40, 32

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedjax_lib.core.traffic import ByteCount
-from fedjax_lib.core.uplink import Arrivals
+from fedjax_lib.core.exchange.traffic import ByteCount
+from fedjax_lib.core.exchange.uplink import Arrivals
 from fedjax_lib.secure.masking import Summed
 from fedjax_lib.secure.protocol import SERVER, Aborted, Costs, Outcome
 
@@ -34,7 +34,7 @@ def sum_on_host(protocol: Callable[..., Outcome], arrivals: Arrivals, rows: list
         return total.astype(np.int32), np.bool_(aborted), _count(costs.sent.total() - down), _count(down)
 
     shapes = jax.eval_shape(lambda: (inputs[0], np.False_, _count(0), _count(0)))
-    arguments = inputs, arrivals.roll.asked, arrivals.roll.responds, numbers
+    arguments = inputs, arrivals.participation.asked, arrivals.participation.responds, numbers
     total, aborted, up, down = jax.pure_callback(run, shapes, *arguments, vmap_method="sequential")
     parts = jnp.split(total, list(itertools.accumulate(each[0].size for each in rows[:-1])))
     return Summed([part.reshape(each.shape[1:]) for part, each in zip(parts, rows, strict=True)], aborted, up, down)

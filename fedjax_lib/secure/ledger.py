@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 import jax
 import numpy as np
 
-from fedjax_lib.core import checks
-from fedjax_lib.core.types import PyTree
+from fedjax_lib.core.base import checks
+from fedjax_lib.core.base.types import PyTree
 from fedjax_lib.errors import UsageError
 from fedjax_lib.secure.protocol import library
 

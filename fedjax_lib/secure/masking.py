@@ -6,13 +6,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.core import trees
-from fedjax_lib.core.client import Client
-from fedjax_lib.core.method import Method
-from fedjax_lib.core.randomness import Purpose, derive
-from fedjax_lib.core.roles import AVERAGED, Role
-from fedjax_lib.core.traffic import ByteCount
-from fedjax_lib.core.uplink import Arrivals, Parcel, Position, Uplink
+from fedjax_lib.core.base import trees
+from fedjax_lib.core.base.randomness import Purpose, derive
+from fedjax_lib.core.exchange.roles import AVERAGED, Role
+from fedjax_lib.core.exchange.traffic import ByteCount
+from fedjax_lib.core.exchange.uplink import Arrivals, Packet, Position, Uplink
+from fedjax_lib.core.round.method import Method
+from fedjax_lib.core.step.client import Client
 from fedjax_lib.errors import UsageError
 from fedjax_lib.secure.encoding import FixedPoint, weighted
 
@@ -35,12 +35,12 @@ def masking_stage(
 ) -> Uplink:
     """The stage of a protocol in which a sum may reach `room` in magnitude."""
 
-    def pack(parcel: Parcel, client: Client) -> Parcel:
-        contents = weighted(parcel.payload, parcel.notes, trees.safe_divide(parcel.weight, parcel.heaviest))
+    def pack(packet: Packet, client: Client) -> Packet:
+        contents = weighted(packet.payload, packet.notes, trees.safe_divide(packet.weight, packet.heaviest))
         encoded, clipped = encoding.encode(contents, client.key)
-        metrics = {**parcel.metrics, "out_of_range": clipped.astype(float)}
+        metrics = {**packet.metrics, "out_of_range": clipped.astype(float)}
         sizes = {name: trees.size_in_bytes(encoded.words)}  # Carries travel only in a round that needs them.
-        return parcel.replace(payload={}, notes={name: encoded}, sizes=sizes, metrics=metrics)
+        return packet.replace(payload={}, notes={name: encoded}, sizes=sizes, metrics=metrics)
 
     def unpack(arrivals: Arrivals) -> Arrivals:
         _require_room(name, encoding, arrivals.cohort.size, room)
@@ -50,7 +50,7 @@ def masking_stage(
         payload, notes, weight = encoding.decode(jax.tree.map(lambda words: jnp.where(summed.aborted, 0, words), total))
         # Without replies the bound reads 0, and noise that is scaled by `rounding` must not show that.
         heaviest = jnp.where(arrivals.heaviest > 0, arrivals.heaviest, 1)
-        bytes_down = jax.tree.map(jnp.add, arrivals.tally["bytes_down"], summed.bytes_down)
+        bytes_down = jax.tree.map(jnp.add, arrivals.counts["bytes_down"], summed.bytes_down)
         return arrivals.replace(
             sums={role: trees.scale(tree, heaviest) if role in AVERAGED else tree for role, tree in payload.items()},
             notes=notes,
@@ -60,7 +60,7 @@ def masking_stage(
             aborted=arrivals.aborted | summed.aborted,
             secret=arrivals.secret
             and not (aborts and arrivals.lost is not None),  # Some clients lose more than others.
-            tally={**arrivals.tally, "bytes_up": summed.bytes_up, "bytes_down": bytes_down},
+            counts={**arrivals.counts, "bytes_up": summed.bytes_up, "bytes_down": bytes_down},
             metrics={**arrivals.metrics, "aborted": summed.aborted.astype(float)},
         )
 
@@ -97,7 +97,7 @@ def _with_stand_ins(arrivals: Arrivals) -> Arrivals:
     """
     if not arrivals.secret or arrivals.cohort.faults is None or arrivals.lost is not None:
         return arrivals
-    return arrivals.replace(roll=arrivals.cohort.roll(arrivals.state.round, every_place=True))
+    return arrivals.replace(participation=arrivals.cohort.participation(arrivals.state.round, every_place=True))
 
 
 def _sums(summation: Summation, arrivals: Arrivals, name: str) -> tuple[Summed, list[jax.Array]]:
@@ -108,11 +108,11 @@ def _sums(summation: Summation, arrivals: Arrivals, name: str) -> tuple[Summed, 
     encoded, total = (arrivals.note_rows or arrivals.notes)[name], arrivals.notes[name]
     in_vain = ByteCount.of(0, 0)
     if arrivals.lost is not None:
-        heard = arrivals.roll.responds & (arrivals.lost == 0)
+        heard = arrivals.participation.responds & (arrivals.lost == 0)
         in_vain = trees.subtract(
-            arrivals.tally["bytes_up"], ByteCount.of(heard.sum(), trees.size_in_bytes(total.words))
+            arrivals.counts["bytes_up"], ByteCount.of(heard.sum(), trees.size_in_bytes(total.words))
         )
-        arrivals = arrivals.replace(roll=arrivals.roll.replace(responds=heard))
+        arrivals = arrivals.replace(participation=arrivals.participation.replace(responds=heard))
     first = summation(arrivals, encoded.words)
     first = first._replace(bytes_up=trees.add(first.bytes_up, in_vain))
     if not encoded.carries:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fedjax_lib.core import checks
+from fedjax_lib.core.base import checks
 from fedjax_lib.errors import UsageError
 from fedjax_lib.secure import shamir
 from fedjax_lib.secure.protocol import CLIENT, SERVER, Costs, Outcome, as_inputs, as_integers, attendance, library

@@ -8,10 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.core import checks
-from fedjax_lib.core.traffic import ByteCount
-from fedjax_lib.core.types import Scalar
-from fedjax_lib.core.uplink import Arrivals, Uplink
+from fedjax_lib.core.base import checks
+from fedjax_lib.core.base.types import Scalar
+from fedjax_lib.core.exchange.traffic import ByteCount
+from fedjax_lib.core.exchange.uplink import Arrivals, Uplink
 from fedjax_lib.secure import circular, pairwise
 from fedjax_lib.secure.committee import Variant, make_scheme, require_decryptable
 from fedjax_lib.secure.encoding import FixedPoint
@@ -37,13 +37,13 @@ def secagg(threshold: Scalar = 2 / 3, clip: Scalar | None = None, bits: int = 20
         library("cryptography")
 
     def as_if_masked(arrivals: Arrivals, words: list[jax.Array]) -> Summed:
-        asked, left = arrivals.roll.asked.sum(), arrivals.roll.responds.sum()
+        asked, left = arrivals.participation.asked.sum(), arrivals.participation.responds.sum()
         aborted = left < _needed(threshold, asked)
         up, down = pairwise.traffic(asked, left, jnp.where(aborted, 0, left), sum(each.size for each in words))
         return Summed(words, aborted, _bytes(up), _bytes(down))
 
     def masked(arrivals: Arrivals, rows: list[jax.Array]) -> Summed:
-        needed = _needed(threshold, arrivals.roll.asked.sum())
+        needed = _needed(threshold, arrivals.participation.asked.sum())
         return sum_on_host(pairwise.pairwise_sum, arrivals, rows, threshold=needed, round=arrivals.state.round)
 
     summation = as_if_masked if compiled else masked
@@ -116,7 +116,7 @@ def dtahe(
         if not checks.is_traced(threshold):
             with jax.ensure_compile_time_eval():
                 require_decryptable(scheme, int(_needed(threshold, arrivals.cohort.size)))
-        return sum_on_host(protocol, arrivals, rows, threshold=_needed(threshold, arrivals.roll.asked.sum()))
+        return sum_on_host(protocol, arrivals, rows, threshold=_needed(threshold, arrivals.participation.asked.sum()))
 
     return masking_stage("dtahe", FixedPoint(clip, bits), summation, room=scheme.room, on_host=True)
 

@@ -7,7 +7,7 @@ model, the producers that accepted it, the hash of the new global model, and the
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from fedjax_lib.core.types import PyTree
+from fedjax_lib.core.base.types import PyTree
 from fedjax_lib.secure.ledger import (
     Block,
     canonical,

@@ -3,10 +3,10 @@
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.core import checks, trees
-from fedjax_lib.core.local import LossTerm, Objective
-from fedjax_lib.core.task import labels_of
-from fedjax_lib.core.types import Scalar
+from fedjax_lib.core.base import checks, trees
+from fedjax_lib.core.base.types import Scalar
+from fedjax_lib.core.step.solver import LossTerm, Objective
+from fedjax_lib.core.tasks.task import labels_of
 from fedjax_lib.terms.formulas import not_true_divergence
 
 

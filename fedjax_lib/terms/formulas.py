@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.core.types import Scalar
+from fedjax_lib.core.base.types import Scalar
 
 _LEFT_OUT = -1e30  # Finite, since minus infinity would put NaN in the gradient.
 

@@ -7,18 +7,18 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.core import checks, trees
-from fedjax_lib.core.client import Client
-from fedjax_lib.core.collection import Memory
-from fedjax_lib.core.inbox import Inbox
-from fedjax_lib.core.local import Local, Objective
-from fedjax_lib.core.messages import Reply
-from fedjax_lib.core.method import Method, Setup, StatefulTerm
-from fedjax_lib.core.opening import with_opening
-from fedjax_lib.core.roles import Role
-from fedjax_lib.core.state import State
-from fedjax_lib.core.task import Task, labels_of
-from fedjax_lib.core.types import Batch, PyTree, Scalar
+from fedjax_lib.core.base import checks, trees
+from fedjax_lib.core.base.state import State
+from fedjax_lib.core.base.types import Batch, PyTree, Scalar
+from fedjax_lib.core.exchange.client_side import Memory
+from fedjax_lib.core.exchange.inbox import Inbox
+from fedjax_lib.core.exchange.messages import Reply
+from fedjax_lib.core.exchange.roles import Role
+from fedjax_lib.core.round.method import Method, Setup, StatefulTerm
+from fedjax_lib.core.round.opening import with_opening
+from fedjax_lib.core.step.client import Client
+from fedjax_lib.core.step.solver import Local, Objective
+from fedjax_lib.core.tasks.task import Task, labels_of
 from fedjax_lib.terms.formulas import prototype_contrast
 
 PrototypeWeighting = Literal["uniform", "examples"]

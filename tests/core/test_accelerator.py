@@ -11,10 +11,10 @@ from problems import KEY, Awkward, assert_close, compilations, labelled_clients,
 
 import fedjax_lib as fj
 from fedjax_lib import aggregators, algorithms, datasets
-from fedjax_lib.core import width
-from fedjax_lib.core.compiling import Program
-from fedjax_lib.core.devices import Execution
+from fedjax_lib.core.base.compiling import Program
 from fedjax_lib.core.kernels import accelerate_backward
+from fedjax_lib.core.placement import chunk_width as width
+from fedjax_lib.core.placement.devices import Execution
 
 UNEQUAL, EQUAL = (23, 0, 4, 1, 9, 6, 2), (5, 6, 6, 6, 6)
 
@@ -137,7 +137,7 @@ def test_a_gpu_gets_the_options_that_make_it_repeat(deterministic, expected, mon
         return jit(function, **options)
 
     monkeypatch.setattr(jax, "jit", noting)
-    monkeypatch.setattr("fedjax_lib.core.compiling.device_of", lambda *_: type("Card", (), {"platform": "gpu"}))
+    monkeypatch.setattr("fedjax_lib.core.base.compiling.device_of", lambda *_: type("Card", (), {"platform": "gpu"}))
     fj.simulate(algorithm, state, data, rounds=1, key=KEY, devices=1, deterministic=deterministic)
     assert given == [expected]
 

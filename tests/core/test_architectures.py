@@ -11,8 +11,8 @@ from two_layers import CLIENTS, DATA, SIZES, average, first_weights, logits_of, 
 
 import fedjax_lib as fj
 from fedjax_lib import algorithms
-from fedjax_lib.core.architectures import mix
-from fedjax_lib.core.precision import round_weights
+from fedjax_lib.core.round.mixed_models import mix
+from fedjax_lib.core.transforms.quantised_weights import round_weights
 from fedjax_lib.experiment.building.assemble import assemble
 from fedjax_lib.experiment.config.request import Request
 from fedjax_lib.experiment.config.validation import to_toml, validate

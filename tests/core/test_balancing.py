@@ -8,8 +8,8 @@ from problems import KEY, Awkward, assert_close, labelled_clients, learned
 
 import fedjax_lib as fj
 from fedjax_lib import algorithms, datasets
-from fedjax_lib.core import balancing
-from fedjax_lib.core.devices import DEVICE_AXIS
+from fedjax_lib.core.placement import balancing
+from fedjax_lib.core.placement.devices import DEVICE_AXIS
 
 SIZES = (9, 0, 4, 1, 14, 6, 3, 3, 7, 2, 5) * 4
 DATA = datasets.from_clients(labelled_clients(SIZES), validation=labelled_clients(SIZES[::-1], seed=1))

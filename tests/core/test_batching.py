@@ -13,7 +13,7 @@ from scipy import stats
 
 import fedjax_lib as fj
 from fedjax_lib import algorithms, datasets, samplers
-from fedjax_lib.core.randomness import Purpose, derive, permute
+from fedjax_lib.core.base.randomness import Purpose, derive, permute
 
 
 @partial(jax.jit, static_argnames="work")
@@ -111,7 +111,9 @@ def test_a_clients_key_depends_on_who_it_is_and_not_on_where_it_stands():
     data = constant_clients(*[(1, 1)] * 3)
 
     def keys(clients, round_index=0):
-        return jax.random.key_data(fj.make_cohort(data, clients, key=KEY).roll(jnp.int32(round_index)).keys).tolist()
+        return jax.random.key_data(
+            fj.make_cohort(data, clients, key=KEY).participation(jnp.int32(round_index)).keys
+        ).tolist()
 
     first, again, other = keys([2, 2, 0])
     assert keys([0, 2]) == [other, first]

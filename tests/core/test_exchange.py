@@ -92,7 +92,7 @@ def test_dropouts_receive_the_model_and_send_nothing():
 def test_stragglers_do_part_of_the_work(work, possible):
     data = constant_clients(*[(6, 1)] * 60)
     cohort = fj.make_cohort(data, range(60), key=KEY, batch_size=2, faults=fj.Faults(stragglers=1.0), **work)
-    assert set(cohort.roll(jnp.int32(0)).steps.tolist()) == possible
+    assert set(cohort.participation(jnp.int32(0)).steps.tolist()) == possible
 
 
 @pytest.mark.parametrize(("drop", "expected"), [(False, 0.1), (True, 0.0)])

@@ -8,7 +8,7 @@ from problems import KEY, assert_close, constant_clients, least_squares, quadrat
 
 import fedjax_lib as fj
 from fedjax_lib import algorithms, datasets, models
-from fedjax_lib.core.loops import repeat
+from fedjax_lib.core.base.loops import repeat
 
 CLIENTS = regression_clients((7, 0, 3, 9, 1))
 KNOBS = {

@@ -7,7 +7,7 @@ from sklearn.metrics import recall_score
 
 import fedjax_lib as fj
 from fedjax_lib import algorithms, datasets, models
-from fedjax_lib.core.groups import disparity_scores
+from fedjax_lib.core.evaluation.groups import disparity_scores
 from fedjax_lib.experiment.config.request import Request
 from fedjax_lib.experiment.config.validation import validate
 

@@ -11,7 +11,7 @@ from problems import KEY, assert_close, constant_clients, least_squares, play, q
 
 import fedjax_lib as fj
 from fedjax_lib import algorithms, datasets
-from fedjax_lib.core.optimizers import OptimizerName
+from fedjax_lib.core.step.optimizers import OptimizerName
 
 ONE = constant_clients((1, 1))
 WARM_UP = optax.linear_schedule(0.0, 0.1, 5)

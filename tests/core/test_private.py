@@ -9,10 +9,11 @@ from problems import KEY, Awkward, assert_close, distance, labelled_clients, pla
 
 import fedjax_lib as fj
 from fedjax_lib import algorithms, datasets, models
-from fedjax_lib.core import filters, parts
-from fedjax_lib.core.anatomy import Anatomy
-from fedjax_lib.core.private import with_private
-from fedjax_lib.core.trees import size_in_bytes
+from fedjax_lib.core.base import parts
+from fedjax_lib.core.base.trees import size_in_bytes
+from fedjax_lib.core.tasks import filters
+from fedjax_lib.core.tasks.layers import Anatomy
+from fedjax_lib.core.transforms.local_parameters import with_private
 
 DATA = datasets.from_clients(labelled_clients((6, 3, 5)))
 COHORTS = [[0, 1], [1, 2]]

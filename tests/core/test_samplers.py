@@ -10,7 +10,7 @@ from scipy import stats
 
 import fedjax_lib as fj
 from fedjax_lib import algorithms, datasets, samplers
-from fedjax_lib.core.poisson import binomial
+from fedjax_lib.core.exchange.poisson import binomial
 
 FEDAVG = algorithms.fedavg(quadratic())
 SIZES = np.array([1, 0, 6, 3, 2])

@@ -12,7 +12,7 @@ from problems import KEY, assert_close, compilations, constant_clients, labelled
 
 import fedjax_lib as fj
 from fedjax_lib import aggregators, algorithms, datasets, models
-from fedjax_lib.core import windows
+from fedjax_lib.core.placement import prefetch as windows
 
 SIZES = (9, 0, 4, 1, 14, 6, 0, 3, 7, 2, 5)
 DATA = datasets.from_clients(labelled_clients(SIZES), test=labelled_clients(SIZES[::-1], seed=1))

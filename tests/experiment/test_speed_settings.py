@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from commands import assert_same_run, cli, rows_of
 
-from fedjax_lib.core.compiling import Program
+from fedjax_lib.core.base.compiling import Program
 from fedjax_lib.experiment.building.assemble import assemble
 from fedjax_lib.experiment.config.request import Request
 from fedjax_lib.experiment.config.validation import validate

@@ -12,7 +12,7 @@ from commands import cli
 from run_folders import make_run
 
 import fedjax_lib as fj
-from fedjax_lib.core.tuning import declaration_of
+from fedjax_lib.core.round.tuning import declaration_of
 from fedjax_lib.experiment.building.federation import build_federation
 from fedjax_lib.experiment.config.request import Request
 from fedjax_lib.experiment.config.validation import validate

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from scipy.optimize import linear_sum_assignment
 
-from fedjax_lib.algorithms.matching.assignment import assign
+from fedjax_lib.algorithms.matching.fedma.assignment import assign
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (12, 12), (30, 41)])

@@ -273,7 +273,7 @@ def test_every_real_hyperparameter_can_be_traced(method):
 def test_no_round_skips_its_uplink(name):
     factory, passed = getattr(algorithms, name), []
     task, data = first_accepted_problem(factory)
-    stage = fj.Uplink("witness", pack=lambda parcel, client: passed.append(True) or parcel)
+    stage = fj.Uplink("witness", pack=lambda packet, client: passed.append(True) or packet)
     try:
         algorithm = factory(task, uplink=[stage])
     except fj.UsageError as refusal:

@@ -9,9 +9,9 @@ from scipy.stats import entropy
 
 import fedjax_lib as fj
 from fedjax_lib import algorithms, datasets, models
-from fedjax_lib.algorithms.splitting.black_boxes import _checked, _counted
-from fedjax_lib.algorithms.splitting.probes import Perturbation, discrepancy, public_inputs
-from fedjax_lib.algorithms.splitting.target_party import indecision
+from fedjax_lib.algorithms.splitting.bpda.black_boxes import _checked, _counted
+from fedjax_lib.algorithms.splitting.bpda.probes import Perturbation, discrepancy, public_inputs
+from fedjax_lib.algorithms.splitting.bpda.target_party import indecision
 
 RNG = np.random.default_rng(0)
 TASK, CLIENTS = fj.classification(models.MLP(3, hidden=(8,))), labelled_clients((30, 0, 20, 25))

@@ -13,8 +13,8 @@ from scipy.special import logsumexp, softmax
 
 import fedjax_lib as fj
 from fedjax_lib import aggregators, algorithms, datasets
-from fedjax_lib.algorithms.fairness.losses import tilted
-from fedjax_lib.algorithms.fairness.minimax import project
+from fedjax_lib.algorithms.fairness._common.losses import tilted
+from fedjax_lib.algorithms.fairness._common.minimax import project
 
 CLIENTS = clients_of((9, 1, 0, 0), (2, 3, 1, 8), (0, 0, 5, 1), (0, 0, 0, 0))
 DATA, SIZES, RATE = datasets.from_clients(CLIENTS), np.array([10, 14, 6]), 0.5

@@ -24,7 +24,7 @@ from scipy.spatial.distance import pdist
 import fedjax_lib as fj
 from fedjax_lib import aggregators, algorithms, datasets, models
 from fedjax_lib.algorithms import clustering
-from fedjax_lib.algorithms.clustering.bipartition import bipartition, similarities
+from fedjax_lib.algorithms.clustering.cfl.bipartition import bipartition, similarities
 
 CLIENTS = regression_clients((12, 5, 9, 20, 7))
 DATA = datasets.from_clients(CLIENTS)

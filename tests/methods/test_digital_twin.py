@@ -12,9 +12,9 @@ from problems import KEY, assert_close, constant_clients, distance, quadratic
 
 import fedjax_lib as fj
 from fedjax_lib import algorithms, compression, datasets, secure
-from fedjax_lib.algorithms.networks.maddpg import MADDPG, Transition
-from fedjax_lib.algorithms.networks.twin_association import Association, decode, greedy
-from fedjax_lib.algorithms.networks.twin_latency import Allocation, Conditions, Latency, Network
+from fedjax_lib.algorithms.networks.digital_twin.association import Association, decode, greedy
+from fedjax_lib.algorithms.networks.digital_twin.latency import Allocation, Conditions, Latency, Network
+from fedjax_lib.algorithms.networks.digital_twin.maddpg import MADDPG, Transition
 from fedjax_lib.secure.ledger import model_digest, next_block, signing_keys
 
 NOW = Conditions(np.array([2e9, 1e9, 3e9], np.float32), np.array([2e-13, 5e-12, 1e-13], np.float32))

@@ -21,7 +21,7 @@ from problems import (
 
 import fedjax_lib as fj
 from fedjax_lib import aggregators, algorithms, datasets
-from fedjax_lib.algorithms.personalisation.candidates import Candidates
+from fedjax_lib.algorithms.personalisation.ditto.candidates import Candidates
 from fedjax_lib.experiment.config.request import Request
 from fedjax_lib.experiment.config.validation import to_toml, validate
 

@@ -9,8 +9,8 @@ from problems import KEY, Awkward, assert_close, labelled_clients
 
 import fedjax_lib as fj
 from fedjax_lib import algorithms, datasets, models, secure
-from fedjax_lib.algorithms.fairness import fairbatch
-from fedjax_lib.algorithms.fairness.fairfed import independence_weights
+from fedjax_lib.algorithms.fairness.fairfed import fairbatch
+from fedjax_lib.algorithms.fairness.fairfed.method import independence_weights
 
 CELLS = np.array([(9, 4, 3, 6), (2, 3, 1, 8), (0, 0, 5, 4), (3, 0, 2, 1), (0, 0, 0, 0)])
 CLIENTS, SIZES, RATE = clients_of(*CELLS), CELLS.sum(axis=1), 0.5
@@ -79,7 +79,7 @@ def test_parity_pooled_counts_and_weights_below_zero():
 def test_every_exchange_can_be_secure():
     check(playing(uplink=(secure.secagg(),))(COHORTS, beta=0.3), 0.3)
     seen = []
-    spy = fj.Uplink("spy", pack=lambda parcel, _: seen.append(set(parcel.payload)) or parcel)
+    spy = fj.Uplink("spy", pack=lambda packet, _: seen.append(set(packet.payload)) or packet)
     fairfed = algorithms.fairfed(TASK, uplink=[spy])
     jax.eval_shape(lambda: fairfed.round(fairfed.init(KEY, DATA), fj.make_cohort(DATA, [0, 1], key=KEY)))
     assert seen == [{"statistics"}, {"statistics"}, {"delta", "statistics"}]

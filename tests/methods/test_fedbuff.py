@@ -8,8 +8,8 @@ from problems import KEY, assert_close, gradient_of, least_squares, regression_c
 
 import fedjax_lib as fj
 from fedjax_lib import algorithms, datasets
-from fedjax_lib.algorithms.topologies.fedbuff import _mean_size
-from fedjax_lib.core.randomness import Purpose, derive
+from fedjax_lib.algorithms.topologies.fedbuff.method import _mean_size
+from fedjax_lib.core.base.randomness import Purpose, derive
 from fedjax_lib.networks.devices import durations, heavy_tailed
 from fedjax_lib.networks.meter import metered
 
@@ -32,9 +32,9 @@ def queues(algorithm, rounds):
     state, cohort = algorithm.init(KEY, DATA), fj.make_cohort(DATA, range(algorithm.sampler.size(9)), key=KEY)
 
     def queue(index):
-        roll = cohort.redraw(algorithm.sampler, state.replace(round=index)).roll(index)
-        order = jnp.argsort(jax.vmap(lambda key: jax.random.uniform(derive(key, Purpose.SAMPLING)))(roll.keys))
-        return roll.clients[order], durations(roll.clients, roll.keys, 1.0, 0)[order]
+        participation = cohort.redraw(algorithm.sampler, state.replace(round=index)).participation(index)
+        order = jnp.argsort(jax.vmap(lambda key: jax.random.uniform(derive(key, Purpose.SAMPLING)))(participation.keys))
+        return participation.clients[order], durations(participation.clients, participation.keys, 1.0, 0)[order]
 
     clients, turns = jax.jit(jax.vmap(queue))(jnp.arange(rounds))
     return [list(zip(*each, strict=True)) for each in zip(clients.tolist(), turns.tolist(), strict=True)]

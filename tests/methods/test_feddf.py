@@ -23,9 +23,9 @@ from two_layers import (
 
 import fedjax_lib as fj
 from fedjax_lib import aggregators, algorithms, datasets, models
-from fedjax_lib.algorithms.distillation import holdings
-from fedjax_lib.algorithms.distillation.students import Distillation, Stopping
-from fedjax_lib.algorithms.distillation.teachers import good_enough
+from fedjax_lib.algorithms.distillation.feddf import server_data
+from fedjax_lib.algorithms.distillation.feddf.students import Distillation, Stopping
+from fedjax_lib.algorithms.distillation.feddf.teachers import good_enough
 from fedjax_lib.experiment.config.request import Request
 from fedjax_lib.experiment.config.validation import validate
 
@@ -179,14 +179,14 @@ def test_the_datas_validation_split_is_the_default_and_the_pool_has_no_labels(st
 def test_held_out_clients_give_the_server_nothing():
     parts = labelled_clients((3, 0, 1, 4), seed=3)
     data = datasets.from_clients(CLIENTS, validation=parts).replace(held_out=1)
-    assert_close(holdings.validation_examples(None, data)["x"], np.concatenate([parts[0]["x"], parts[2]["x"]]))
+    assert_close(server_data.validation_examples(None, data)["x"], np.concatenate([parts[0]["x"], parts[2]["x"]]))
 
 
 def test_the_datas_validation_examples_drift_with_it_and_the_pool_does_not():
     data = datasets.arriving_classes(datasets.from_clients(CLIENTS, validation=HELD_OUT), tasks=3).at(0)
     server, rows = algorithms.feddf(TASK).init(KEY, data).server, np.arange(len(POOL))
-    assert list(holdings.gather(server["validation"], rows, data)["mask"]) == list(HELD_OUT["y"] == 0)
-    assert holdings.gather(server["pool"], rows, data)["mask"].all()
+    assert list(server_data.gather(server["validation"], rows, data)["mask"]) == list(HELD_OUT["y"] == 0)
+    assert server_data.gather(server["pool"], rows, data)["mask"].all()
 
 
 def test_with_nothing_to_distil_on_it_keeps_the_average():

@@ -21,8 +21,8 @@ from two_layers import (
 
 import fedjax_lib as fj
 from fedjax_lib import aggregators, algorithms
-from fedjax_lib.algorithms.distillation.generator import Generator, diversity_loss
-from fedjax_lib.core.trees import size_in_bytes
+from fedjax_lib.algorithms.distillation.fedgen.generator import Generator, diversity_loss
+from fedjax_lib.core.base.trees import size_in_bytes
 
 TASK, RATE = two_layers(), 0.3
 SMALL = {"generator_hidden": (5,), "noise_size": 2, "generated_batch_size": 4, "generator_steps": 1}

@@ -10,7 +10,7 @@ from two_layers import CLIENTS, SIZES, average, first_weights, logits_of, sgd_st
 
 import fedjax_lib as fj
 from fedjax_lib import algorithms, datasets, models
-from fedjax_lib.algorithms.personalisation.fedhealth import coral, covariance
+from fedjax_lib.algorithms.personalisation.fedhealth.method import coral, covariance
 
 TASK, RATE = two_layers(), 0.3
 SERVER = CLIENTS[3]

@@ -12,9 +12,9 @@ from problems import KEY, Plain, assert_close, distance, labelled_clients, learn
 import fedjax_lib as fj
 from fedjax_lib import algorithms, datasets, models
 from fedjax_lib.algorithms.matching import trimmed
-from fedjax_lib.algorithms.matching.bbp_map import Prior, gains, match
-from fedjax_lib.algorithms.matching.chain import Weights, read_chain
-from fedjax_lib.algorithms.matching.fusion import fuse_hidden, fuse_output
+from fedjax_lib.algorithms.matching._common import Weights, read_chain
+from fedjax_lib.algorithms.matching.fedma.bbp_map import Prior, gains, match
+from fedjax_lib.algorithms.matching.fedma.fusion import fuse_hidden, fuse_output
 from fedjax_lib.models.position_aware import PositionAware
 
 CLIENTS = labelled_clients((9, 4, 14, 6))

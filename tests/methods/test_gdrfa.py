@@ -9,8 +9,8 @@ from problems import KEY, assert_close, least_squares, regression_clients
 
 import fedjax_lib as fj
 from fedjax_lib import algorithms, datasets
-from fedjax_lib.algorithms.fairness.minimax import project
-from fedjax_lib.algorithms.fairness.mixture import Mixture
+from fedjax_lib.algorithms.fairness._common.minimax import project
+from fedjax_lib.algorithms.fairness.gdrfa.mixture import Mixture
 
 CELLS = np.array([(9, 1, 0, 0), (2, 3, 1, 8), (0, 0, 5, 1), (1, 1, 1, 1)])
 CLIENTS, RATE, STEPS, GAMMA, FLOOR = clients_of(*CELLS), 0.5, 3, 0.1, 0.01

@@ -8,9 +8,9 @@ from problems import KEY, assert_close, distance, play
 
 import fedjax_lib as fj
 from fedjax_lib import aggregators, algorithms, datasets, models
-from fedjax_lib.algorithms.structure.exemplars import UNPICKED, herd
-from fedjax_lib.algorithms.structure.glfc import compensation
-from fedjax_lib.algorithms.structure.gradient_encoder import Encoder
+from fedjax_lib.algorithms.continual.glfc.exemplars import UNPICKED, herd
+from fedjax_lib.algorithms.continual.glfc.gradient_encoder import Encoder
+from fedjax_lib.algorithms.continual.glfc.method import compensation
 
 RNG = np.random.default_rng(0)
 CLASSES, RATE, MEMORY, STEPS = 6, 1.5, 5, 2

@@ -10,8 +10,8 @@ from two_layers import CLIENTS, DATA, softmax, two_layers
 
 import fedjax_lib as fj
 from fedjax_lib import algorithms, datasets, models
-from fedjax_lib.algorithms.personalisation.embeddings import auc, factorise, table_of
-from fedjax_lib.algorithms.personalisation.kteps import hsic
+from fedjax_lib.algorithms.personalisation.kteps.embeddings import auc, factorise, table_of
+from fedjax_lib.algorithms.personalisation.kteps.method import hsic
 
 RNG = np.random.default_rng(0)
 TABLE = RNG.normal(size=(9, 4)).astype(np.float32)

@@ -4,7 +4,7 @@ import pytest
 from problems import KEY
 from sklearn.metrics import roc_auc_score
 
-from fedjax_lib.algorithms.splitting import leakage
+from fedjax_lib.algorithms.splitting.vertical import leakage
 
 RNG = np.random.default_rng(0)
 MASK = np.arange(12) < 10

@@ -11,8 +11,15 @@ from problems import KEY, constant_clients, learned, play, quadratic
 
 import fedjax_lib as fj
 from fedjax_lib import algorithms, datasets, networks, samplers
-from fedjax_lib.algorithms.networks.lossy import convergence_bound, mean_inverse_arrivals
-from fedjax_lib.algorithms.networks.schedule import Pilot, RoundsModel, fit_rounds, recommend, run_pilots, run_to_target
+from fedjax_lib.algorithms.networks.lossy.method import convergence_bound, mean_inverse_arrivals
+from fedjax_lib.algorithms.networks.lossy.schedule import (
+    Pilot,
+    RoundsModel,
+    fit_rounds,
+    recommend,
+    run_pilots,
+    run_to_target,
+)
 
 DATA = constant_clients((2, 1.0), (6, 3.0), (4, 0.0), (4, -2.0))
 TRUTH = RoundsModel(400.0, 0.2, 3.0)

@@ -9,7 +9,7 @@ from regression import CLIENTS, TASK, gradient
 
 import fedjax_lib as fj
 from fedjax_lib import aggregators, algorithms, datasets
-from fedjax_lib.algorithms.personalisation.relations import fit_relations
+from fedjax_lib.algorithms.personalisation.multitask.covariance import fit_relations
 
 
 def omega_of(rows, epsilon):

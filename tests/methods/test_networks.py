@@ -38,9 +38,9 @@ def passages(stage, clients, draws=4000, size=3000, places=10, steps=5):
     """What a link makes of many uploads of each of `clients`: whether they arrive, their bytes and their change."""
 
     def cross(client, key):
-        parcel = fj.Parcel({fj.Role.DELTA: jnp.ones(())}, 1.0, 1.0, places=places, size=size)
-        parcel = stage.pack(parcel, fj.Client(client, key, 0, {}, DATA, fj.Work(steps=5), steps))
-        return ~parcel.lost, parcel.size, parcel.payload[fj.Role.DELTA]
+        packet = fj.Packet({fj.Role.DELTA: jnp.ones(())}, 1.0, 1.0, places=places, size=size)
+        packet = stage.pack(packet, fj.Client(client, key, 0, {}, DATA, fj.Work(steps=5), steps))
+        return ~packet.lost, packet.size, packet.payload[fj.Role.DELTA]
 
     def all_draws(client):
         return jax.vmap(cross, (None, 0))(client, jax.random.split(KEY, draws))

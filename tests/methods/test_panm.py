@@ -6,7 +6,7 @@ from problems import KEY, assert_close, constant_clients, gradient_of, least_squ
 
 import fedjax_lib as fj
 from fedjax_lib import algorithms, datasets
-from fedjax_lib.algorithms.topologies.kinship import cosine, higher_group
+from fedjax_lib.algorithms.topologies.panm.similarity import cosine, higher_group
 from fedjax_lib.core.data import About
 
 GROUPS = np.arange(12) % 2

@@ -11,13 +11,15 @@ from problems import KEY, Plain, classifying
 from programs import equations, equations_of_a_round
 
 from fedjax_lib import aggregators, algorithms
-from fedjax_lib.algorithms.clustering.bipartition import similarities
+from fedjax_lib.algorithms.clustering.cfl.bipartition import similarities
+from fedjax_lib.algorithms.continual.glfc.gradient_encoder import Encoder
 from fedjax_lib.algorithms.matching.pans import shuffle_error
-from fedjax_lib.algorithms.personalisation import embeddings, fedhealth, kteps
+from fedjax_lib.algorithms.personalisation.fedhealth import method as fedhealth
+from fedjax_lib.algorithms.personalisation.kteps import embeddings
+from fedjax_lib.algorithms.personalisation.kteps import method as kteps
 from fedjax_lib.algorithms.personalisation.lg_fedavg import ensemble_logits
-from fedjax_lib.algorithms.splitting.leakage import direction_leak
-from fedjax_lib.algorithms.splitting.probes import discrepancy
-from fedjax_lib.algorithms.structure.gradient_encoder import Encoder
+from fedjax_lib.algorithms.splitting.bpda.probes import discrepancy
+from fedjax_lib.algorithms.splitting.vertical.leakage import direction_leak
 from fedjax_lib.models.hypernetwork import LowRank
 from fedjax_lib.privacy.inversion import mismatch
 

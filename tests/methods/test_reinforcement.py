@@ -10,7 +10,7 @@ from problems import KEY, assert_close, distance, play
 
 import fedjax_lib as fj
 from fedjax_lib import algorithms, datasets, environments, models
-from fedjax_lib.algorithms.reinforcement.team import Team
+from fedjax_lib.algorithms.reinforcement.vertical_rl.agents import Team
 from fedjax_lib.environments import CARTPOLE, Environment, episodes
 from fedjax_lib.environments.policy_gradient import policy_gradient, training_keys
 from fedjax_lib.experiment.building.assemble import assemble

@@ -8,8 +8,8 @@ from problems import Plain, classifying
 from programs import equations, equations_of_a_round
 
 from fedjax_lib import algorithms
+from fedjax_lib.core.base.indexing import add_at
 from fedjax_lib.core.data import NOBODY
-from fedjax_lib.core.indexing import add_at
 
 SIZES = (9, 4, 6, 3, 5, 2, 7, 4)
 METHODS = ["afl", "digital_twin", "dp_fedavg", "fedma", "gdrfa", "glfc", "gossip", "panm", "pfedhn"]

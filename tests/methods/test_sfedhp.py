@@ -8,7 +8,7 @@ from regression import TASK, gradient
 
 import fedjax_lib as fj
 from fedjax_lib import algorithms
-from fedjax_lib.algorithms.personalisation.sparsity import pruned, smooth_l1, sparse_bytes
+from fedjax_lib.algorithms.personalisation.sfedhp.sparsity import pruned, smooth_l1, sparse_bytes
 
 
 def sent(x):

@@ -8,10 +8,10 @@ from problems import KEY, Awkward, assert_close, distance, labelled_clients, lea
 
 import fedjax_lib as fj
 from fedjax_lib import algorithms, compression, datasets, models
-from fedjax_lib.algorithms.splitting.cut_costs import Pricing
-from fedjax_lib.algorithms.splitting.sections import Cutting
-from fedjax_lib.algorithms.splitting.turns import order_of
-from fedjax_lib.core.filters import as_filter
+from fedjax_lib.algorithms.splitting.split.costs import Pricing
+from fedjax_lib.algorithms.splitting.split.sections import Cutting
+from fedjax_lib.algorithms.splitting.split.turns import order_of
+from fedjax_lib.core.tasks.filters import as_filter
 
 SIZES, RATE = (7, 0, 3, 5), 0.3
 CLIENTS = labelled_clients(SIZES)
@@ -62,7 +62,7 @@ def test_weights_and_bytes_are_those_of_the_protocol_played_by_hand(form):
     algorithm, wire = algorithms.split(TASK, RATE, form=form), Wire(form == "u_shaped")
     state, cohort = algorithm.init(KEY, DATA), fj.make_cohort(DATA, range(4), key=KEY, epochs=2)
     start = model = jax.device_get(state.params)
-    order, fronts = [client for client in order_of(cohort.roll(0)).tolist() if SIZES[client]], []
+    order, fronts = [client for client in order_of(cohort.participation(0)).tolist() if SIZES[client]], []
     for client in order:
         model = wire.turn(model | {"Dense_0": start["Dense_0"]} if form == "splitfed_v2" else model, CLIENTS[client], 2)
         fronts.append(model["Dense_0"])
@@ -78,7 +78,7 @@ def test_weights_and_bytes_are_those_of_the_protocol_played_by_hand(form):
 def test_a_relay_is_centralised_sgd_over_the_same_batches(form):
     algorithm = algorithms.split(TASK, RATE, form=form)
     state, cohort = algorithm.init(KEY, DATA), fj.make_cohort(DATA, [0, 2, 3], key=KEY, batch_size=2, epochs=2)
-    central, roll = algorithms.centralized(TASK, RATE).method, cohort.roll(0)
+    central, participation = algorithms.centralized(TASK, RATE).method, cohort.participation(0)
 
     @jax.jit
     def go_on(local, member):
@@ -86,8 +86,8 @@ def test_a_relay_is_centralised_sgd_over_the_same_batches(form):
         return client.train(central.solver.step, local)
 
     local = central.solver.start({"params": state.params, "model_state": None}, fj.Client(0, KEY, state.round, {}))
-    for place in order_of(roll):
-        local = go_on(local, fj.trees.take(roll, place))
+    for place in order_of(participation):
+        local = go_on(local, fj.trees.take(participation, place))
     state = jax.jit(algorithm.round)(state, cohort)
     assert_close((state.params, state.metrics["train_loss"]), (local.params, local.mean_loss))
 
@@ -101,7 +101,7 @@ def test_splitfed_v1_is_fedavg_but_for_its_traffic():
         for algorithm in (algorithms.split(task, form="splitfed_v1", **options), algorithms.fedavg(task, **options))
     )
     assert_close(learned(ours), learned(theirs))
-    responds = np.asarray(fj.make_cohort(DATA, range(4), key=KEY, **work).roll(0).responds)
+    responds = np.asarray(fj.make_cohort(DATA, range(4), key=KEY, **work).participation(0).responds)
     assert 0 < responds.sum() < 3
     examples = np.dot(responds, [2 + 2 + 2 + 1 + 2, 0, 2 + 1 + 2 + 1 + 2, 2 + 2 + 1 + 2 + 2])
     front = 4 * (4 * 6 + 4 * 6)  # The kernel, and BatchNorm's four vectors.
@@ -122,7 +122,7 @@ def test_a_turn_that_is_not_finite_is_undone_also_on_sharded_data():
 
 def test_the_order_is_drawn_anew_in_each_round():
     cohort = fj.make_cohort(DATA, range(4), key=KEY)
-    orders = jax.jit(jax.vmap(lambda index: order_of(cohort.roll(index))))(jnp.arange(400))
+    orders = jax.jit(jax.vmap(lambda index: order_of(cohort.participation(index))))(jnp.arange(400))
     assert len(np.unique(orders, axis=0)) == 24
 
 

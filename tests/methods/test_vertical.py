@@ -10,7 +10,7 @@ from scipy.special import ndtr, softmax
 
 import fedjax_lib as fj
 from fedjax_lib import algorithms, attacks, augment, datasets, models, secure
-from fedjax_lib.algorithms.splitting.vertical_secure import SecureSum
+from fedjax_lib.algorithms.splitting.vertical.secure_sum import SecureSum
 
 ROWS, COLUMNS = 10, [[5, 0], [1, 3, 4], [2]]
 (TABLE,) = labelled_clients([ROWS], shape=(6,))

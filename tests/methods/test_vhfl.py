@@ -7,7 +7,7 @@ from problems import KEY, Awkward, assert_close, distance, least_squares, play, 
 
 import fedjax_lib as fj
 from fedjax_lib import algorithms, augment, compression, datasets, models, networks
-from fedjax_lib.algorithms.splitting.server_columns import held_inputs
+from fedjax_lib.algorithms.splitting.vhfl.server_columns import held_inputs
 
 CLIENTS = regression_clients((6, 3, 8), features=5)
 DATA, TASK = datasets.from_clients(CLIENTS), least_squares(5)

@@ -7,7 +7,7 @@ from problems import KEY, SUPERNET, Awkward, Plain, labelled_clients
 
 import fedjax_lib as fj
 from fedjax_lib import aggregators, algorithms, datasets, privacy, samplers
-from fedjax_lib.core.private import with_private
+from fedjax_lib.core.transforms.local_parameters import with_private
 from fedjax_lib.errors import UsageError
 
 TASK = fj.classification(Plain())
@@ -84,9 +84,9 @@ def test_a_pool_of_the_clients_inputs_is_refused():
     [
         ("central", lambda state, inbox: inbox.weights.sum(), "inbox.weights"),
         ("central", lambda state, inbox: inbox.cohort.clients[0], "inbox.cohort.clients"),
-        ("central", lambda state, inbox: inbox.tally["replies"], "inbox.tally.replies"),
+        ("central", lambda state, inbox: inbox.counts["replies"], "inbox.counts.replies"),
         ("local", lambda state, inbox: inbox.examples, "inbox.examples"),
-        ("local", lambda state, inbox: inbox.tally["steps"], "inbox.tally.steps"),
+        ("local", lambda state, inbox: inbox.counts["steps"], "inbox.counts.steps"),
         ("local", lambda state, inbox: inbox.combined.metrics["train_loss"], "inbox.combined.metrics.train_loss"),
         ("local", lambda state, inbox: state.clients["own"].sum(), "state.clients.own"),
         ("local", lambda state, inbox: inbox.cohort.data.train.examples["x"].sum(), "inbox.cohort.data.train.examples"),
@@ -103,7 +103,7 @@ def test_a_server_of_ones_own_may_not_read_what_has_no_noise(kind, read, path):
         ({"aggregator": aggregators.median()}, {}, "reads them one by one"),
         ({"uplink": [privacy.local()]}, {}, "one stage of differential privacy"),
         ({"uplink": [fj.Uplink("count", unpack=lambda arrivals: arrivals)]}, {}, "sees who replied"),
-        ({"uplink": [fj.Uplink("note", pack=lambda parcel, _: parcel.replace(notes={"n": 1.0}))]}, {}, "the note 'n'"),
+        ({"uplink": [fj.Uplink("note", pack=lambda packet, _: packet.replace(notes={"n": 1.0}))]}, {}, "the note 'n'"),
         ({}, {"quorum": 2}, "quorum must be 1"),
         ({}, {"sampler": samplers.power_of_choice()}, "chooses by the clients' data"),
         ({"target_epsilon": 1, "horizon": 5}, {"sampler": samplers.by_size(replace=True)}, "a client twice"),

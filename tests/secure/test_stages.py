@@ -20,7 +20,7 @@ from problems import (
 
 import fedjax_lib as fj
 from fedjax_lib import aggregators, algorithms, datasets, secure
-from fedjax_lib.core.uplink import Position
+from fedjax_lib.core.exchange.uplink import Position
 from fedjax_lib.experiment.building.assemble import assemble
 from fedjax_lib.experiment.config.request import Request
 from fedjax_lib.experiment.config.validation import validate
@@ -67,7 +67,9 @@ def cohort_of(seed, dropouts=0.5, present=PRESENT, devices=1):
 def answers_by_seed():
     """Which of the five clients who are asked answer."""
     cohort = cohort_of(0)
-    rolls = jax.jit(jax.vmap(lambda seed: cohort.replace(key=jax.random.key(seed)).roll(0).responds))(np.arange(300))
+    rolls = jax.jit(jax.vmap(lambda seed: cohort.replace(key=jax.random.key(seed)).participation(0).responds))(
+        np.arange(300)
+    )
     return np.asarray(rolls)[:, [0, 1, 3, 4, 5]].tolist()
 
 
@@ -148,8 +150,8 @@ def test_control_variates_model_state_and_counters_pass():
 
 
 def test_an_earlier_stage_gets_its_notes_and_a_bound_on_the_rounding_even_from_nobody():
-    def pack(parcel, client):
-        return parcel.replace(weight=jnp.ones(()), heaviest=1, notes={"bit": jnp.float32(0.5)})
+    def pack(packet, client):
+        return packet.replace(weight=jnp.ones(()), heaviest=1, notes={"bit": jnp.float32(0.5)})
 
     def unpack(arrivals):
         seen = {"bits": arrivals.notes["bit"], "rounding": arrivals.rounding, "weight": arrivals.weight}

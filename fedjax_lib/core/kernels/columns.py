@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedjax_lib.core.platforms import on_accelerator
-from fedjax_lib.core.types import PyTree
+from fedjax_lib.core.base.platforms import on_accelerator
+from fedjax_lib.core.base.types import PyTree
 
 _BLOCK_ENTRIES = 2**15
 

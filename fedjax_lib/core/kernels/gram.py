@@ -18,10 +18,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from fedjax_lib.core import trees
+from fedjax_lib.core.base import trees
+from fedjax_lib.core.base.loops import same_structure, varying
+from fedjax_lib.core.base.types import Batch, PyTree
 from fedjax_lib.core.kernels.lowrank import UNKNOWN, Formula, Interpreter, Product, Term, Terms, formed, is_zero
-from fedjax_lib.core.loops import same_structure, varying
-from fedjax_lib.core.types import Batch, PyTree
 
 _SAVING = 2  # How many times smaller than its matrix the kept factors must be.
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from fedjax_lib.core.platforms import on_accelerator, specialised
+from fedjax_lib.core.base.platforms import on_accelerator, specialised
 
 Rule = Callable[..., Any]
 """Takes an operation's operands, its parameters, the types of its `results`, and `then_transposed`: whether a

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.core import trees
+from fedjax_lib.core.base import trees
 from fedjax_lib.errors import UsageError
 
 # Enough that a lone example is normalised much as in inference, and few enough that it moves the running statistics.

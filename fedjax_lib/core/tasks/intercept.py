@@ -6,8 +6,8 @@ from typing import Any
 
 from flax import linen as nn
 
-from fedjax_lib.core.task import Task
-from fedjax_lib.core.types import Batch, PyTree
+from fedjax_lib.core.base.types import Batch, PyTree
+from fedjax_lib.core.tasks.task import Task
 
 Interceptor = Callable[[Callable[..., Any], Any, Any, Any], Any]
 """`(call, args, kwargs, context) -> result`, as `flax.linen.intercept_methods` takes it."""

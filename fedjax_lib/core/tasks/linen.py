@@ -9,10 +9,10 @@ import jax
 from flax import linen as nn
 from jax.extend.core import get_opaque_trace_state
 
-from fedjax_lib.core.task import Layout
+from fedjax_lib.core.base.types import Key, PyTree
 from fedjax_lib.core.tasks.batch_norm import normalised, without_padding
 from fedjax_lib.core.tasks.network import Network, Visit, Watch, in_types, mode_flags, narrow_types, refuse_sown_loss
-from fedjax_lib.core.types import Key, PyTree
+from fedjax_lib.core.tasks.task import Layout
 
 
 def linen_network(module: nn.Module) -> Network:

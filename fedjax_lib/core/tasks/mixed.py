@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from fedjax_lib.core.base.types import Batch, Key, PyTree, Record
 from fedjax_lib.core.data import FederatedData
-from fedjax_lib.core.task import Layout, Task, Weighted
-from fedjax_lib.core.types import Batch, Key, PyTree, Record
+from fedjax_lib.core.tasks.task import Layout, Task, Weighted
 from fedjax_lib.errors import UsageError
 
 

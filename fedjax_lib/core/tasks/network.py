@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import jax
 
-from fedjax_lib.core import trees
-from fedjax_lib.core.task import Layout
-from fedjax_lib.core.types import Key, PyTree
+from fedjax_lib.core.base import trees
+from fedjax_lib.core.base.types import Key, PyTree
+from fedjax_lib.core.tasks.task import Layout
 from fedjax_lib.errors import UsageError
 
 # The names by which modules ask for their mode, each with its value in training.

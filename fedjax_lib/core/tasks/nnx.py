@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from fedjax_lib.core.task import Layout
+from fedjax_lib.core.base.types import Key, PyTree
 from fedjax_lib.core.tasks.batch_norm import normalised
 from fedjax_lib.core.tasks.network import (
     MODE_FLAGS,
@@ -22,7 +22,7 @@ from fedjax_lib.core.tasks.network import (
     narrow_types,
     refuse_sown_loss,
 )
-from fedjax_lib.core.types import Key, PyTree
+from fedjax_lib.core.tasks.task import Layout
 
 # The mask and the watcher of the call that is running.
 _running: contextvars.ContextVar[tuple[jax.Array | None, Watch]] = contextvars.ContextVar("running")

@@ -18,14 +18,15 @@ import numpy as np
 import optax
 from flax import linen as nn
 
-from fedjax_lib.core import checks, kernels, trees
+from fedjax_lib.core import kernels
+from fedjax_lib.core.base import checks, trees
+from fedjax_lib.core.base.types import Batch, Key, PyTree
 from fedjax_lib.core.data import FederatedData
-from fedjax_lib.core.task import Forward, Task, Weighted, as_logits
-from fedjax_lib.core.tasks.cut import Cut
+from fedjax_lib.core.tasks.features import Cut
 from fedjax_lib.core.tasks.linen import linen_network
 from fedjax_lib.core.tasks.logits import require_logits
 from fedjax_lib.core.tasks.network import Network
-from fedjax_lib.core.types import Batch, Key, PyTree
+from fedjax_lib.core.tasks.task import Forward, Task, Weighted, as_logits
 from fedjax_lib.errors import UsageError
 
 Scores = Callable[[jax.Array, jax.Array], dict[str, Any]]

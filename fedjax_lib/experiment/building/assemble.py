@@ -8,21 +8,21 @@ from typing import Any
 import jax
 import numpy as np
 
-from fedjax_lib.core import trees
-from fedjax_lib.core.algorithm import Algorithm
-from fedjax_lib.core.capacity import device_memory
-from fedjax_lib.core.cohort import Cohort, Faults, make_cohort
+from fedjax_lib.core.base import trees
+from fedjax_lib.core.base.state import State
+from fedjax_lib.core.base.types import PyTree
 from fedjax_lib.core.data import FederatedData
-from fedjax_lib.core.devices import Execution, mesh_of, place_state, resolve_execution
-from fedjax_lib.core.evaluate import evaluate
+from fedjax_lib.core.evaluation.evaluate import evaluate
+from fedjax_lib.core.exchange.cohort import Cohort, Faults, make_cohort
+from fedjax_lib.core.exchange.sampling import Sampler
 from fedjax_lib.core.kernels import Strategy
-from fedjax_lib.core.program import History
-from fedjax_lib.core.sampling import Sampler
-from fedjax_lib.core.simulate import choose_sampler, simulate
-from fedjax_lib.core.state import State
-from fedjax_lib.core.storage import on_host, shard
-from fedjax_lib.core.types import PyTree
-from fedjax_lib.core.width import with_width
+from fedjax_lib.core.placement.chunk_width import with_width
+from fedjax_lib.core.placement.devices import Execution, mesh_of, place_state, resolve_execution
+from fedjax_lib.core.placement.memory import device_memory
+from fedjax_lib.core.placement.storage import on_host, shard
+from fedjax_lib.core.round.algorithm import Algorithm
+from fedjax_lib.core.simulation.program import History
+from fedjax_lib.core.simulation.simulate import choose_sampler, simulate
 from fedjax_lib.datasets import Source
 from fedjax_lib.errors import UsageError
 from fedjax_lib.experiment import team

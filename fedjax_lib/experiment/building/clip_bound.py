@@ -5,7 +5,7 @@ The noise is proportional to the bound, and piles up over the rounds. No row is 
 
 import math
 
-from fedjax_lib.core.cohort import Cohort
+from fedjax_lib.core.exchange.cohort import Cohort
 from fedjax_lib.experiment.building.step_size import rounded_down
 from fedjax_lib.experiment.config.schema import Config
 from fedjax_lib.privacy.accounting import Terms

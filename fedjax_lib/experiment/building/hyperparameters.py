@@ -5,8 +5,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from fedjax_lib.core.algorithm import NOT_TRACEABLE, Algorithm, Hyperparameters
 from fedjax_lib.core.data import FederatedData
+from fedjax_lib.core.round.algorithm import NOT_TRACEABLE, Algorithm, Hyperparameters
 from fedjax_lib.datasets import Source
 from fedjax_lib.experiment.building.methods import METHOD_SECTIONS, build_algorithm
 from fedjax_lib.experiment.config.schema import Config

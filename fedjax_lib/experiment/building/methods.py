@@ -3,12 +3,12 @@
 from typing import Any
 
 from fedjax_lib import attacks, datasets, networks
-from fedjax_lib.core.algorithm import Algorithm
 from fedjax_lib.core.data import FederatedData
-from fedjax_lib.core.diagnostics import measuring_drift
-from fedjax_lib.core.finetuning import finetuned
-from fedjax_lib.core.precision import quantised
-from fedjax_lib.core.task import Task
+from fedjax_lib.core.evaluation.metrics import measuring_drift
+from fedjax_lib.core.round.algorithm import Algorithm
+from fedjax_lib.core.tasks.task import Task
+from fedjax_lib.core.transforms.finetuning import finetuned
+from fedjax_lib.core.transforms.quantised_weights import quantised
 from fedjax_lib.errors import UsageError
 from fedjax_lib.experiment.building.factories import blaming, build
 from fedjax_lib.experiment.building.step_size import suit_step_size

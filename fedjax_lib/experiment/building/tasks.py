@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any
 
 from fedjax_lib import augment, datasets, models
-from fedjax_lib.core.task import Task
 from fedjax_lib.core.tasks.supervised import classification, next_token, regression
+from fedjax_lib.core.tasks.task import Task
 from fedjax_lib.errors import UsageError
 from fedjax_lib.experiment.building.factories import blaming, build
 from fedjax_lib.experiment.config import catalogue

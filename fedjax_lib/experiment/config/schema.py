@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr
 
 from fedjax_lib.core.data import Storage
-from fedjax_lib.core.diagnostics import Extra
+from fedjax_lib.core.evaluation.metrics import Extra
 from fedjax_lib.core.kernels import Strategy
 from fedjax_lib.experiment.stored.folder import FORMAT
 

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import docstring_parser
 
-from fedjax_lib.algorithms.personalisation.pfedhn import with_hypernetwork
-from fedjax_lib.core.architectures import Tasks
-from fedjax_lib.core.averaging import Options, averaging
-from fedjax_lib.core.local import local_solver
+from fedjax_lib.algorithms.personalisation.pfedhn.method import with_hypernetwork
+from fedjax_lib.core.round.averaging import Options, averaging
+from fedjax_lib.core.round.mixed_models import Tasks
+from fedjax_lib.core.step.solver import local_solver
 from fedjax_lib.networks import rayleigh
 
 # Where the `**options` of a method end up, and so where their defaults and help are written.

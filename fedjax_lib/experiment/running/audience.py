@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from fedjax_lib.core import trees
-from fedjax_lib.core.capacity import device_memory
-from fedjax_lib.core.state import State
+from fedjax_lib.core.base import trees
+from fedjax_lib.core.base.state import State
+from fedjax_lib.core.placement.memory import device_memory
 from fedjax_lib.experiment import team
 from fedjax_lib.experiment.building.assemble import Experiment
 from fedjax_lib.experiment.config import plugins

@@ -14,9 +14,9 @@ import jax
 import numpy as np
 
 import fedjax_lib
+from fedjax_lib.core.base.platforms import device_of, path_for
 from fedjax_lib.core.kernels import Strategy
-from fedjax_lib.core.platforms import device_of, path_for
-from fedjax_lib.core.width import has_convolutions
+from fedjax_lib.core.placement.chunk_width import has_convolutions
 from fedjax_lib.datasets.files import cache_folder
 from fedjax_lib.errors import UsageError
 from fedjax_lib.experiment import team

@@ -10,9 +10,9 @@ from fedjax_lib.errors import UsageError, from_extra
 from fedjax_lib.experiment.stored.folder import Row
 
 if TYPE_CHECKING:
-    from fedjax_lib.core.algorithm import Algorithm
+    from fedjax_lib.core.base.state import State
     from fedjax_lib.core.data import FederatedData
-    from fedjax_lib.core.state import State
+    from fedjax_lib.core.round.algorithm import Algorithm
 
 
 @dataclasses.dataclass(eq=False)

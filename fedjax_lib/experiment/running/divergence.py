@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from fedjax_lib.core.averaging import averaging
-from fedjax_lib.core.evaluate import evaluate
-from fedjax_lib.core.state import State
-from fedjax_lib.core.task import Task
+from fedjax_lib.core.base.state import State
+from fedjax_lib.core.evaluation.evaluate import evaluate
+from fedjax_lib.core.round.averaging import averaging
+from fedjax_lib.core.tasks.task import Task
 from fedjax_lib.environments.tasks import ControlTask
 from fedjax_lib.experiment.building.assemble import Experiment, Scores
 from fedjax_lib.experiment.building.factories import build

@@ -4,8 +4,8 @@ import codecs
 import hashlib
 import os
 
-from fedjax_lib.core.algorithm import Algorithm
-from fedjax_lib.core.state import State
+from fedjax_lib.core.base.state import State
+from fedjax_lib.core.round.algorithm import Algorithm
 from fedjax_lib.errors import UsageError
 from fedjax_lib.experiment import team
 from fedjax_lib.experiment.stored.checkpoints import Snapshot

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.core import trees
-from fedjax_lib.core.capacity import device_memory
-from fedjax_lib.core.state import State
-from fedjax_lib.core.storage import HostTable
+from fedjax_lib.core.base import trees
+from fedjax_lib.core.base.state import State
+from fedjax_lib.core.placement.memory import device_memory
+from fedjax_lib.core.placement.storage import HostTable
 from fedjax_lib.experiment import team
 from fedjax_lib.experiment.building.assemble import Experiment
 from fedjax_lib.experiment.running.stopping import Watch

@@ -12,18 +12,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedjax_lib.core import trees
-from fedjax_lib.core.algorithm import NOT_TRACEABLE
-from fedjax_lib.core.capacity import require_room_to_run
-from fedjax_lib.core.cohort import make_cohort
-from fedjax_lib.core.compiling import Program
+from fedjax_lib.core.base import trees
+from fedjax_lib.core.base.compiling import Program
+from fedjax_lib.core.base.platforms import on_accelerator
+from fedjax_lib.core.base.state import State
+from fedjax_lib.core.base.types import PyTree
 from fedjax_lib.core.data import FederatedData
-from fedjax_lib.core.devices import replicate
-from fedjax_lib.core.evaluate import Scoring, compile_meanwhile, score
-from fedjax_lib.core.platforms import on_accelerator
-from fedjax_lib.core.program import History, Plan, first_rounds, play_rounds
-from fedjax_lib.core.state import State
-from fedjax_lib.core.types import PyTree
+from fedjax_lib.core.evaluation.evaluate import Scoring, compile_meanwhile, score
+from fedjax_lib.core.exchange.cohort import make_cohort
+from fedjax_lib.core.placement.devices import replicate
+from fedjax_lib.core.placement.memory import require_room_to_run
+from fedjax_lib.core.round.algorithm import NOT_TRACEABLE
+from fedjax_lib.core.simulation.program import History, Plan, first_rounds, play_rounds
 from fedjax_lib.experiment.building.assemble import LONGEST_CALL, Experiment, Scores, cohort_options
 from fedjax_lib.experiment.building.hyperparameters import Reals, reals_of, traced_reals, with_reals, without_reals
 from fedjax_lib.experiment.building.methods import build_algorithm

@@ -5,9 +5,9 @@ import tomllib
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 
-from fedjax_lib.core.diagnostics import forgetting
-from fedjax_lib.core.program import History
-from fedjax_lib.core.state import State
+from fedjax_lib.core.base.state import State
+from fedjax_lib.core.evaluation.metrics import forgetting
+from fedjax_lib.core.simulation.program import History
 from fedjax_lib.experiment import team
 from fedjax_lib.experiment.building.assemble import Experiment, Scores, summary_scores
 from fedjax_lib.experiment.config.validation import to_toml

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from fedjax_lib.core.state import State
+from fedjax_lib.core.base.state import State
 from fedjax_lib.errors import UsageError
 from fedjax_lib.experiment.config.schema import Config
 from fedjax_lib.experiment.stored.checkpoints import Checkpoints, DamagedCheckpoint, Snapshot

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 import fedjax_lib
-from fedjax_lib.core.state import State
+from fedjax_lib.core.base.state import State
 from fedjax_lib.datasets import describe
 from fedjax_lib.experiment.building.assemble import Experiment, Scores, sha256, summary_scores
 from fedjax_lib.experiment.stored.checkpoints import with_plain_table

@@ -11,9 +11,9 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
-from fedjax_lib.core.stages import enter_next_stage
-from fedjax_lib.core.state import State
-from fedjax_lib.core.storage import HostTable
+from fedjax_lib.core.base.state import State
+from fedjax_lib.core.placement.storage import HostTable
+from fedjax_lib.core.round.stages import enter_next_stage
 from fedjax_lib.errors import UsageError
 from fedjax_lib.experiment import team
 from fedjax_lib.experiment.building.assemble import Experiment

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 import platformdirs
 
-from fedjax_lib.core.sampling import uniform
+from fedjax_lib.core.exchange.sampling import uniform
 from fedjax_lib.errors import UsageError
 from fedjax_lib.experiment import team
 from fedjax_lib.experiment.building.assemble import Experiment

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     import numpy
     import pandas
 
-    from fedjax_lib.core.task import Task
+    from fedjax_lib.core.tasks.task import Task
     from fedjax_lib.datasets import Encoding
     from fedjax_lib.experiment.stored.trained import Trained
 

@@ -11,11 +11,11 @@ import jax
 import numpy as np
 from flax import serialization
 
-from fedjax_lib.core.compiling import Program
+from fedjax_lib.core.base.compiling import Program
+from fedjax_lib.core.base.state import State
+from fedjax_lib.core.base.types import PyTree
 from fedjax_lib.core.data import FederatedData
-from fedjax_lib.core.state import State
-from fedjax_lib.core.task import Task, as_logits
-from fedjax_lib.core.types import PyTree
+from fedjax_lib.core.tasks.task import Task, as_logits
 from fedjax_lib.datasets import Encoding, Source
 from fedjax_lib.datasets.source import Pixels
 from fedjax_lib.environments.tasks import ControlTask

@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from pathlib import Path
 
-from fedjax_lib.core.program import History
-from fedjax_lib.core.state import State
+from fedjax_lib.core.base.state import State
+from fedjax_lib.core.simulation.program import History
 from fedjax_lib.experiment.building.assemble import Scores
 from fedjax_lib.experiment.running.players import Player
 from fedjax_lib.experiment.running.progress import Bar

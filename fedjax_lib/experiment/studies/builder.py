@@ -1,7 +1,7 @@
 """Building a study's methods before any is played, so that a setting is refused early."""
 
-from fedjax_lib.core.algorithm import Algorithm
 from fedjax_lib.core.data import FederatedData
+from fedjax_lib.core.round.algorithm import Algorithm
 from fedjax_lib.datasets.source import Source
 from fedjax_lib.errors import UsageError
 from fedjax_lib.experiment.building.federation import Federations

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from fedjax_lib.core.algorithm import Algorithm
+from fedjax_lib.core.round.algorithm import Algorithm
 from fedjax_lib.datasets.parties import files_in
 from fedjax_lib.errors import UsageError
 from fedjax_lib.experiment.building.assemble import sha256

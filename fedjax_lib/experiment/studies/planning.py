@@ -5,8 +5,8 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from fedjax_lib.core import checks
-from fedjax_lib.core.algorithm import Algorithm
+from fedjax_lib.core.base import checks
+from fedjax_lib.core.round.algorithm import Algorithm
 from fedjax_lib.errors import UsageError
 from fedjax_lib.experiment.config import catalogue
 from fedjax_lib.experiment.config.request import Request, Tables, as_toml, flattened, parse_overrides

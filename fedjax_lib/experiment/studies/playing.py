@@ -8,10 +8,10 @@ from pathlib import Path
 
 from rich.console import Console
 
-from fedjax_lib.core import trees
-from fedjax_lib.core.capacity import device_memory
-from fedjax_lib.core.state import State
-from fedjax_lib.core.width import client_footprint
+from fedjax_lib.core.base import trees
+from fedjax_lib.core.base.state import State
+from fedjax_lib.core.placement.chunk_width import client_footprint
+from fedjax_lib.core.placement.memory import device_memory
 from fedjax_lib.errors import UsageError
 from fedjax_lib.experiment.building.assemble import Experiment, assemble
 from fedjax_lib.experiment.building.federation import Federations

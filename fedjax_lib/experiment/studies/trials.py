@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from fedjax_lib.core.algorithm import Algorithm
-from fedjax_lib.core.tuning import Declaration, declaration_of
+from fedjax_lib.core.round.algorithm import Algorithm
+from fedjax_lib.core.round.tuning import Declaration, declaration_of
 from fedjax_lib.errors import UsageError, unknown
 from fedjax_lib.experiment.config import catalogue
 from fedjax_lib.experiment.config.request import Request, Tables, flattened

@@ -1,0 +1,95 @@
+"""A server with one model a cluster: `state.params` and `state.model_state` have the clusters as their first axis."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from fedjax_lib.algorithms.clustering._common.recovery import ClusterOf, Recovery
+from fedjax_lib.core.base import trees
+from fedjax_lib.core.base.state import State
+from fedjax_lib.core.base.types import PyTree
+from fedjax_lib.core.exchange.inbox import Inbox
+from fedjax_lib.core.exchange.messages import Reply
+from fedjax_lib.core.round.method import Method, Setup
+from fedjax_lib.core.step.client import Client
+
+Model = dict[str, PyTree]
+"""Its "params" and "model_state"."""
+
+UNLABELLED = -1
+
+
+def stacked(base: Method, first_models: Callable[[Setup], Model], cluster_of: ClusterOf) -> Method:
+    """`base`, with a model and a server's optimiser for each cluster, and no global model.
+
+    Its server needs `inbox.by_cluster`. The metric "clusters" counts those that had replies.
+
+    Args:
+        base: The method that each cluster follows, from `averaging`.
+        first_models: `(setup) ->` the stack.
+        cluster_of: `(state, client) ->` the cluster whose model the client predicts with.
+    """
+
+    def server_model(setup: Setup) -> tuple[PyTree, PyTree]:
+        models = first_models(setup)
+        return models["params"], models["model_state"]
+
+    def start_optimizers(setup: Setup) -> PyTree:
+        start = base.server_state["optimizer"]
+        return jax.vmap(lambda params: start(setup.replace(params=params)))(first_models(setup)["params"])
+
+    def server_update(state: State, inbox: Inbox) -> State:
+        def update(own: PyTree, combined: Reply, has_replies: jax.Array) -> PyTree:
+            return trees.select(has_replies, updated(base, own, state, inbox.replace(combined=combined)), own)
+
+        heard = inbox.cluster_weights > 0
+        state = with_trained(state, jax.vmap(update)(trained(state), inbox.by_cluster, heard))
+        return state.replace(metrics={**state.metrics, "clusters": heard.sum()})
+
+    def personal_model(state: State, client: Client) -> PyTree:
+        return base.task.layout.join(**trees.take(models_of(state), cluster_of(state, client)))
+
+    return base.extend(
+        server_model=server_model,
+        server_state={"optimizer": start_optimizers},
+        metrics=("clusters",),
+        server_update=server_update,
+        global_model=lambda state: None,
+        personal_model=personal_model,
+        report=Recovery(base, cluster_of),
+    )
+
+
+def copies(count: int) -> Callable[[Setup], Model]:
+    """The first models of clusters that all start from the task's."""
+    return lambda setup: jax.tree.map(lambda leaf: jax.lax.broadcast(leaf, (count,)), setup.model)
+
+
+def models_of(state: State) -> Model:
+    return {"params": state.params, "model_state": state.model_state}
+
+
+def label_of(state: State, client: Client) -> jax.Array:
+    """The client's cluster in the server's "labels"."""
+    return trees.take(state.server["labels"], client.id)
+
+
+def labelled_model(state: State, client: Client) -> Model:
+    """The message of a server that knows each client's cluster: that model alone."""
+    return trees.take(models_of(state), jnp.maximum(label_of(state, client), 0))
+
+
+def trained(state: State) -> dict[str, PyTree]:
+    """What a server's update changes: the model and its optimiser."""
+    return {**models_of(state), "optimizer": state.server["optimizer"]}
+
+
+def with_trained(state: State, parts: dict[str, PyTree]) -> State:
+    state = state.with_server(optimizer=parts["optimizer"])
+    return state.replace(params=parts["params"], model_state=parts["model_state"])
+
+
+def updated(base: Method, own: dict[str, PyTree], state: State, inbox: Inbox) -> dict[str, PyTree]:
+    """One model and its optimiser after the server's update of `base`."""
+    return trees.cast_like(trained(base.server_update(with_trained(state, own), inbox)), own)

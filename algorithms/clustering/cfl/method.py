@@ -1,0 +1,170 @@
+"""CFL. Sattler, Müller and Samek, Clustered Federated Learning, arXiv 1910.01991."""
+
+from typing import Unpack, get_args
+
+import jax
+import jax.numpy as jnp
+
+from fedjax_lib.algorithms.clustering._common.losses import losses_of, lowest, training_losses
+from fedjax_lib.algorithms.clustering._common.stack import (
+    UNLABELLED,
+    copies,
+    label_of,
+    labelled_model,
+    models_of,
+    stacked,
+    trained,
+    with_trained,
+)
+from fedjax_lib.algorithms.clustering.cfl.bipartition import Linkage, bipartition, similarities
+from fedjax_lib.core.base import checks, trees
+from fedjax_lib.core.base.branches import when
+from fedjax_lib.core.base.loops import repeat
+from fedjax_lib.core.base.state import State
+from fedjax_lib.core.base.types import PyTree, Rate, Record, Scalar
+from fedjax_lib.core.exchange.inbox import Inbox
+from fedjax_lib.core.exchange.messages import Reply, Weighting
+from fedjax_lib.core.exchange.sampling import everyone
+from fedjax_lib.core.round.algorithm import Algorithm
+from fedjax_lib.core.round.averaging import Options, averaging
+from fedjax_lib.core.round.method import Setup
+from fedjax_lib.core.round.tuning import tunable
+from fedjax_lib.core.step.client import Client
+from fedjax_lib.core.step.optimizers import DEFAULT_RATE
+from fedjax_lib.core.tasks.task import Task
+
+
+class _Tree(Record):
+    """The clusters as a round splits them: each client's, the cluster whose model each takes, and their number."""
+
+    labels: jax.Array
+    parents: jax.Array
+    count: jax.Array
+
+
+@tunable("learning_rate", "eps1", "eps2")
+def cfl(
+    task: Task,
+    learning_rate: Rate = DEFAULT_RATE,
+    *,
+    eps1: Scalar = 0.4,
+    eps2: Scalar = 1.6,
+    gamma_max: Scalar = 0.0,
+    linkage: Linkage = "single",
+    max_clusters: int = 8,
+    min_members: int = 3,
+    warmup_rounds: int = 20,
+    weighting: Weighting = "uniform",
+    **options: Unpack[Options],
+) -> Algorithm:
+    """FedAvg within clusters, of which one splits in two when it has settled while its members still pull apart.
+
+        split c if  ||mean_{k in c} d_k|| < eps1  and  max_{k in c} ||d_k|| > eps2,  by cos(d_i, d_j)
+        server:     w^c <- w^c + mean_{k in c} d_k,  both children starting from their parent's model
+
+    Everyone takes part in every round, and starts in one cluster. The thresholds' defaults are those of the authors'
+    code. They depend on the model and its step size, so watch the metrics "largest_update" and "mean_update", the
+    latter of the cluster that holds the former. There is no global model.
+
+    Travels: its cluster's model down; its change up.
+    Clients keep: nothing.
+    Server holds: `max_clusters` models, each client's cluster, and the round's changes one by one.
+    Departures: `max_clusters` bounds the splitting. Replies count equally, and `min_members` and `warmup_rounds` hold
+        splits back, as in the authors' code. Our additions: a member that misses a split goes with the larger child,
+        and a new client joins the cluster with the lowest loss on its training examples.
+
+    Args:
+        eps1: A cluster has settled when the norm of its mean update is below this. 0 is FedAvg.
+        eps2: Its members pull apart when the norm of some update is above this.
+        gamma_max: A split stands only if `sqrt((1 - s) / 2)` is above this, for the largest similarity `s` across it.
+        linkage: "single" is the paper's cut, with the least such similarity; "complete" is that of the authors' code.
+        max_clusters: The server has room for this many models, and splits no further.
+        min_members: The fewest replies with which a cluster may split.
+        warmup_rounds: The rounds in which nothing splits.
+    """
+    checks.number("eps1", eps1, at_least=0)
+    checks.number("eps2", eps2, at_least=0)
+    checks.number("gamma_max", gamma_max, at_least=0, below=1)
+    checks.choice("linkage", linkage, get_args(Linkage))
+    checks.count("max_clusters", max_clusters)
+    checks.count("min_members", min_members, at_least=2)
+    checks.count("warmup_rounds", warmup_rounds, at_least=0)
+    base, slots = averaging(task, learning_rate, weighting=weighting, **options), range(max_clusters)
+
+    def first_labels(setup: Setup) -> jax.Array:
+        trains = (jnp.arange(setup.data.num_clients) < setup.data.participants) & (setup.data.train.sizes > 0)
+        return jnp.where(trains, 0, UNLABELLED).astype(jnp.int32)
+
+    def cluster_of(state: State, client: Client) -> jax.Array:
+        def choose(_: jax.Array) -> jax.Array:
+            losses = training_losses(losses_of(task, models_of(state)), max_clusters, client)
+            return lowest(losses, among=jnp.array(slots) <= state.server["labels"].max())
+
+        return when(label_of(state, client) == UNLABELLED, choose, label_of(state, client))
+
+    stack = stacked(base, copies(max_clusters), cluster_of)
+
+    def members_of(labels: jax.Array, inbox: Inbox) -> jax.Array:
+        """For each cluster, which of the cohort are its members and have replied."""
+        return (trees.take(labels, inbox.cohort.clients) == jnp.array(slots)[:, None]) & (inbox.weights > 0)
+
+    def split(tree: _Tree, ripe: jax.Array, inbox: Inbox) -> _Tree:
+        similarity = similarities(jax.lax.stop_gradient(inbox.replies.delta))  # type: ignore[union-attr]
+        members, clients = members_of(tree.labels, inbox), inbox.cohort.clients
+
+        def split_one(cluster: jax.Array, tree: _Tree) -> _Tree:
+            # A cluster that is not ripe has nobody to merge, and so costs no turn of that loop.
+            own = members[cluster] & ripe[cluster] & (tree.count < max_clusters)
+            leaving = _smaller_side(bipartition(similarity, own, linkage), own, clients)
+            across = jnp.max(similarity, where=leaving[:, None] & own & ~leaving, initial=-1)
+            leaving &= (1 - across) / 2 > gamma_max**2
+            labels = trees.put(tree.labels, jnp.where(leaving, clients, len(tree.labels)), tree.count)
+            grown = _Tree(labels, trees.put(tree.parents, tree.count, cluster), tree.count + 1)
+            return trees.select(leaving.any(), grown, tree)
+
+        return repeat(tree.count, max_clusters, split_one, tree)
+
+    def server_update(state: State, inbox: Inbox) -> State:
+        labels = state.server["labels"]
+        members = members_of(labels, inbox)
+        largest = jnp.max(jnp.where(members, _norms(inbox.replies.delta), 0), axis=1)  # type: ignore[union-attr]
+        mean = _norms(_by_cluster(inbox, members).by_cluster.delta)
+        ripe = (mean < eps1) & (largest > eps2) & (members.sum(axis=1) >= min_members)
+
+        tree = _Tree(labels, jnp.array(slots, jnp.int32), labels.max() + 1)
+        may_split = ripe.any() & (state.round >= warmup_rounds) & (tree.count < max_clusters)
+        tree = when(may_split, lambda tree: split(tree, ripe, inbox), tree)
+        state = with_trained(state, trees.take(trained(state), tree.parents)).with_server(labels=tree.labels)
+        state = stack.server_update(state, _by_cluster(inbox, members_of(tree.labels, inbox)))
+        norms = {"largest_update": largest.max(), "mean_update": mean[largest.argmax()]}
+        return state.replace(metrics={**state.metrics, **norms})
+
+    return stack.extend(
+        server_state={"labels": first_labels},
+        metrics=("largest_update", "mean_update"),
+        channel=base.channel.keeping(),
+        sampler=everyone(),
+        send=labelled_model,
+        server_update=server_update,
+    ).build("cfl")
+
+
+def _by_cluster(inbox: Inbox, members: jax.Array) -> Inbox:
+    """`inbox` with the means of clusters that are known only after the exchange."""
+
+    def mean(chosen: jax.Array) -> Reply:
+        combined = inbox.only(chosen).combined
+        return Reply(combined.delta, combined.model_state)
+
+    weights = jnp.matmul(members, inbox.weights, precision="highest")
+    return inbox.replace(by_cluster=jax.vmap(mean)(members), cluster_weights=weights)
+
+
+def _norms(rows: PyTree) -> jax.Array:
+    return trees.safe_sqrt(jax.vmap(trees.dot)(rows, rows))
+
+
+def _smaller_side(side: jax.Array, members: jax.Array, clients: jax.Array) -> jax.Array:
+    """The smaller side of a cut; of equal ones, that without the lowest id, whatever the cohort's order."""
+    has_lowest = side[jnp.argmin(jnp.where(members, clients, clients.max() + 1))]
+    return jnp.where(2 * side.sum() + has_lowest > members.sum(), members & ~side, side)

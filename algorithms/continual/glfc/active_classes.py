@@ -1,0 +1,78 @@
+"""A classifier that gains classes without changing shape: it has every output, and masks those not yet introduced."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from fedjax_lib.core.base import trees
+from fedjax_lib.core.base.types import Batch, Key, PyTree
+from fedjax_lib.core.tasks.task import Forward, Layout, Task, labels_of
+from fedjax_lib.errors import UsageError
+
+_MASKED = -1e9
+
+
+def one_hot(batch: Batch, active: jax.Array) -> jax.Array:
+    return jax.nn.one_hot(labels_of(batch), len(active))
+
+
+def binary_cross_entropy(logits: jax.Array, targets: jax.Array, active: jax.Array) -> jax.Array:
+    """For each example, the mean over the active classes."""
+    losses = jnp.where(active, optax.sigmoid_binary_cross_entropy(logits, targets), 0)
+    return trees.safe_divide(losses.sum(axis=-1), active.sum())
+
+
+def with_active_classes(task: Task) -> Task:
+    """The task of `{"model": model, "active": one flag a class}`, with binary cross-entropy. All start inactive."""
+    task.require("predict", "features", "head")
+
+    def init(key: Key, batch: Batch) -> PyTree:
+        model = task.init(key, batch)
+        shape, labels = jax.eval_shape(task.predict, model, batch).shape, batch["y"]  # type: ignore[arg-type]
+        if len(shape) != 2 or shape[1] < 2 or labels.size != len(labels):
+            raise UsageError(
+                "Classes can arrive only in a classifier with one output a class and one label an example; got "
+                f"outputs of shape {shape[1:]} and labels of {labels.shape[1:]}. Use fj.classification."
+            )
+        return {"model": model, "active": jnp.zeros(shape[1], bool)}
+
+    def masked(model: PyTree, logits: jax.Array) -> jax.Array:
+        return jnp.where(model["active"], trees.widen(logits), _MASKED)
+
+    def losses(model: PyTree, logits: jax.Array, batch: Batch) -> jax.Array:
+        return binary_cross_entropy(logits, one_hot(batch, model["active"]), model["active"])
+
+    def loss(model: PyTree, batch: Batch, key: Key) -> Forward:
+        forward = task.loss(model["model"], batch, key)
+        if not isinstance(forward, Forward) or forward.outputs is None:
+            raise UsageError("This needs the logits of a training pass. Have the task's loss return Forward(outputs=).")
+        logits, before = masked(model, forward.outputs), split(model)[1]
+        after = before if forward.model_state is None else {**before, "model": forward.model_state}
+        return Forward(losses(model, logits, batch), after, logits, forward.features)
+
+    def predict(model: PyTree, batch: Batch) -> jax.Array:
+        return masked(model, task.predict(model["model"], batch))  # type: ignore[misc]
+
+    def metrics(model: PyTree, batch: Batch) -> dict[str, jax.Array]:
+        logits = predict(model, batch)
+        return {"loss": losses(model, logits, batch), "accuracy": (logits.argmax(-1) == labels_of(batch)).astype(float)}
+
+    def split(model: PyTree) -> tuple[PyTree, PyTree]:
+        params, model_state = task.layout.split(model["model"])
+        return params, {**model, "model": model_state}
+
+    def join(params: PyTree, model_state: PyTree) -> PyTree:
+        return {**model_state, "model": task.layout.join(params, model_state["model"])}
+
+    return dataclasses.replace(
+        task,
+        init=init,
+        loss=loss,
+        predict=predict,
+        features=lambda model, batch: task.features(model["model"], batch),  # type: ignore[misc]
+        head=lambda model, features, batch: masked(model, task.head(model["model"], features, batch)),  # type: ignore[misc]
+        metrics=metrics,
+        layout=Layout(split, join),
+    )

@@ -1,0 +1,61 @@
+"""Clients' losses before they train, and the weights that grow with them."""
+
+from collections.abc import Callable
+from typing import Literal, get_args
+
+import jax
+import jax.numpy as jnp
+
+from fedjax_lib.algorithms.fairness._common.cells import Grid, cell_sums
+from fedjax_lib.algorithms.fairness._common.weighting import answers, ask, one_by_one
+from fedjax_lib.core.base import checks, trees
+from fedjax_lib.core.base.state import State
+from fedjax_lib.core.base.types import Batch, PyTree
+from fedjax_lib.core.exchange.cohort import Cohort
+from fedjax_lib.core.exchange.inbox import Inbox
+from fedjax_lib.core.round.method import Method
+from fedjax_lib.core.step.client import Client
+from fedjax_lib.core.tasks.task import Task
+
+LocalWork = Literal["steps", "full_gradient"]
+
+
+def loss_sums(task: Task, model: PyTree, client: Client, grid: Grid) -> jax.Array:
+    """The loss of `model` as evaluation computes it, summed over the client's training examples in each cell."""
+
+    def losses(batch: Batch) -> jax.Array:
+        return task.scores(model, batch, client.key)["loss"].values * batch.get("example_weight", 1)
+
+    return cell_sums(client, grid, losses)
+
+
+def loss_before_training(task: Task, model: PyTree, client: Client) -> jax.Array:
+    """`F_k(w)`, on all of the client's training examples."""
+    return trees.safe_divide(loss_sums(task, model, client, (1, 1)).sum(), client.size)
+
+
+def ask_losses(
+    method: Method, state: State, cohort: Cohort, form: Callable[[jax.Array], jax.Array] = jnp.asarray
+) -> tuple[Inbox, jax.Array]:
+    """The exchange in which each member reports `form(F_k(w))`, and those reports.
+
+    It comes before training, so that the server knows the weights and can sum the models as they arrive.
+    """
+    model, channel = method.global_model(state), one_by_one(method.channel)
+    inbox = ask(state, cohort, channel, lambda client: (form(loss_before_training(method.task, model, client)), {}))
+    return inbox, answers(inbox)
+
+
+def tilted(prior: jax.Array, exponents: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Shares in proportion to `prior * exp(exponents)`, and the logarithm of the exponentials' mean under `prior`."""
+    counted = (prior > 0) | ~(prior > 0).any()
+    highest = jax.lax.stop_gradient(jnp.max(exponents, where=counted, initial=-jnp.inf))
+    weights = prior * jnp.exp(jnp.where(counted, exponents - highest, 0))
+    mean = jnp.where(prior.sum() > 0, trees.safe_divide(weights.sum(), prior.sum()), 1)
+    return trees.safe_divide(weights, weights.sum()), highest + jnp.log(mean)
+
+
+def working(method: Method, local_work: LocalWork) -> Method:
+    """`method` with the cohort's "steps", or with one step along each client's "full_gradient"."""
+    checks.choice("local_work", local_work, get_args(LocalWork))
+    return method if local_work == "steps" else method.extend(train=method.solver.full_step)

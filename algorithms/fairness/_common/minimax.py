@@ -1,0 +1,48 @@
+"""What the minimax methods share: the projection of the adversary's weights, and the mean of the iterates."""
+
+from typing import Literal, get_args
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from fedjax_lib.core.base import checks, trees
+from fedjax_lib.core.base.state import State
+from fedjax_lib.core.base.types import PyTree
+from fedjax_lib.core.exchange.inbox import Inbox
+from fedjax_lib.core.round.method import Method
+
+Iterate = Literal["mean", "last"]
+
+
+def project(point: jax.Array, allowed: jax.Array) -> jax.Array:
+    """The nearest point whose entries sum to 1, with none negative, and zeros outside `allowed`."""
+    # A common shift changes nothing but the rounding, and an entry more than 1 below the highest ends at 0.
+    highest = jnp.max(point, where=allowed, initial=-jnp.inf)
+    return optax.projections.projection_simplex(jnp.where(allowed, point - highest, -2))
+
+
+def with_running_mean(method: Method, publish: Iterate) -> Method:
+    """`method`, keeping the mean of its models after each round in `state.server["mean"]`.
+
+    The global model is that "mean", or the "last" model. Clients always train from the last, `state.params`.
+    """
+    checks.choice("publish", publish, get_args(Iterate))
+
+    def model_of(state: State) -> dict[str, PyTree]:
+        return {"params": state.params, "model_state": state.model_state}
+
+    def server_update(state: State, inbox: Inbox) -> State:
+        state = method.server_update(state, inbox)
+        mean, count = state.server["mean"], state.server["iterates"] + 1
+        mean = trees.add(mean, trees.subtract(trees.widen(model_of(state)), mean), 1 / count)
+        return state.with_server(mean=mean, iterates=count)
+
+    def mean_model(state: State) -> PyTree:
+        return method.global_model(state.replace(**trees.cast_like(state.server["mean"], model_of(state))))
+
+    return method.extend(
+        server_state={"mean": lambda setup: trees.widen(setup.model), "iterates": lambda setup: setup.round},
+        server_update=server_update,
+        global_model=mean_model if publish == "mean" else method.global_model,
+    )

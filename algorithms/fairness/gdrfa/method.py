@@ -1,0 +1,152 @@
+"""G-DRFA, in our reading. Zhang et al., Unified Group Fairness on Federated Learning, arXiv 2111.04986."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Literal, Unpack
+
+import jax
+import jax.numpy as jnp
+
+from fedjax_lib.algorithms.fairness._common import weighting as exchanges
+from fedjax_lib.algorithms.fairness._common.cells import weighing_cells
+from fedjax_lib.algorithms.fairness._common.losses import loss_sums, tilted
+from fedjax_lib.algorithms.fairness._common.minimax import Iterate, project, with_running_mean
+from fedjax_lib.algorithms.fairness.gdrfa.mixture import Mixture, check_axes, first_mixture
+from fedjax_lib.core.base import checks, trees
+from fedjax_lib.core.base.randomness import permute
+from fedjax_lib.core.base.state import State
+from fedjax_lib.core.base.types import Batch, Key, PyTree, Rate, Scalar
+from fedjax_lib.core.exchange.client_side import Memory
+from fedjax_lib.core.exchange.cohort import Cohort
+from fedjax_lib.core.exchange.inbox import Inbox
+from fedjax_lib.core.exchange.messages import Reply
+from fedjax_lib.core.exchange.roles import Role
+from fedjax_lib.core.exchange.sampling import Sampler, Sampling
+from fedjax_lib.core.exchange.server_side import settle
+from fedjax_lib.core.round.algorithm import Algorithm
+from fedjax_lib.core.round.averaging import Options, averaging
+from fedjax_lib.core.round.method import Method
+from fedjax_lib.core.round.tuning import tunable
+from fedjax_lib.core.step.client import Client
+from fedjax_lib.core.step.optimizers import DEFAULT_RATE
+from fedjax_lib.core.step.solver import Local
+from fedjax_lib.core.tasks.task import Task
+
+
+@tunable("learning_rate")
+def gdrfa(
+    task: Task,
+    learning_rate: Rate = DEFAULT_RATE,
+    *,
+    groups: Sequence[str] = ("label",),
+    gamma: Scalar = 0.01,
+    floor: Scalar = 0.001,
+    ascent: Literal["projected", "mirror"] = "projected",
+    publish: Iterate = "mean",
+    **options: Unpack[Options],
+) -> Algorithm:
+    """Minimises the loss of the worst mixture of groups, which may cut across clients.
+
+        draw clients with chances  pi_k = sum_g lam_g n_kg / n_g,  and weigh examples by  lam_g n_k / (n_g pi_k)
+        w <- mean_S w_k;   w' = mean_S (the model after one random step of the round)
+        lam <- project(lam + steps gamma F(w')),   with each group's loss estimated from a second, uniform cohort
+
+    A cohort of everyone is weighted by `pi` instead of drawn. Give all clients the same `steps`, such as 10. The server
+    learns each client's counts and losses by group, which are sensitive too. `lam` is `state.server["mixture"].lam`.
+
+    Travels: the model and the groups' weights down, and two changes up; then a second model down, and losses by group
+        up.
+    Clients keep: nothing.
+    Server holds: the model, its running mean, the groups' weights, and each client's counts by group.
+    Departures: this is our reading: DRFA (arXiv 2102.12660) with groups in place of clients, and not the authors'
+        algorithm.
+
+    Args:
+        groups: What a group's examples have in common: any of "client", "sensitive" and "label".
+        gamma: The step size of `lam`, for each local step.
+        floor: The share of the uniform mixture that is mixed into `lam` each round, so that no group dies.
+        ascent: The step of `lam` is "projected", or the "mirror" step, which multiplies it by an exponential.
+        publish: The global model is the running "mean" of the iterates, which oscillate, or the "last" of them.
+    """
+    axes = check_axes(groups)
+    checks.number("gamma", gamma, at_least=0)
+    checks.number("floor", floor, at_least=0, at_most=1)
+    checks.choice("ascent", ascent, ("projected", "mirror"))
+    base = with_running_mean(averaging(task, learning_rate, weighting="uniform", **options), publish)
+    base = _with_snapshot(weighing_cells(base, lambda local: local.received["example_weights"]))
+    exchanges.refuse_unsound("gdrfa", options, "the counts and losses that they report")
+
+    def send(state: State, client: Client) -> dict[str, PyTree]:
+        return {**base.send(state, client), "example_weights": state.server["mixture"].example_weights(client.id)}
+
+    def climb(mixture: Mixture, step: jax.Array) -> Mixture:
+        alive = mixture.sizes > 0
+        lam = project(mixture.lam + step, alive) if ascent == "projected" else tilted(mixture.lam, step)[0]
+        return mixture.replace(lam=(1 - floor) * lam + floor * alive / alive.sum())
+
+    def play(method: Method, state: State, cohort: Cohort) -> State:
+        mixture, (moment_key, poll_key) = state.server["mixture"], jax.random.split(cohort.server_key(state.round))
+        is_everyone = cohort.size == cohort.data.participants
+        training = exchanges.weighing_clients(method, mixture.chances) if is_everyone else method
+        inbox = training.exchange(state.with_server(moment=jax.random.uniform(moment_key)), cohort)
+        proposed = method.server_update(state, inbox)
+
+        snapshot = task.layout.join(trees.add(state.params, inbox.combined.auxiliary), proposed.model_state)
+        poll = exchanges.ask(
+            state,
+            _uniform_cohort(inbox, poll_key),
+            exchanges.one_by_one(method.channel),
+            lambda client: (loss_sums(task, snapshot, client, mixture.grid), {}),
+            message=snapshot,
+        )
+        losses = exchanges.to_population(poll) * mixture.group_means(poll.repliers, exchanges.answers(poll))
+        steps = trees.safe_divide(inbox.counts["steps"], inbox.counts["replies"] + inbox.counts["rejected"])
+        proposed = proposed.with_server(mixture=climb(mixture, steps * gamma * losses))
+        return settle(state, proposed, poll.replace(accepted=inbox.accepted), inbox)  # Training stands without a poll.
+
+    return base.extend(
+        server_state={"mixture": partial(first_mixture, task, axes)},
+        uploads=(Role.STATISTICS,),
+        sampler=Sampler("gdrfa's mixture", _draw, repeats=True),
+        send=send,
+        play=play,
+    ).build("gdrfa")
+
+
+def _with_snapshot(method: Method) -> Method:
+    """Clients also upload their change up to the step at the server's "moment", a share of the round."""
+
+    def train(local: Local, client: Client) -> Local:
+        def step(local: Local, batch: Batch) -> Local:
+            due, local = local.steps == chosen, method.step(local, batch)
+            return local.with_scratch(snapshot=trees.select(due, local.params, local.scratch["snapshot"]))
+
+        chosen = jnp.minimum((local.received["moment"] * client.steps).astype(jnp.int32), client.steps - 1)
+        return client.train(step, local.with_scratch(snapshot=local.params))
+
+    def reply(local: Local, client: Client) -> tuple[Reply, Memory]:
+        reply, memory = method.reply(local, client)
+        return reply.replace(auxiliary=trees.subtract(local.scratch["snapshot"], local.received["params"])), memory
+
+    return method.extend(
+        server_state={"moment": lambda _: 0.0},
+        broadcast=("moment",),
+        uploads=(Role.AUXILIARY,),
+        train=train,
+        reply=reply,
+    )
+
+
+def _draw(sampling: Sampling) -> jax.Array:
+    if sampling.size == sampling.data.participants:
+        return jnp.arange(sampling.size)
+    chances = jax.lax.stop_gradient(sampling.state.server["mixture"].chances)
+    return jax.random.choice(sampling.key, len(chances), (sampling.size,), p=chances)
+
+
+def _uniform_cohort(trained: Inbox, key: Key) -> Cohort:
+    """As many clients as trained, drawn without replacement. Nobody is asked if there is no snapshot."""
+    cohort, clients = trained.cohort, trained.cohort.data.participants
+    places = jnp.arange(min(cohort.size, clients))
+    present = jnp.broadcast_to(trained.accepted, places.shape)
+    return cohort.replace(clients=permute(key, places, clients), present=present, repeats=False)

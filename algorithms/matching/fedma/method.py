@@ -1,0 +1,174 @@
+"""FedMA. Wang et al., Federated Learning with Matched Averaging, arXiv 2002.06440."""
+
+import dataclasses
+from functools import partial
+from typing import Literal, Unpack, get_args
+
+import jax
+import jax.numpy as jnp
+
+from fedjax_lib.algorithms.matching._common import read_chain
+from fedjax_lib.algorithms.matching.fedma.bbp_map import Popularity, Prior
+from fedjax_lib.algorithms.matching.fedma.fusion import fuse_hidden, fuse_output
+from fedjax_lib.algorithms.matching.fedma.growth import growable
+from fedjax_lib.algorithms.matching.fedma.passes import Pass
+from fedjax_lib.algorithms.matching.fedma.retraining import retraining, upload, with_true_traffic
+from fedjax_lib.core.base import checks, trees
+from fedjax_lib.core.base.randomness import Purpose, derive
+from fedjax_lib.core.base.state import State
+from fedjax_lib.core.base.types import PyTree, Rate, Scalar
+from fedjax_lib.core.exchange.cohort import Cohort
+from fedjax_lib.core.exchange.inbox import Inbox
+from fedjax_lib.core.exchange.messages import Channel
+from fedjax_lib.core.exchange.roles import Role
+from fedjax_lib.core.exchange.sampling import everyone
+from fedjax_lib.core.exchange.server_side import settle
+from fedjax_lib.core.round.algorithm import Algorithm
+from fedjax_lib.core.round.averaging import averaging
+from fedjax_lib.core.round.method import Method, Setup
+from fedjax_lib.core.round.tuning import tunable
+from fedjax_lib.core.step.client import Client, Work
+from fedjax_lib.core.step.optimizers import DEFAULT_RATE
+from fedjax_lib.core.step.solver import LocalOptions, local_solver
+from fedjax_lib.core.tasks.task import Task
+
+
+@tunable("learning_rate")
+def fedma(
+    task: Task,
+    learning_rate: Rate = DEFAULT_RATE,
+    *,
+    gamma: Scalar | None = None,
+    noise_variance: Scalar = 1.0,
+    prior_variance: Scalar = 1.0,
+    bias_prior_mean: Scalar = 0.1,
+    sweeps: int = 5,
+    spare_units: int = 32,
+    independent_init: bool = False,
+    retraining_weight_decay: Scalar | None = None,
+    head_learning_rate: Rate | None = None,
+    head_epochs: int | None = None,
+    head_weighting: Literal["classes", "uniform"] = "classes",
+    posterior_mean: bool = False,
+    popularity: Popularity = "paper",
+    **options: Unpack[LocalOptions],
+) -> Algorithm:
+    """Clients' units are matched before they are averaged, a layer a round, into a global model that can grow.
+
+    A pass over `N` layers takes `N` rounds of all clients, and uploads about one model. In its round `i`:
+
+        client:  freeze the fused layers below i, retrain the rest, and upload layer i
+        server:  assign its units to global units by BBP-MAP, and average the members of each
+
+    The output layer is averaged class by class, by the clients' examples of that class. Only then does the global
+    model change. For the next pass each client slices its own units out of it, so widths do not compound.
+
+    The model must be a row of dense, convolutional, embedding and LSTM layers. The global one has spare units of
+    zeros: `algorithm.task` runs it, and `algorithms.matching.trimmed` removes them. A client that misses a round
+    sits out the rest of the pass. `local_init`, `step` and the hooks are those of a pass's first round.
+
+    Travels: one layer each way in a round, with the client's assignment down and, for the last layer, its class counts
+        up. A pass begins with a whole model down.
+    Clients keep: the layers above the one that they last sent.
+    Server holds: the model, the layers fused so far, every client's assignments, and the round's layers one by one.
+    Departures: a layer gains at most `spare_units`, and clients share their initial weights unless `independent_init`
+        is set.
+
+    Args:
+        gamma: A larger one opens more new units. By default 7, or 0.001 for a model with an LSTM.
+        noise_variance: How far a client's unit may lie from its global one. A smaller one opens more units.
+        prior_variance: How far global units lie from the prior mean. A larger one opens more units.
+        bias_prior_mean: The prior mean of biases. That of weights is 0.
+        sweeps: The most times that every client is assigned again.
+        spare_units: The most units that a layer can gain. The metric "free_units" is 0 if one needed them all.
+        independent_init: Each client draws its own initial weights, as in the paper's experiments.
+        retraining_weight_decay: Replaces `weight_decay` in all rounds of a pass but the first and the last.
+        head_learning_rate: Replaces `learning_rate` in a pass's last round, which trains only the output layer.
+        head_epochs: Replaces the cohort's epochs or steps in that round.
+        head_weighting: Averages the output layer by "classes", or is "uniform" as in the authors' LSTM code.
+        posterior_mean: Shrinks a fused unit towards the prior, as the authors' CNN code does.
+        popularity: The reward for joining `m` of `J` clients: "paper" is `2 log(m / (J - m))`, and "code" is half
+            of that with `m` capped at 10.
+    """
+    if gamma is not None:
+        checks.number("gamma", gamma, above=0)
+    checks.number("noise_variance", noise_variance, above=0)
+    checks.number("prior_variance", prior_variance, above=0)
+    checks.number("bias_prior_mean", bias_prior_mean, at_least=0)
+    checks.count("sweeps", sweeps, at_least=0)
+    checks.count("spare_units", spare_units, at_least=0)
+    checks.choice("head_weighting", head_weighting, ("classes", "uniform"))
+    checks.choice("popularity", popularity, get_args(Popularity))
+    middle_options: LocalOptions = {**options}
+    if retraining_weight_decay is not None:
+        checks.number("retraining_weight_decay", retraining_weight_decay, at_least=0)
+        middle_options["weight_decay"] = retraining_weight_decay
+    if head_learning_rate is not None:
+        checks.rate("head_learning_rate", head_learning_rate)
+    if head_epochs is not None:
+        checks.count("head_epochs", head_epochs)
+
+    task = growable(local_solver(task, learning_rate, **options).task, spare_units)
+    middle_solver = local_solver(task, learning_rate, **middle_options)
+    head_solver = local_solver(task, learning_rate if head_learning_rate is None else head_learning_rate, **options)
+
+    def start(setup: Setup) -> tuple[PyTree, Pass]:
+        chain = read_chain(task, task.layout.join(**setup.model), setup.data.sample())
+        return Pass.first(chain, setup.params, setup.data.participants, spare_units)
+
+    def send(state: State, client: Client) -> dict[str, PyTree]:
+        current: Pass = state.server["current"]
+        params = current.sliced(state.params, client.id)
+        if independent_init:
+            own, _ = task.layout.split(task.init(derive(client.key, Purpose.MODEL), state.server["blank_batch"]))
+            params = trees.select(current.finished == 0, own, params)
+        return {"params": params, "model_state": None, "chain": current.chain}
+
+    def fuse(index: int, state: State, inbox: Inbox) -> State:
+        current: Pass = state.server["current"]
+        replies, replied = trees.take((inbox.replies, inbox.weights > 0), jnp.argsort(inbox.cohort.clients))
+        if index == len(current.fused):
+            head = fuse_output(replies.auxiliary, replied, replies.statistics * (head_weighting == "classes"))
+            params = current.chain.join([*current.fused, head], state.params)
+            return state.replace(params=params).with_server(current=current.after_output(replied))
+        usual_gamma = 1e-3 if any(layer.recurrent for layer in current.fused) else 7.0
+        prior = Prior(
+            usual_gamma if gamma is None else gamma, noise_variance, prior_variance, bias_prior_mean, popularity
+        )
+        slots, key = len(current.matchings[index].active), inbox.cohort.server_key(state.round)
+        fused, matching = fuse_hidden(replies.auxiliary, replied, slots, prior, sweeps, posterior_mean, key)
+        return state.with_server(current=current.after_hidden(index, fused, matching, replied))
+
+    def play_layer(method: Method, index: int, cohort: Cohort, state: State) -> State:
+        current: Pass = state.server["current"]
+        is_head = index == len(current.fused)
+        hooks = retraining(head_solver if is_head else middle_solver if index else method.solver, current.chain, index)
+        if is_head and head_epochs is not None:
+            cohort = cohort.replace(work=Work(cohort.work.batch_size, head_epochs))
+        cohort = cohort.replace(present=cohort.present & trees.take(current.members, cohort.clients))
+        inbox = method.extend(reply=partial(upload, task, index), **hooks).exchange(state, cohort)
+        inbox = with_true_traffic(inbox, current, index, independent_init)
+        return settle(state, fuse(index, state, inbox), inbox)
+
+    def play(method: Method, state: State, cohort: Cohort) -> State:
+        current: Pass = state.server["current"]
+        rounds = [partial(play_layer, method, index, cohort) for index in range(len(current.chain.layers))]
+        played = jax.lax.switch(current.layer, rounds, state)
+        metrics = {**played.metrics, "layer": current.layer, **played.server["current"].growth()}
+        return played.replace(metrics=trees.cast_like(metrics, played.metrics))
+
+    method = dataclasses.replace(averaging(task, learning_rate, **options), server_state={}, uploads=frozenset())
+    blank_batch = {"blank_batch": lambda setup: trees.zeros_like(setup.data.sample())} if independent_init else {}
+    return method.extend(
+        server_model=lambda setup: (start(setup)[0], None),
+        server_state={"current": lambda setup: start(setup)[1], **blank_batch},
+        client_state={"layers": lambda setup: start(setup)[1].chain.split(setup.params)[1:]},
+        metrics=("layer", "model_size", "free_units"),
+        channel=Channel("uniform", keep_replies=True),
+        sampler=everyone(),
+        uploads=(Role.AUXILIARY, Role.STATISTICS),
+        send=send,
+        reply=partial(upload, task, 0),
+        server_update=partial(fuse, 0),
+        play=play,
+    ).build("fedma")

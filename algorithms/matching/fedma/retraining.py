@@ -1,0 +1,110 @@
+"""A client's part in FedMA: retrain the layers from one upwards, and upload that one."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from fedjax_lib.algorithms.matching._common import Chain
+from fedjax_lib.algorithms.matching.fedma.passes import Pass
+from fedjax_lib.core.base import trees
+from fedjax_lib.core.base.state import State
+from fedjax_lib.core.base.types import Batch, Key, PyTree
+from fedjax_lib.core.exchange.client_side import Memory
+from fedjax_lib.core.exchange.inbox import Inbox
+from fedjax_lib.core.exchange.messages import Reply
+from fedjax_lib.core.exchange.traffic import ByteCount
+from fedjax_lib.core.step.client import Client
+from fedjax_lib.core.step.solver import Local, Solver
+from fedjax_lib.core.tasks.task import Task
+
+
+def retraining(solver: Solver, chain: Chain, index: int) -> dict[str, Any]:
+    """The hooks of a client that trains above the fused layers, which are the first `index`."""
+    if index == 0:
+        return {"solver": solver, "local_init": solver.start, "step": solver.step}
+    solver = _freezing(solver, chain, index)
+
+    def send(state: State, client: Client) -> dict[str, PyTree]:
+        current: Pass = state.server["current"]
+        layers = current.below_own(index, client.memory["layers"][index - 1 :], client.id)
+        active = current.matchings[index - 1].active
+        return {"params": chain.join(layers, state.params), "model_state": None, "chain": chain, "active": active}
+
+    def step(local: Local, batch: Batch) -> Local:
+        local, gradient = solver.gradient(local, batch)
+        # An empty slot is not silent under every activation, and nothing may learn to read it.
+        layers = chain.split(gradient)
+        layers[index] = chain.layers[index].mask_inputs(layers[index], local.received["active"])
+        return solver.descend(local, chain.join(layers, gradient))
+
+    return {"solver": solver, "send": send, "local_init": solver.start, "step": step}
+
+
+def upload(task: Task, index: int, local: Local, client: Client) -> tuple[Reply, Memory]:
+    """Layer `index` travels, with the class counts if it is the last. The client keeps those above."""
+    chain: Chain = local.received["chain"]
+    layers = chain.split(local.params)
+    counts = _class_counts(task, local.params, client) if index == len(chain.hidden) else None
+    reply = Reply(auxiliary=layers[index], statistics=counts, metrics={"train_loss": local.mean_loss})
+    return reply, {"layers": [*client.memory["layers"][:index], *layers[index + 1 :]]}
+
+
+def with_true_traffic(inbox: Inbox, current: Pass, index: int, fresh: bool) -> Inbox:
+    """Count what would travel: no empty slots, and only the newest fused layer with the client's assignment.
+
+    If clients draw `fresh` initial models, the very first round sends nothing.
+    """
+    layers, answered = current.chain.layers, inbox.counts["replies"] + inbox.counts["rejected"]
+    asked = answered + inbox.counts["dropouts"]
+    widths = [1, *(matching.active.sum() for matching in current.matchings)]
+    itemsize = inbox.combined.auxiliary.kernels[0].dtype.itemsize
+    up = itemsize * layers[index].size(layers[index].width, widths[index])
+    if index == 0:
+        down = itemsize * current.chain.size([layer.width for layer in layers[:-1]])
+        asked = jnp.where(fresh & (current.finished == 0), 0, asked)
+    else:
+        down = itemsize * layers[index - 1].size(widths[index], widths[index - 1]) + 4 * layers[index - 1].width
+    up += trees.size_in_bytes(inbox.combined.statistics)
+    sent = {"bytes_down": (asked, down), "bytes_up": (answered, up)}
+    return inbox.replace(counts=inbox.counts | {name: _byte_count(*pair) for name, pair in sent.items()})
+
+
+def _byte_count(messages: jax.Array, bytes_each: Any) -> ByteCount:
+    return jax.tree.map(jnp.multiply, ByteCount.of(messages, 1), ByteCount.of(bytes_each, 1))
+
+
+def _freezing(solver: Solver, chain: Chain, index: int) -> Solver:
+    """A solver that neither moves the first `index` layers nor differentiates through them."""
+    task = solver.task
+
+    def frozen(tree: PyTree) -> PyTree:
+        flags = [jax.tree.map(lambda _, i=i: i < index, layer.leaves) for i, layer in enumerate(chain.layers)]
+        return chain.join(flags, tree)
+
+    def loss(model: PyTree, batch: Batch, key: Key) -> Any:
+        layers = chain.split(model)
+        return task.loss(chain.join([*trees.held(layers[:index]), *layers[index:]], model), batch, key)
+
+    def optimizer(*moment: Any) -> optax.GradientTransformation:
+        return optax.partition({False: solver.optimizer(*moment), True: optax.set_to_zero()}, frozen)
+
+    return dataclasses.replace(solver, task=dataclasses.replace(task, loss=loss), optimizer=optimizer)
+
+
+def _class_counts(task: Task, params: PyTree, client: Client) -> jax.Array:
+    """For each output, the client's examples or tokens of that class. Without classes, all of its examples."""
+    sample = client.data.sample()
+    *places, outputs = jax.eval_shape(task.predict, task.layout.join(params, None), sample).shape  # type: ignore[arg-type]
+    labels = sample.get("y", sample.get("x"))
+    if outputs == 1 or labels is None or labels.shape not in (tuple(places), (*places, 1)):
+        return jnp.full(outputs, client.size, jnp.int32)
+
+    def count(so_far: jax.Array, batch: Batch) -> jax.Array:
+        labels = batch["y"] if "y" in batch else batch["x"][:, 1:]
+        hits = labels.reshape(len(labels), -1, 1) == jnp.arange(outputs)
+        return so_far + jnp.sum(hits & batch["mask"][:, None, None], axis=(0, 1), dtype=jnp.int32)
+
+    return client.visit(count, jnp.zeros(outputs, jnp.int32), client.work.batch_size)

@@ -1,0 +1,126 @@
+"""Which station hosts which twin: three fixed rules, and an agent for each station that learns to bid."""
+
+import dataclasses
+from typing import Literal, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fedjax_lib.algorithms.networks.digital_twin.latency import SMALLEST_FRACTION, Allocation, Conditions, Network
+from fedjax_lib.algorithms.networks.digital_twin.maddpg import MADDPG, Team
+from fedjax_lib.core.base import checks, trees
+from fedjax_lib.core.base.types import Key, Scalar
+
+Rule = Literal["ddpg", "greedy", "even", "random"]
+_DRAWS_FOR_THE_SCALE = 256
+_WORST_REWARD = -3.0  # Deep fades give costs without a finite variance, which would swamp the critics.
+# The mean and deviation of a processor's free share, and of the logarithm of the fading.
+_FREE, _FADING = (0.75, 0.5 / 12**0.5), (-np.euler_gamma, np.pi / 6**0.5)
+
+
+def greedy(network: Network, conditions: Conditions, fraction: Scalar) -> jax.Array:
+    """The largest twin first, each to the station that would have trained it and sent its model soonest."""
+    sending = network.sending(conditions, jnp.ones(network.size))
+
+    def place(loads: jax.Array, work: jax.Array) -> tuple[jax.Array, jax.Array]:
+        station = jnp.argmin(network.computing(conditions, loads + work) + sending).astype(jnp.int32)
+        return loads.at[station].add(work), station
+
+    order = jnp.argsort(network.examples, descending=True)
+    stations = jax.lax.scan(place, jnp.zeros(network.size), fraction * network.examples[order])[1]
+    return jnp.zeros_like(stations).at[order].set(stations, unique_indices=True)
+
+
+def decode(actions: jax.Array) -> Allocation:
+    """A station's row holds a bid for each twin, a batch value and a bandwidth value. Any actions are feasible."""
+    stations = jnp.argmax(actions[:, :-2], axis=0).astype(jnp.int32)
+    fractions = SMALLEST_FRACTION + (1 - SMALLEST_FRACTION) * (actions[stations, -2] + 1) / 2
+    return Allocation(stations, fractions, jax.nn.softmax(2 * actions[:, -1]))
+
+
+def observe(network: Network, conditions: Conditions, loads: jax.Array) -> jax.Array:
+    """The frequencies, the logarithms of the gains, the twins' sizes and the last round's loads, standardised."""
+    free, fading = conditions.frequencies / network.nominal.frequencies, conditions.gains / network.nominal.gains
+    sizes = trees.safe_divide(network.examples - network.examples.mean(), trees.safe_sqrt(network.examples.var()))
+    load_shares = trees.safe_divide(network.size * loads, network.examples.sum())
+    return jnp.concatenate(
+        [(free - _FREE[0]) / _FREE[1], (jnp.log(fading) - _FADING[0]) / _FADING[1], sizes, load_shares - 1]
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Association:
+    """A `rule`, the `fraction` of their examples that all twins train on, and the `learner` of the rule "ddpg".
+
+    Without a `fraction` the agents choose, and under the other rules it is 1. Those share the band equally.
+    """
+
+    rule: Rule
+    fraction: Scalar | None = None
+    learner: MADDPG = dataclasses.field(default_factory=MADDPG)
+
+    def __post_init__(self) -> None:
+        checks.choice("association", self.rule, get_args(Rule))
+        if self.fraction is not None:
+            checks.number("batch_fraction", self.fraction, at_least=SMALLEST_FRACTION, at_most=1)
+
+    def start(self, key: Key, stations: int, twins: int) -> Team | None:
+        return self.learner.start(key, stations, 3 * stations + twins, twins + 2) if self.rule == "ddpg" else None
+
+    def allocate(
+        self, team: Team | None, network: Network, conditions: Conditions, loads: jax.Array, key: Key
+    ) -> Allocation:
+        """The decision under these `conditions`, after a round with these `loads`."""
+        if team is not None:
+            return self._decode(self.learner.act(team.online.actors, observe(network, conditions, loads)[None])[0])
+        twins, fraction = len(network.examples), 1.0 if self.fraction is None else self.fraction
+        if self.rule == "greedy":
+            stations = greedy(network, conditions, fraction)
+        elif self.rule == "random":
+            stations = jax.random.randint(key, (twins,), 0, network.size, jnp.int32)
+        else:
+            stations = jnp.arange(twins, dtype=jnp.int32) % network.size
+        return Allocation(stations, jnp.full(twins, fraction, float), jnp.full(network.size, 1 / network.size, float))
+
+    def practise(self, team: Team | None, network: Network, key: Key) -> Team | None:
+        """The agents after some episodes on the latency model, under conditions of their own drawing."""
+        if team is None:
+            return None
+        team, network = jax.lax.stop_gradient((team, network))  # A derivative takes the agents as given.
+        even, fixed = Association("even"), jax.random.key(0)  # One scale for the rewards of all rounds.
+        scale = even.costs(None, network, jax.random.split(fixed, _DRAWS_FOR_THE_SCALE)).mean()
+
+        def reset(key: Key) -> tuple[Conditions, jax.Array]:
+            conditions = network.draw(key)
+            return conditions, observe(network, conditions, _level(network))
+
+        def step(conditions: Conditions, actions: jax.Array, key: Key) -> tuple[Conditions, jax.Array, jax.Array]:
+            allocation, following = self._decode(actions), network.draw(key)
+            reward = jnp.maximum(-trees.safe_divide(network.cost(conditions, allocation), scale), _WORST_REWARD)
+            return following, observe(network, following, network.loads(allocation)), reward
+
+        return self.learner.practise(team, reset, step, key)
+
+    def costs(self, team: Team | None, network: Network, keys: Key) -> jax.Array:
+        """The cost of each of a run of rounds, whose conditions are drawn from `keys`."""
+
+        def one_round(loads: jax.Array, key: Key) -> tuple[jax.Array, jax.Array]:
+            conditions_key, rule_key = jax.random.split(key)
+            conditions = network.draw(conditions_key)
+            allocation = self.allocate(team, network, conditions, loads, rule_key)
+            return network.loads(allocation), network.cost(conditions, allocation)
+
+        if team is None:  # The fixed rules read no loads, so their rounds go side by side.
+            return jax.vmap(one_round, (None, 0))(_level(network), keys)[1]
+        return jax.lax.scan(one_round, _level(network), keys)[1]
+
+    def _decode(self, actions: jax.Array) -> Allocation:
+        allocation = decode(actions)
+        if self.fraction is None:
+            return allocation
+        return allocation._replace(fractions=jnp.full_like(allocation.fractions, self.fraction))
+
+
+def _level(network: Network) -> jax.Array:
+    return jnp.full(network.size, network.examples.sum() / network.size)

@@ -1,0 +1,160 @@
+"""Multi-agent DDPG with one observation and one reward for all. Lowe et al., arXiv 1706.02275."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from fedjax_lib.core.base import checks, trees
+from fedjax_lib.core.base.types import Key, PyTree, Record, Scalar
+from fedjax_lib.models import MLP
+
+Reset = Callable[[Key], tuple[PyTree, jax.Array]]
+"""`(key) -> (world, observation)`."""
+Step = Callable[[PyTree, jax.Array, Key], tuple[PyTree, jax.Array, jax.Array]]
+"""`(world, actions, key) -> (world, observation, reward)`, with one row of actions an agent."""
+
+
+class Transition(NamedTuple):
+    observation: jax.Array
+    actions: jax.Array
+    reward: jax.Array
+    following: jax.Array
+
+
+class Networks(NamedTuple):
+    """Something of the actors and of the critics, with one row an agent."""
+
+    actors: PyTree
+    critics: PyTree
+
+
+class Team(Record):
+    """The agents' networks, their slow copies, their optimisers' state, a ring of transitions, and the steps so far."""
+
+    online: Networks
+    target: Networks
+    optimizers: Networks
+    replay: Transition
+    steps: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class MADDPG:
+    """Each agent has an actor, and a critic that sees everyone's actions. Episodes end only by their time limit.
+
+    Attributes:
+        episodes: The episodes of one spell of practice.
+        episode_steps: The steps of an episode. Each is followed by an update.
+        discount: The weight of the next step's value.
+        target_rate: How far the target networks move towards the online ones in an update.
+        actor_learning_rate: The step size of the actors' Adam.
+        critic_learning_rate: That of the critics'.
+        hidden: The widths of every network's hidden layers.
+        capacity: The transitions that are kept.
+        batch_size: The transitions of an update.
+        exploration: The deviation of the noise on actions, at first.
+        final_exploration: What that falls to, linearly.
+        exploration_steps: The steps that the fall takes.
+    """
+
+    episodes: int = 1
+    episode_steps: int = 20
+    discount: Scalar = 0.9
+    target_rate: Scalar = 0.01
+    actor_learning_rate: Scalar = 1e-4
+    critic_learning_rate: Scalar = 1e-3
+    hidden: Sequence[int] = (64, 64)
+    capacity: int = 10_000
+    batch_size: int = 64
+    exploration: Scalar = 0.3
+    final_exploration: Scalar = 0.05
+    exploration_steps: int = 2000
+
+    def __post_init__(self) -> None:
+        for name in ("episodes", "episode_steps", "capacity", "batch_size", "exploration_steps"):
+            checks.count(f"ddpg.{name}", getattr(self, name))
+        for name in ("actor_learning_rate", "critic_learning_rate", "exploration", "final_exploration"):
+            checks.number(f"ddpg.{name}", getattr(self, name), at_least=0)
+        for width in self.hidden if isinstance(self.hidden, Sequence) else [None]:
+            checks.count("ddpg.hidden holds widths, and each", width)
+        checks.number("ddpg.discount", self.discount, at_least=0, below=1)
+        checks.number("ddpg.target_rate", self.target_rate, at_least=0, at_most=1)
+
+    def start(self, key: Key, agents: int, observation_size: int, action_size: int) -> Team:
+        def start_one(key: Key) -> Networks:
+            actor_key, critic_key = jax.random.split(key)
+            return Networks(
+                self._network(action_size).init(actor_key, observation[None]),
+                self._network(1).init(critic_key, jnp.append(observation, actions)[None]),
+            )
+
+        observation, actions = jnp.zeros(observation_size), jnp.zeros((agents, action_size))
+        online = jax.vmap(start_one)(jax.random.split(key, agents))
+        blank = Transition(observation, actions, jnp.zeros(()), observation)
+        replay = jax.tree.map(lambda leaf: jax.lax.broadcast(leaf, (self.capacity,)), blank)
+        optimizers = Networks(*map(optax.scale_by_adam().init, online))
+        return Team(online, online, optimizers, replay, jnp.zeros((), jnp.int32))
+
+    def act(self, actors: PyTree, observations: jax.Array) -> jax.Array:
+        """Actions in [-1, 1], by observation and then by agent."""
+        actor = self._network(actors["params"]["head"]["bias"].shape[-1])
+        return jnp.tanh(jnp.asarray(jax.vmap(actor.apply, (0, None), 1)(actors, observations)))
+
+    def value(self, critic: PyTree, observations: jax.Array, actions: jax.Array) -> jax.Array:
+        """One agent's estimate for each observation and everyone's actions."""
+        inputs = jnp.concatenate([observations, actions.reshape(len(actions), -1)], axis=1)
+        return jnp.asarray(self._network(1).apply(critic, inputs))[:, 0]
+
+    def gradients(self, team: Team, batch: Transition) -> Networks:
+        """Of the actors' negated values, and of the critics' squared errors."""
+        values = jax.vmap(self.value, (0, None, None))
+        later = values(team.target.critics, batch.following, self.act(team.target.actors, batch.following))
+        wanted = batch.reward + self.discount * later
+
+        def critics_loss(critics: PyTree) -> jax.Array:
+            return jnp.square(values(critics, batch.observation, batch.actions) - wanted).mean(axis=1).sum()
+
+        def actors_loss(actors: PyTree) -> jax.Array:
+            own = jnp.eye(len(wanted), dtype=bool)[:, None, :, None]  # Each changes its own action, and no other.
+            actions = jnp.where(own, self.act(actors, batch.observation), batch.actions)
+            return -jax.vmap(self.value, (0, None, 0))(team.online.critics, batch.observation, actions).mean(1).sum()
+
+        return Networks(jax.grad(actors_loss)(team.online.actors), jax.grad(critics_loss)(team.online.critics))
+
+    def update(self, team: Team, batch: Transition) -> Team:
+        (actors, for_actors), (critics, for_critics) = map(
+            optax.scale_by_adam().update, self.gradients(team, batch), team.optimizers
+        )
+        online = Networks(
+            trees.add(team.online.actors, actors, -self.actor_learning_rate),
+            trees.add(team.online.critics, critics, -self.critic_learning_rate),
+        )
+        target = trees.cast_like(optax.incremental_update(online, team.target, self.target_rate), online)
+        return team.replace(online=online, target=target, optimizers=Networks(for_actors, for_critics))
+
+    def practise(self, team: Team, reset: Reset, step: Step, key: Key) -> Team:
+        """Play `episodes` episodes, and learn after every step."""
+
+        def learn(carry: tuple[Team, PyTree, jax.Array], key: Key) -> tuple[tuple[Team, PyTree, jax.Array], None]:
+            (team, world, observation), (noise_key, world_key, batch_key) = carry, jax.random.split(key, 3)
+            progress = jnp.minimum(team.steps / self.exploration_steps, 1)
+            deviation = (1 - progress) * self.exploration + progress * self.final_exploration
+            actions = self.act(team.online.actors, observation[None])[0]
+            actions = jnp.clip(actions + deviation * jax.random.normal(noise_key, actions.shape), -1, 1)
+            world, following, reward = step(world, actions, world_key)
+            seen = Transition(observation, actions, reward, following)
+            team = team.replace(replay=trees.put(team.replay, team.steps % self.capacity, seen), steps=team.steps + 1)
+            rows = jax.random.randint(batch_key, (self.batch_size,), 0, jnp.minimum(team.steps, self.capacity))
+            return (self.update(team, trees.take(team.replay, rows)), world, following), None
+
+        def episode(team: Team, keys: Key) -> tuple[Team, None]:
+            return jax.lax.scan(learn, (team, *reset(keys[0])), keys[1:])[0][0], None
+
+        return jax.lax.scan(episode, team, jax.random.split(key, (self.episodes, 1 + self.episode_steps)))[0]
+
+    def _network(self, outputs: int) -> MLP:
+        return MLP(outputs, tuple(self.hidden))

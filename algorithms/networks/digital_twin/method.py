@@ -1,0 +1,220 @@
+"""Digital-twin edge networks. Our reading of Lu et al., Low-latency Federated Learning and Blockchain for Edge
+Association in Digital Twin empowered 6G Networks, arXiv 2011.09902."""
+
+import dataclasses
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, Unpack
+
+import jax
+import jax.numpy as jnp
+
+from fedjax_lib.algorithms.networks.digital_twin.association import Association, Rule
+from fedjax_lib.algorithms.networks.digital_twin.latency import Allocation, Conditions, Latency, Network, mean_gains
+from fedjax_lib.algorithms.networks.digital_twin.maddpg import MADDPG
+from fedjax_lib.algorithms.networks.digital_twin.producers import Judged, Producers
+from fedjax_lib.algorithms.topologies._common import Edges
+from fedjax_lib.core.base import checks, trees
+from fedjax_lib.core.base.randomness import Purpose, derive, permute
+from fedjax_lib.core.base.state import State
+from fedjax_lib.core.base.types import PyTree, Rate, Scalar, T
+from fedjax_lib.core.exchange.client_side import Memory
+from fedjax_lib.core.exchange.cohort import Cohort
+from fedjax_lib.core.exchange.inbox import Inbox
+from fedjax_lib.core.exchange.messages import Reply
+from fedjax_lib.core.exchange.sampling import everyone
+from fedjax_lib.core.exchange.server_side import settle
+from fedjax_lib.core.exchange.traffic import ByteCount
+from fedjax_lib.core.round.algorithm import Algorithm
+from fedjax_lib.core.round.averaging import Options, averaging
+from fedjax_lib.core.round.method import Method, Setup
+from fedjax_lib.core.round.tuning import tunable
+from fedjax_lib.core.step.client import Client
+from fedjax_lib.core.step.optimizers import DEFAULT_RATE
+from fedjax_lib.core.step.solver import Local
+from fedjax_lib.core.step.views import prepared, stored, view
+from fedjax_lib.core.tasks.task import Task
+from fedjax_lib.errors import UsageError
+
+
+@tunable("learning_rate")
+def digital_twin(
+    task: Task,
+    learning_rate: Rate = DEFAULT_RATE,
+    *,
+    association: Rule = "ddpg",
+    batch_fraction: Scalar | None = None,
+    frequencies: Sequence[float] = (2.6, 1.8, 3.6, 2.4, 2.4),
+    producers: int = 3,
+    votes: Sequence[int] = (),
+    tolerance: Scalar | None = 1.1,
+    margin: Scalar = 0.05,
+    ledger: bool = True,
+    latency: dict[str, Any] | None = None,
+    ddpg: dict[str, Any] | None = None,
+    **options: Unpack[Options],
+) -> Algorithm:
+    """Base stations train their users' digital twins, elected stations verify the models, and a ledger records them.
+
+        association:  twin j gets a station and a fraction b_j, and trains on ceil(b_j D_j) of its D_j examples
+        station:      w_i = sum_{j at i} D_j w_j / m_i,   m_i = the sum of those D_j
+        producer:     accepts w_i if it is finite, and   loss(w_i) <= tolerance loss(w) + margin
+        macro:        w <- sum_i m_i w_i / sum_i m_i,   over the models that most producers accept
+
+    Every client is a twin, and all take part. Processors and channels change from round to round. The metric "seconds"
+    is the round's time, and "cost" adds a penalty on small fractions. Under "ddpg" each round begins with practice on
+    the latency model. A producer's losses are on a sample of the validation examples of the twins that it started
+    with, `j % stations`, or else of their training examples. An aggregator acts within each station.
+
+    Travels: a station's model to the macro station and to its peers; the global model back. Twins live on stations.
+    Clients keep: nothing.
+    Server holds: the model, the agents, the stakes, and the stations' last models for the ledger.
+    Departures: our reading throughout, with our constants and stake rules. Means are weighted, where the paper's
+        equations divide by counts. The ledger shows tampering, and is no consensus protocol.
+
+    Args:
+        association: Who places the twins: an agent for each station, "ddpg"; or "greedy", the largest twin first to
+            the station that would finish soonest; or "even", in turn; or "random".
+        batch_fraction: The `b_j` of all twins, from 0.1 to 1. By default the agents choose, and without agents it is 1.
+        frequencies: The top rate of each station's processor, in gigahertz. There are as many stations.
+        producers: How many stations are elected to verify models and produce blocks, and for how many rounds.
+        votes: The candidate behind whom each station puts its stake. By default itself.
+        tolerance: The factor by which a model's loss may exceed the global model's. With none, losses are not checked.
+        margin: What is allowed on top of that.
+        ledger: Whether a run writes `ledger.jsonl`, with a block for every round. It needs the extra "crypto".
+        latency: Other constants for the latency model, such as `{bandwidth = 1e7}`.
+        ddpg: Other settings for the agents, such as `{episodes = 5}`.
+    """
+    stations = len(frequencies)
+    checks.count("The number of frequencies", stations)
+    for frequency in frequencies:
+        checks.number("frequencies", frequency, above=0)
+    if ddpg and association != "ddpg":
+        raise UsageError(f"ddpg must be left out: the association {association!r} has no agents.")
+    if options.get("uplink"):
+        raise UsageError("uplink must be left out: a twin runs on its station, so its reply crosses no link.")
+    placing = Association(association, batch_fraction, _from_table("ddpg", MADDPG, ddpg))
+    judges, constants = (
+        Producers(stations, producers, votes, tolerance, margin),
+        _from_table("latency", Latency, latency),
+    )
+    base = averaging(task, learning_rate, **options)
+
+    def first_allocation(setup: Setup) -> Allocation:
+        twins = jnp.arange(setup.data.participants, dtype=jnp.int32)
+        return Allocation(twins % stations, jnp.ones(len(twins)), jnp.full(stations, 1 / stations))
+
+    def nothing_judged(setup: Setup) -> Judged:
+        models = Edges(stations).copies(task.layout.join(**setup.model))
+        examples, elected = jnp.zeros(stations, jnp.int32), jnp.zeros(producers, jnp.int32)
+        return Judged(setup.round, models, examples, elected, jnp.zeros((producers, stations), bool))
+
+    def send(state: State, client: Client) -> dict[str, PyTree]:
+        return {**base.send(state, client), "fraction": trees.take(state.server["allocation"].fractions, client.id)}
+
+    def membership(state: State, client: Client, reply: Reply) -> jax.Array:
+        return trees.take(state.server["allocation"].stations, client.id) == jnp.arange(stations)
+
+    def reply(local: Local, client: Client) -> tuple[Reply, Memory]:
+        # Metrics are averaged over examples, so this one gives back the steps that were really taken.
+        reply, memory = base.reply(local, client)
+        return reply.replace(metrics={**reply.metrics, "steps": trees.safe_divide(local.steps, client.size)}), memory
+
+    def associate(state: State, cohort: Cohort) -> State:
+        """The state with the round's allocation, its time, and the agents after their practice."""
+        if cohort.work.steps is not None:
+            raise UsageError("digital_twin decides a twin's work by its batch fraction. Give epochs, and not steps.")
+        sizes = (
+            cohort.participation(state.round).asked
+            * cohort.data.train.size_of(cohort.clients)
+            * (cohort.work.epochs or 1)
+        )
+        network = Network(
+            Conditions(1e9 * jnp.asarray(frequencies, float), state.server["gains"]),
+            jnp.zeros(cohort.data.participants, sizes.dtype).at[cohort.clients].add(sizes).astype(float),
+            state.server["chain"].producers,
+            8 * trees.size_in_bytes((state.params, state.model_state)),
+            constants,
+        )
+        practice_key, conditions_key, rule_key = jax.random.split(cohort.server_key(state.round), 3)
+        team, conditions = placing.practise(state.server["team"], network, practice_key), network.draw(conditions_key)
+        allocation = placing.allocate(team, network, conditions, network.loads(state.server["allocation"]), rule_key)
+        time = {"seconds": network.seconds(conditions, allocation), "cost": network.cost(conditions, allocation)}
+        return state.with_server(team=team, allocation=allocation).replace(metrics=state.metrics | time)
+
+    def judge(state: State, inbox: Inbox) -> Judged:
+        means, heard = inbox.by_cluster, inbox.cluster_weights > 0
+        models = task.layout.join(jax.vmap(partial(trees.add, state.params))(means.delta), means.model_state)
+        finite = jax.vmap(trees.all_finite)(models)
+        models = jax.vmap(trees.select)(finite, models, trees.zeros_like(models))
+        verdicts = judges.verdicts(task, models, base.global_model(state), state, inbox.cohort) & finite & heard
+        examples = trees.cast_like(inbox.cluster_weights, state.server["judged"].examples)
+        return Judged(state.round + 1, models, examples, state.server["chain"].producers, verdicts)
+
+    def play(method: Method, state: State, cohort: Cohort) -> State:
+        planned = associate(state, cohort)
+        inbox = method.exchange(planned, cohort)
+        judged = judge(planned, inbox)
+        means = jax.vmap(trees.select)(judged.accepted, inbox.by_cluster, trees.zeros_like(inbox.by_cluster))
+        mean = trees.mean_of_rows(means, judged.accepted * inbox.cluster_weights)
+        combined = mean.replace(statistics=inbox.combined.statistics, metrics=inbox.combined.metrics)
+        proposed = trees.select(
+            judged.accepted.any(), method.server_update(planned, inbox.replace(combined=combined)), planned
+        )
+        proposed = proposed.with_server(judged=judged, chain=judges.reward(state.server["chain"], judged.accepted))
+        senders, size = jnp.sum(judged.examples > 0), trees.size_in_bytes((state.params, state.model_state))
+        tally = {
+            "steps": inbox.combined.metrics["steps"] * inbox.examples,
+            "accepted_models": judged.accepted.sum(),
+            "rejected_models": senders - judged.accepted.sum(),
+            "bytes_down": ByteCount.of(senders, size),
+            "bytes_up": ByteCount.of(senders * stations, size),
+            "bytes_station_macro": ByteCount.of(2 * senders, size),
+            "bytes_station_station": ByteCount.of(senders * (stations - 1), size),
+        }
+        return settle(state, proposed, inbox.replace(counts=inbox.counts | tally))
+
+    return base.extend(
+        server_state={
+            "gains": lambda setup: mean_gains(derive(setup.key, Purpose.SERVER, 0), stations),
+            "team": lambda setup: placing.start(
+                derive(setup.key, Purpose.SERVER, 1), stations, setup.data.participants
+            ),
+            "chain": lambda setup: judges.start(derive(setup.key, Purpose.SERVER, 2), setup.data),
+            "allocation": first_allocation,
+            "judged": nothing_judged,
+        },
+        metrics=(
+            "seconds",
+            "cost",
+            "accepted_models",
+            "rejected_models",
+            "bytes_station_macro",
+            "bytes_station_station",
+        ),
+        channel=dataclasses.replace(base.channel, membership=membership),
+        send=send,
+        train=lambda local, client: _part_of(client, local.received["fraction"]).train(base.step, local),
+        reply=reply,
+        play=play,
+        sampler=everyone(),
+        journals={"ledger.jsonl": partial(judges.block, task)} if ledger else {},
+    ).build("digital_twin")
+
+
+def _part_of(client: Client, fraction: jax.Array) -> Client:
+    """The twin with a random `fraction` of its examples, rounded up."""
+    size = jnp.ceil(fraction * client.size * (1 - 1e-6)).astype(jnp.int32)  # 0.3 of 10 must not round up to 4.
+    key = derive(client.key, Purpose.METHOD)
+    return view(
+        client,
+        size,
+        client.data.train.largest,
+        lambda positions: prepared(client, stored(client, permute(key, positions, client.size))),
+    )
+
+
+def _from_table(name: str, kind: type[T], table: dict[str, Any] | None) -> T:
+    for key in table or {}:
+        checks.choice(f"setting of {name}", key, [field.name for field in dataclasses.fields(kind)])  # type: ignore[arg-type]
+    return kind(**(table or {}))

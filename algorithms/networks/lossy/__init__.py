@@ -1,0 +1,1 @@
+"""FedAvg over lossy links."""

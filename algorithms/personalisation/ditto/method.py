@@ -1,0 +1,175 @@
+"""Ditto. Li et al., Fair and Robust Federated Learning Through Personalization, arXiv 2012.04221."""
+
+import dataclasses
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, Literal, Unpack
+
+import jax.numpy as jnp
+
+from fedjax_lib.algorithms.personalisation.ditto.candidates import Candidates
+from fedjax_lib.algorithms.personalisation.ditto.global_solvers import require_one_global_model, solver_named
+from fedjax_lib.core.base import checks, trees
+from fedjax_lib.core.base.randomness import Purpose, derive
+from fedjax_lib.core.base.state import State
+from fedjax_lib.core.base.types import Batch, PyTree, Rate, Scalar
+from fedjax_lib.core.exchange.client_side import Memory
+from fedjax_lib.core.exchange.messages import Reply, Weighting
+from fedjax_lib.core.round.algorithm import Algorithm
+from fedjax_lib.core.round.averaging import ClientOptions
+from fedjax_lib.core.round.method import Method, Setup
+from fedjax_lib.core.round.tuning import tunable
+from fedjax_lib.core.step.client import Client, Work
+from fedjax_lib.core.step.optimizers import DEFAULT_RATE, Optimizer
+from fedjax_lib.core.step.solver import Local, Solver, local_options, local_solver, proximal
+from fedjax_lib.core.tasks.task import Task
+from fedjax_lib.errors import UsageError
+
+
+@tunable("learning_rate", lam="log:0.01:3")
+def ditto(
+    task: Task,
+    learning_rate: Rate = DEFAULT_RATE,
+    *,
+    lam: Scalar | Sequence[float] = 1.0,
+    choose: Literal["every_round", "every_step"] = "every_round",
+    personal_learning_rate: Rate | None = None,
+    personal_steps: int | None = None,
+    global_solver: str | Algorithm = "fedavg",
+    global_settings: dict[str, Any] | None = None,
+    weighting: Weighting | None = None,
+    server_learning_rate: Rate | None = None,
+    server_optimizer: Optimizer | None = None,
+    **options: Unpack[ClientOptions],
+) -> Algorithm:
+    """Any method for a global model, while each client also trains a personal model that is pulled towards it.
+
+        personal:  v_k <- v_k - personal_lr (g(v_k) + lam (v_k - w))
+
+    `w` is the model received that round, and `v_k` never travels.
+
+    A personal model that does not stay finite returns to where it began the round, and the client's reply still
+    counts. "personal_diverged" is the share of the round's examples that this befell; they add 0 to
+    "personal_train_loss".
+
+    Travels: what the global solver sends: by default the model down, and its change up.
+    Clients keep: a personal model; with a list of `lam`, one for each.
+    Server holds: what the global solver holds: by default the model.
+    Departures: both tracks see the same batches, as in the authors' code. These are our reading: `v_k` starts at the
+        initial model, a client that has never trained predicts with `w`, and how a client chooses among several `lam`.
+
+    Args:
+        lam: The pull's strength, lambda: 0 is local training. Keep `lam` times the step size well below 2. From a
+            list, each client chooses on its own validation examples, or takes the middle one if it has fewer than
+            4. The paper's lists are [0.1, 1, 2], and [0.05, 0.1, 0.2] under strong attacks.
+        choose: "every_round", a client trains one model for each `lam` and predicts with the most accurate, or
+            among equals that of the lowest loss (our reading of the paper). "every_step", as in the authors' code,
+            its one model tries each `lam` and takes the step of the lowest loss.
+        personal_learning_rate: The personal model's step size; by default `learning_rate`.
+        personal_steps: The personal model's steps in a round; by default the cohort's.
+        global_solver: The name of the method that trains `w`. In Python also a built `Algorithm`, and then the
+            settings here are those of the personal models alone.
+        global_settings: Settings for the named solver alone, such as FedProx's `{mu = 0.1}`.
+        weighting: How much a reply counts: by its client's "examples", or "uniform". By default as the solver has it.
+        server_learning_rate: The server's step size; by default the solver's.
+        server_optimizer: The server's optimiser; by default the solver's.
+    """
+    lams = Candidates(tuple(lam) if isinstance(lam, Sequence) or jnp.ndim(lam) == 1 else (lam,))  # type: ignore[arg-type]
+    checks.count("The number of values of lam", len(lams.values))
+    for value in lams.values:
+        checks.number("lam", value, at_least=0)
+    checks.choice("choose", choose, ("every_round", "every_step"))
+    if personal_learning_rate is not None:
+        checks.rate("personal_learning_rate", personal_learning_rate)
+    if personal_steps is not None:
+        checks.count("personal_steps", personal_steps)
+
+    server = {
+        "weighting": weighting,
+        "server_learning_rate": server_learning_rate,
+        "server_optimizer": server_optimizer,
+    }
+    settings = {**options, **{name: x for name, x in server.items() if x is not None}, **(global_settings or {})}
+    for_clients = local_options(options)
+    if not isinstance(global_solver, Algorithm):
+        rate = settings.pop("learning_rate", learning_rate)
+        global_solver = solver_named(global_solver, task, rate, settings)  # type: ignore[arg-type]
+    elif misplaced := [*(global_settings or ()), *sorted(settings.keys() - (for_clients.keys() - {"terms"}))]:
+        raise UsageError(f"{misplaced[0]} belongs to global_solver, which is built already. Give it there.")
+    if global_solver.stages:
+        require_one_global_model(global_solver, None)
+
+    def change(method: Method) -> Method:
+        require_one_global_model(global_solver, method)
+        rate = learning_rate if personal_learning_rate is None else personal_learning_rate
+        solver = local_solver(method.task, rate, **for_clients)
+        return _with_personal_models(method, solver, lams, choose == "every_step" and lams.several, personal_steps)
+
+    return dataclasses.replace(global_solver.varied(change), name="ditto")
+
+
+def _with_personal_models(method: Method, solver: Solver, lams: Candidates, greedy: bool, steps: int | None) -> Method:
+    task, kept = method.task, Candidates((lams.values[lams.middle],)) if greedy else lams
+
+    def first_memory(setup: Setup) -> dict[str, PyTree]:
+        if lams.several and not (setup.data.validation and setup.data.validation.largest):
+            raise UsageError(
+                "lam is a list to choose from, and no client has validation examples. Give them some "
+                "(partition.validation=0.2), or give one number."
+            )
+        models, trained = kept.map(lambda lam: (setup.model, jnp.zeros((), bool)))
+        return {"models": models, "trained": trained, "choice": jnp.int32(kept.middle)}
+
+    def local_init(message: dict[str, PyTree], client: Client) -> Local:
+        own = client.replace(key=derive(client.key, Purpose.PERSONAL))
+        tracks = kept.map(lambda lam, model: solver.start(message, own, model), client.memory["personal"]["models"])
+        return method.local_init(message, client).with_scratch(personal=tracks)
+
+    def pulled_step(batch: Batch, lam: Scalar, track: Local) -> Local:
+        return solver.adding(proximal(lam)).step(track, batch)
+
+    def personal_step(tracks: Local, batch: Batch) -> Local:
+        return kept.map(partial(pulled_step, batch), tracks)
+
+    def greedy_step(client: Client, track: Local, batch: Batch) -> Local:
+        tried = lams.map(lambda lam: pulled_step(batch, lam, track))
+        best = lams.pick(tried, lams.best(task, tried.model, client, by_accuracy=False))
+        return best.replace(received=track.received, memory=track.memory)
+
+    def step(local: Local, batch: Batch) -> Local:
+        return method.step(local, batch).with_scratch(personal=personal_step(local.scratch["personal"], batch))
+
+    def train_in_turn(local: Local, client: Client) -> Local:
+        work = None if steps is None else Work(client.work.batch_size, steps=steps)
+        tracks = client.train(
+            partial(greedy_step, client) if greedy else personal_step, local.scratch["personal"], work
+        )
+        local = method.train(local, client) if method.train else client.train(method.step, local)
+        return local.with_scratch(personal=tracks)
+
+    def keep_if_finite(lam: Scalar, track: Local, before: PyTree) -> tuple[PyTree, dict[str, Scalar]]:
+        finite = trees.all_finite((track.model, track.mean_loss))
+        figures = {"personal_train_loss": jnp.where(finite, track.mean_loss, 0), "personal_diverged": 1.0 - finite}
+        return trees.select(finite, track.model, before), figures | ({"lam": lam} if kept.several else {})
+
+    def reply(local: Local, client: Client) -> tuple[Reply, Memory]:
+        (reply, memory), before = method.reply(local, client), client.memory["personal"]
+        models, figures = kept.map(keep_if_finite, local.scratch["personal"], before["models"])
+        trained, choice = before["trained"] | (figures["personal_diverged"] == 0), kept.best(task, models, client)
+        reply = reply.replace(metrics={**reply.metrics, **kept.pick(figures, choice)})
+        return reply, {**memory, "personal": {"models": models, "trained": trained, "choice": choice}}
+
+    def personal_model(state: State, client: Client) -> PyTree:
+        memory = client.memory["personal"]
+        model, trained = kept.pick((memory["models"], memory["trained"]), memory["choice"])
+        return trees.select(trained, task.layout.join(**model), method.global_model(state))
+
+    return method.extend(
+        client_state={"personal": first_memory},
+        metrics=("personal_train_loss", "personal_diverged", *["lam"] * kept.several),
+        local_init=local_init,
+        step=step,
+        train=train_in_turn if method.train or greedy or steps else None,  # Otherwise one loop serves both tracks.
+        reply=reply,
+        personal_model=personal_model,
+    )

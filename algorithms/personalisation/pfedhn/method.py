@@ -1,0 +1,259 @@
+"""pFedHN. Shamsian et al., Personalized Federated Learning using Hypernetworks, arXiv 2103.04628."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Literal, TypedDict, Unpack
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from fedjax_lib.algorithms.personalisation.pfedhn.new_embeddings import Admission
+from fedjax_lib.algorithms.personalisation.pfedhn.server import Descent, HyperServer
+from fedjax_lib.algorithms.personalisation.pfedhn.unrolled import replying_exactly
+from fedjax_lib.core.base import checks, parts, trees
+from fedjax_lib.core.base.state import State
+from fedjax_lib.core.base.types import PyTree, Rate, Scalar
+from fedjax_lib.core.exchange.client_side import Memory
+from fedjax_lib.core.exchange.messages import Channel, Reply
+from fedjax_lib.core.round.algorithm import Algorithm
+from fedjax_lib.core.round.averaging import averaging
+from fedjax_lib.core.round.method import Method, Setup
+from fedjax_lib.core.round.mixed_models import Tasks, as_tasks
+from fedjax_lib.core.round.one_server import serve
+from fedjax_lib.core.round.tuning import tunable
+from fedjax_lib.core.step.client import Client, Work
+from fedjax_lib.core.step.solver import Local
+from fedjax_lib.core.tasks import filters
+from fedjax_lib.core.tasks.task import Task
+from fedjax_lib.core.transforms.local_parameters import keeping_private
+from fedjax_lib.errors import UsageError
+from fedjax_lib.models.hypernetwork import Hypernetwork, mlp_hypernetwork
+
+Gradient = Literal["first_order", "exact"]
+
+
+class HyperOptions(TypedDict, total=False):
+    """The settings that both forms of pFedHN hand on to `with_hypernetwork`."""
+
+    server_momentum: Scalar
+    server_weight_decay: Scalar
+    server_clip_norm: Scalar | None
+    embedding_size: int | None
+    hidden: Sequence[int]
+    hypernetwork: Hypernetwork | None
+    move_all_embeddings: bool
+    assignment: Sequence[int]
+    new_client_rounds: int
+    new_client_steps: int
+    new_client_batch_size: int
+    new_client_server_rate: Rate | None
+
+
+@tunable("learning_rate", "server_learning_rate")
+def pfedhn(
+    task: Tasks,
+    learning_rate: Rate = 5e-3,
+    *,
+    momentum: Scalar = 0.9,
+    weight_decay: Scalar = 5e-5,
+    clip_norm: Scalar | None = 50.0,
+    server_learning_rate: Rate = 1e-2,
+    gradient: Gradient = "first_order",
+    **options: Unpack[HyperOptions],
+) -> Algorithm:
+    """A hypernetwork on the server generates each client's model from a learned embedding.
+
+        down:    theta = H(e_k; phi)
+        client:  theta' = local SGD from theta
+        server:  descend in (phi, e_k) on ||H(e_k; phi) - theta'||^2 / 2, with theta' held fixed
+
+    There is no global model: `state.params` holds the hypernetwork and the embeddings. Architectures share the
+    hypernetwork's trunk, and have heads of their own. A held-out client plays the same rounds when it is scored, with
+    `phi` frozen.
+
+    Travels: a generated model down; its change up.
+    Clients keep: only untrained model state, if the model has any.
+    Server holds: the hypernetwork, about 100 models in size, an embedding for each client, and the momentum of both.
+    Departures: the paper's algorithm box has the opposite sign, a misprint. It samples one client a round for 50 steps;
+        a larger cohort averages the gradients. Only the cohort's embeddings move, unlike in the authors' code.
+
+    Args:
+        task: One task, or a list of them, one an architecture.
+        gradient: "first_order" is the paper's rule. Its `theta - theta'` approximates the gradient of the losses
+            along the local steps, weighted by their step sizes. "exact", which is ours, differentiates through
+            those steps, and keeps a copy of the model for each.
+    """
+    clients = _Clients(learning_rate, momentum, weight_decay, clip_norm, gradient)
+    methods = [clients.method(each, filters.untrained) for each in as_tasks(task)]
+    return with_hypernetwork("pfedhn", methods, server_learning_rate, **options)
+
+
+@tunable("learning_rate", "server_learning_rate")
+def pfedhn_pc(
+    task: Tasks,
+    learning_rate: Rate = 5e-3,
+    *,
+    private: filters.Part = "head",
+    momentum: Scalar = 0.9,
+    weight_decay: Scalar = 5e-5,
+    clip_norm: Scalar | None = 50.0,
+    server_learning_rate: Rate = 5e-2,
+    gradient: Gradient = "first_order",
+    **options: Unpack[HyperOptions],
+) -> Algorithm:
+    """pFedHN with a personal classifier: the hypernetwork generates the body, and each client keeps its own head.
+
+    Head and body train in the same steps. A held-out client fits a head together with its embedding.
+
+    Travels: a generated body down; its change up.
+    Clients keep: the head and its momentum.
+    Server holds: the hypernetwork, about 100 bodies in size, an embedding for each client, and the momentum of both.
+    Departures: those of `pfedhn`. Heads start from the one initial model and are inside `clip_norm`; the authors' code
+        draws each anew and clips only the body.
+
+    Args:
+        task: One task, or a list of them, one an architecture.
+        private: What clients keep: "head", "last:N" layers, or paths such as "Dense_1". A list is their union.
+        gradient: The paper's "first_order" rule, or the "exact" one; see `pfedhn`.
+    """
+    clients = _Clients(learning_rate, momentum, weight_decay, clip_norm, gradient)
+    methods = [
+        clients.method(each, filters.untrained | filters.as_filter("private", private)) for each in as_tasks(task)
+    ]
+    if not checks.is_exactly(momentum, 0):
+        methods = [_keeping_momentum(method) for method in methods]
+    return with_hypernetwork("pfedhn_pc", methods, server_learning_rate, **options)
+
+
+def with_hypernetwork(
+    name: str,
+    methods: Sequence[Method],
+    server_learning_rate: Rate,
+    *,
+    server_momentum: Scalar = 0.9,
+    server_weight_decay: Scalar = 1e-3,
+    server_clip_norm: Scalar | None = 50.0,
+    embedding_size: int | None = None,
+    hidden: Sequence[int] = (100, 100, 100, 100),
+    hypernetwork: Hypernetwork | None = None,
+    move_all_embeddings: bool = False,
+    assignment: Sequence[int] = (),
+    new_client_rounds: int = 20,
+    new_client_steps: int = 50,
+    new_client_batch_size: int = 64,
+    new_client_server_rate: Rate | None = None,
+) -> Algorithm:
+    """The algorithm in which a hypernetwork generates what the servers of `methods` would hold and send.
+
+    Args:
+        name: The algorithm's name.
+        methods: The clients of each architecture, from `keeping_private`.
+        server_learning_rate: The server's step size.
+        server_momentum: The momentum of the server's SGD.
+        server_weight_decay: The weight decay of the hypernetwork and the embeddings.
+        server_clip_norm: The largest norm of the server's gradient.
+        embedding_size: By default one more than a quarter of the number of clients.
+        hidden: The hypernetwork's layers. It has about `hidden[-1]` times the model's parameters.
+        hypernetwork: One of your own, in place of the MLP. For several architectures its target is a tuple.
+        move_all_embeddings: Lets momentum and decay move the embeddings of absent clients too, as the
+            authors' code does.
+        assignment: The index of each client's architecture. A short list repeats; by default they take turns.
+        new_client_rounds: The rounds in which a held-out client fits its embedding, from the trained ones' mean.
+        new_client_steps: Its local steps in each of them.
+        new_client_batch_size: The batch size of those steps.
+        new_client_server_rate: The step size of its embedding; by default the server's.
+    """
+    descent = Descent(server_learning_rate, server_momentum, server_weight_decay, server_clip_norm)
+    server = HyperServer(hypernetwork or mlp_hypernetwork(hidden), descent, move_all_embeddings)
+    if embedding_size is not None:
+        checks.count("embedding_size", embedding_size)
+    checks.count("new_client_rounds", new_client_rounds, at_least=0)
+    checks.count("new_client_steps", new_client_steps)
+    checks.count("new_client_batch_size", new_client_batch_size)
+    if new_client_server_rate is not None:
+        checks.rate("new_client_server_rate", new_client_server_rate)
+        descent = dataclasses.replace(descent, learning_rate=new_client_server_rate)
+    admission = Admission(new_client_rounds, Work(new_client_batch_size, steps=new_client_steps), descent)
+
+    def own(each: PyTree, index: int) -> PyTree:
+        return each if len(methods) == 1 else each[index]
+
+    def server_model(setup: Setup) -> tuple[PyTree, None]:
+        targets = tuple(
+            _generated_part(method, setup.replace(params=own(setup.params, i), model_state=own(setup.model_state, i)))
+            for i, method in enumerate(methods)
+        )
+        clients, (table_key, network_key) = setup.data.num_clients, jax.random.split(setup.key)
+        table = jax.random.normal(table_key, (clients, embedding_size or 1 + clients // 4))
+        weights = server.network.init(network_key, table[0], targets[0] if len(methods) == 1 else targets)
+        return {"hypernetwork": weights, "embeddings": table}, None
+
+    def served(index: int, method: Method) -> Method:
+        def personal_model(state: State, client: Client) -> PyTree:
+            network, weights = server.network, state.params["hypernetwork"]
+            if len(methods) > 1:
+                network, weights = network.for_one(weights, index)
+            embedding, memory = admission.embedding_and_memory(method, network, weights, state, client)
+            message = {"params": network.apply(weights, embedding)}
+            return method.task.layout.join(**method.local_init(message, client.replace(memory=memory)).model)
+
+        return dataclasses.replace(method, server_state={}).extend(
+            server_model=server_model,
+            channel=Channel("uniform", keep_replies=True),
+            send=lambda state, client: {"params": own(server.model_of(state, client.id), index)},
+            server_update=server.update,
+            global_model=lambda state: None,
+            personal_model=personal_model,
+        )
+
+    server_state = {
+        "velocity": lambda setup: trees.zeros_like(jax.eval_shape(server_model, setup)[0]),
+        "trained": lambda setup: jnp.zeros(setup.data.num_clients, bool),
+        "gradient_norm": lambda setup: jnp.zeros(()),
+    }
+    all_served = [served(*each) for each in enumerate(methods)]
+    return serve(name, all_served, server.play, server_state=server_state, assignment=assignment)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Clients:
+    learning_rate: Rate
+    momentum: Scalar
+    weight_decay: Scalar
+    clip_norm: Scalar | None
+    gradient: Gradient
+
+    def method(self, task: Task, private: filters.Filter) -> Method:
+        checks.choice("gradient", self.gradient, ("first_order", "exact"))
+        method = averaging(
+            task, self.learning_rate, momentum=self.momentum, weight_decay=self.weight_decay, clip_norm=self.clip_norm
+        )
+        if self.gradient == "exact":
+            method = replying_exactly(method, self.learning_rate, self.momentum, self.weight_decay)
+        return keeping_private(method, private)
+
+
+def _generated_part(method: Method, setup: Setup) -> PyTree:
+    params, _ = method.server_model(setup)  # type: ignore[misc]
+    if not jax.tree.leaves(params):
+        raise UsageError("private covers the whole model, which leaves nothing to generate. Keep less, or use local.")
+    return params
+
+
+def _keeping_momentum(method: Method) -> Method:
+    """`method`, whose clients keep the momentum of their private parameters."""
+
+    def local_init(message: dict[str, PyTree], client: Client) -> Local:
+        local = method.local_init(message, client)
+        trace = parts.filled(client.memory["momentum"], trees.zeros_like(local.params))
+        return local.replace(optimizer=optax.tree.set(local.optimizer, trace=trace))
+
+    def reply(local: Local, client: Client) -> tuple[Reply, Memory]:
+        (reply, memory), trace = method.reply(local, client), optax.tree.get(local.optimizer, "trace")
+        return reply, {**memory, "momentum": parts.within(trace, client.memory["momentum"])}
+
+    def at_rest(setup: Setup) -> PyTree:
+        return trees.zeros_like(method.client_state["private"](setup)["params"])
+
+    return method.extend(client_state={"momentum": at_rest}, local_init=local_init, reply=reply)

@@ -1,0 +1,124 @@
+"""pFedHN's server: it generates models, and descends on what the clients made of them.
+
+A hypernetwork is nearly all heads, and too large for any cache, so a round costs what its passes over them cost.
+There are four: one generates the cohort's models, one carries their changes back, and two update the velocity and
+the weights in place. The heads' gradient is never stored, because its factors give its norm.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from fedjax_lib.core.base import checks, parts, trees
+from fedjax_lib.core.base.indexing import add_at
+from fedjax_lib.core.base.state import State
+from fedjax_lib.core.base.types import PyTree, Rate, Scalar
+from fedjax_lib.core.exchange.cohort import Cohort
+from fedjax_lib.core.exchange.inbox import Inbox
+from fedjax_lib.core.round.one_server import Gather
+from fedjax_lib.core.step.optimizers import rate_at
+from fedjax_lib.models.hypernetwork import Hypernetwork, LowRank
+
+
+class Generated(NamedTuple):
+    """The models of a cohort, with one row a member."""
+
+    clients: jax.Array
+    models: PyTree
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Descent:
+    """SGD with momentum and weight decay, on a clipped gradient. Unlike optax's, it can decline a step in place."""
+
+    learning_rate: Rate
+    momentum: Scalar
+    weight_decay: Scalar
+    clip_norm: Scalar | None
+
+    def __post_init__(self) -> None:
+        checks.rate("server_learning_rate", self.learning_rate)
+        checks.number("server_momentum", self.momentum, at_least=0, below=1)
+        checks.number("server_weight_decay", self.weight_decay, at_least=0)
+        if self.clip_norm is not None:
+            checks.number("server_clip_norm", self.clip_norm, above=0)
+
+    def shrinkage(self, norm: jax.Array) -> Scalar:
+        """What clipping multiplies a gradient of that norm by."""
+        return 1.0 if self.clip_norm is None else self.clip_norm / jnp.maximum(norm, self.clip_norm)
+
+    def step(
+        self, params: PyTree, velocity: PyTree, gradient: PyTree, round_index: jax.Array, moves: jax.Array
+    ) -> tuple[PyTree, PyTree]:
+        """The next parameters and velocity. They stay as they are where `moves` is false, or `gradient` has None."""
+        own, speed = parts.within(params, gradient), parts.within(velocity, gradient)
+        faster = trees.add(trees.add(gradient, own, self.weight_decay), speed, self.momentum)
+        # The parameters read the chosen velocity. If each read the other's past, one would have to be copied.
+        speed = trees.select(moves, trees.cast_like(faster, speed), speed)
+        own = trees.select(moves, trees.add(own, speed, -rate_at(self.learning_rate, 1, round_index)), own)
+        return parts.filled(own, params), parts.filled(speed, velocity)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class HyperServer:
+    """What is done with `state.params`, a dict of the "hypernetwork" and the "embeddings"."""
+
+    network: Hypernetwork
+    descent: Descent
+    move_all_embeddings: bool
+
+    def model_of(self, state: State, client: jax.Array) -> PyTree:
+        """A client's model: in a round, its row of the cohort's."""
+        if (generated := state.server.get("generated")) is not None:
+            return trees.take(generated.models, jnp.argmax(generated.clients == client))
+        return self.network.apply(state.params["hypernetwork"], trees.take(state.params["embeddings"], client))
+
+    def play(self, state: State, cohort: Cohort, gather: Gather) -> State:
+        embeddings = trees.take(state.params["embeddings"], cohort.clients)
+        generated = Generated(cohort.clients, self.network.generate(state.params["hypernetwork"], embeddings))
+        inboxes, settle = gather(state.with_server(generated=generated))
+        proposed, for_heads = self._propose(state, *inboxes)
+        settled = settle(proposed)
+        return self._move_heads(settled, for_heads, state.round, settled.metrics["applied"])
+
+    def update(self, state: State, inbox: Inbox) -> State:
+        """The whole server update, for a round of your own."""
+        return self._move_heads(*self._propose(state, inbox), state.round, inbox.accepted)
+
+    def _propose(self, state: State, *inboxes: Inbox) -> tuple[State, LowRank | None]:
+        """The state with all but the heads moved, and their gradient.
+
+        They wait until the round is known to count, and `settle` checks the gradient's norm in their place.
+        """
+        params, velocity, clients = dict(state.params), dict(state.server["velocity"]), inboxes[0].cohort.clients
+        weights, table = jnp.sum(jnp.stack([inbox.weights for inbox in inboxes]), axis=0), params["embeddings"]
+        deltas = tuple(inbox.replies.delta for inbox in inboxes)  # type: ignore[union-attr]
+        for_network, for_rows, for_heads = self.network.pull_back(
+            params["hypernetwork"],
+            trees.take(table, clients),
+            deltas if len(deltas) > 1 else deltas[0],
+            -trees.safe_divide(weights, weights.sum()),
+        )
+        gradient = {"hypernetwork": for_network, "embeddings": add_at(jnp.zeros_like(table), clients, for_rows)}
+        norm = trees.safe_sqrt(trees.dot(gradient, gradient) + (for_heads.squared_norm() if for_heads else 0))
+        shrinkage = self.descent.shrinkage(norm)
+
+        replied = jnp.zeros(len(table), bool).at[clients].max(weights > 0)
+        moves = {"hypernetwork": jnp.array(True), "embeddings": replied[:, None] | self.move_all_embeddings}
+        for name, part in trees.scale(gradient, shrinkage).items():
+            params[name], velocity[name] = self.descent.step(
+                params[name], velocity[name], part, state.round, moves[name]
+            )
+        trained = state.server["trained"] | replied
+        proposed = state.replace(params=params).with_server(velocity=velocity, trained=trained, gradient_norm=norm)
+        return proposed, for_heads and for_heads.scaled(shrinkage)
+
+    def _move_heads(self, state: State, gradient: LowRank | None, round_index: jax.Array, moves: jax.Array) -> State:
+        if gradient is None:
+            return state
+        only_heads = {"trunk": None, "heads": gradient.matrices(), "biases": None}
+        whole = {"hypernetwork": only_heads, "embeddings": None}
+        params, velocity = self.descent.step(state.params, state.server["velocity"], whole, round_index, moves)
+        return state.replace(params=params).with_server(velocity=velocity)

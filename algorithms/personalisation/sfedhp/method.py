@@ -1,0 +1,167 @@
+"""sFedHP. Our reading of Liu et al., Sparse Federated Learning with Hierarchical Personalized Models, 2203.13517."""
+
+from functools import partial
+from typing import Unpack
+
+import jax
+import jax.numpy as jnp
+
+from fedjax_lib.algorithms.personalisation._common.personal_models import Adaptation, remembering
+from fedjax_lib.algorithms.personalisation._common.proximal import require_stable, towards
+from fedjax_lib.algorithms.personalisation.sfedhp.sparsity import pruned, smooth_l1, sparse_bytes
+from fedjax_lib.algorithms.topologies._common import LINKS, Edges, with_cloud_traffic
+from fedjax_lib.core.base import checks, trees
+from fedjax_lib.core.base.branches import when
+from fedjax_lib.core.base.state import State
+from fedjax_lib.core.base.types import PyTree, Rate, Record, Scalar
+from fedjax_lib.core.exchange.client_side import Memory
+from fedjax_lib.core.exchange.cohort import Cohort
+from fedjax_lib.core.exchange.inbox import Inbox
+from fedjax_lib.core.exchange.messages import Reply, Weighting
+from fedjax_lib.core.exchange.server_side import settle
+from fedjax_lib.core.exchange.traffic import ByteCount
+from fedjax_lib.core.round.algorithm import Algorithm
+from fedjax_lib.core.round.averaging import Options, averaging
+from fedjax_lib.core.round.method import Method, Setup
+from fedjax_lib.core.round.tuning import tunable
+from fedjax_lib.core.step.client import Client
+from fedjax_lib.core.step.optimizers import DefaultRate, rate_at
+from fedjax_lib.core.step.solver import Local, proximal
+from fedjax_lib.core.tasks.task import Task
+
+_CLIENT_RATE = DefaultRate(0.02)
+
+
+class Edge(Record):
+    """An edge server: its personal model, its copy of the cloud's, and whether it has had a reply since it got that."""
+
+    personal: PyTree
+    copy: PyTree
+    active: jax.Array
+
+
+@tunable("learning_rate", "edge_learning_rate")
+def sfedhp(
+    task: Task,
+    learning_rate: Rate = _CLIENT_RATE,
+    *,
+    edges: int = 4,
+    edge_rounds: int = 20,
+    edge_learning_rate: Rate = 0.05,
+    lam: Scalar = 20.0,
+    edge_lam: Scalar = 20.0,
+    gamma: Scalar = 1e-3,
+    edge_gamma: Scalar = 1e-3,
+    rho: Scalar = 1e-3,
+    threshold: Scalar = 1e-3,
+    adaptation_steps: int = 20,
+    adaptation_batch_size: int = 20,
+    weighting: Weighting = "uniform",
+    **options: Unpack[Options],
+) -> Algorithm:
+    """Personal models for clients and for edge servers, each pulled towards the level above, and sent sparse.
+
+        client:  theta <- theta - lr (g(theta) + lam (theta - phi_i) + gamma tanh(theta / rho))
+        edge:    phi_i = (lam mean_j theta_j + edge_lam w_i) / (lam + edge_lam)
+                 w_i <- w_i - edge_lr (edge_lam (w_i - phi_i) + edge_gamma tanh(w_i / rho))
+        cloud:   w <- w + server_lr (mean_i w_i - w),  and every w_i restarts from w
+
+    A round is one exchange between clients and their edges. An edge without a reply stands still, and one that has had
+    none since the cloud's last turn is left out of its mean. Every model travels with its small entries set to zero, as
+    a bitmap and values where that is shorter. An aggregator acts within each edge. The metrics "bytes_client_edge" and
+    "bytes_edge_cloud" split the traffic.
+
+    Travels: its edge's model down and the client's own up, both sparse; every `edge_rounds` rounds, a model each way
+        between each edge and the cloud.
+    Clients keep: a personal model.
+    Server holds: the cloud's model, and two models for each edge.
+    Departures: this is our reading of the abstract, not the authors' algorithm.
+
+    Args:
+        edges: The number of edge servers. Client `k` belongs to edge `k % edges`.
+        edge_rounds: The cloud takes its turn after every so many rounds that count.
+        edge_learning_rate: The step size of the edges' copies `w_i`.
+        lam: The pull between a client and its edge.
+        edge_lam: The pull between an edge and the cloud.
+        gamma: The weight of the smooth L1 penalty on clients' models.
+        edge_gamma: Its weight on the edges' copies.
+        rho: The width over which the penalty is smoothed. It adds `gamma / rho` to the curvature.
+        threshold: Entries smaller than this are sent as zero.
+        adaptation_steps: The steps that a client which has never trained takes from the global model, to predict.
+        adaptation_batch_size: The examples of each of those steps.
+    """
+    tier = Edges(edges)
+    checks.count("edge_rounds", edge_rounds)
+    require_stable("learning_rate", learning_rate, "lam", lam)
+    require_stable("edge_learning_rate", edge_learning_rate, "edge_lam", edge_lam)
+    checks.number("edge_lam", edge_lam, above=0)
+    checks.number("rho", rho, above=0)
+    for name, value in {"gamma": gamma, "edge_gamma": edge_gamma, "threshold": threshold}.items():
+        checks.number(name, value, at_least=0)
+    penalties = [] if checks.is_exactly(gamma, 0) else [lambda objective: gamma * smooth_l1(objective.params, rho)]
+    base = averaging(task, learning_rate, proximal(lam), *penalties, weighting=weighting, **options)
+    as_sent = partial(pruned, threshold=threshold)
+
+    def initial_edges(setup: Setup) -> Edge:
+        return tier.copies(Edge(setup.params, setup.params, jnp.zeros((), bool)))
+
+    def send(state: State, client: Client) -> dict[str, PyTree]:
+        personal = trees.take(state.server["edges"].personal, tier.of(client.id))
+        return {**base.send(state, client), "params": as_sent(personal)}
+
+    def local_init(message: dict[str, PyTree], client: Client) -> Local:
+        return base.solver.start(message, client, model=client.memory["personal"])
+
+    def reply(local: Local, client: Client) -> tuple[Reply, Memory]:
+        sparse = as_sent(local.params)
+        reply, memory = base.reply(local.replace(params=sparse), client)
+        return reply.replace(wire_bytes=sparse_bytes(sparse) + trees.size_in_bytes(reply.model_state)), memory
+
+    def edge_update(edge: Edge, delta: PyTree, heard: jax.Array, rate: Scalar) -> Edge:
+        clients_mean = trees.add(as_sent(edge.personal), delta)
+        personal = towards(edge.copy, clients_mean, lam / (lam + edge_lam))
+        copy = towards(edge.copy, personal, rate * edge_lam)
+        copy = trees.add(copy, jax.grad(smooth_l1)(edge.copy, rho), -rate * edge_gamma)
+        return trees.select(heard, Edge(personal, copy, jnp.ones((), bool)), edge)
+
+    def cloud_update(inbox: Inbox, carry: tuple[State, PyTree]) -> tuple[State, PyTree]:
+        """The state after the cloud's turn, and the bytes from and to the cloud."""
+        state = carry[0]
+        held: Edge = state.server["edges"]
+        uploads = as_sent(held.copy)
+        delta = trees.subtract(trees.mean_of_rows(uploads, held.active), state.params)
+        state = base.server_update(state, inbox.replace(combined=inbox.combined.replace(delta=delta)))
+        download = as_sent(state.params)
+        sizes = jnp.full(edges, sparse_bytes(download)), jax.vmap(sparse_bytes)(uploads) * held.active
+        restarted = Edge(held.personal, tier.copies(download), jnp.zeros_like(held.active))
+        return state.with_server(edges=restarted), tuple(map(ByteCount.total, sizes))
+
+    def server_update(state: State, inbox: Inbox) -> State:
+        rate = rate_at(edge_learning_rate, options.get("learning_rate_decay", 1.0), state.round)
+        update = jax.vmap(partial(edge_update, rate=rate))
+        updated = update(state.server["edges"], inbox.by_cluster.delta, inbox.cluster_weights > 0)
+        state = state.with_server(edges=updated, turn=(state.server["turn"] + 1) % edge_rounds)
+        # The clients' table stays outside the branch, which would copy it.
+        due, silence = inbox.accepted & (state.server["turn"] == 0), (ByteCount.of(0, 0),) * 2
+        after, traffic = when(due, partial(cloud_update, inbox), (state.replace(clients=None), silence))
+        return after.replace(clients=state.clients, metrics=state.metrics | with_cloud_traffic(inbox.counts, *traffic))
+
+    def play(method: Method, state: State, cohort: Cohort) -> State:
+        inbox = method.exchange(state, cohort)
+        saved = trees.size_in_bytes(state.params) - jax.vmap(sparse_bytes)(as_sent(state.server["edges"].personal))
+        unsent = ByteCount.total(jnp.where(cohort.participation(state.round).asked, saved[tier.of(cohort.clients)], 0))
+        inbox = inbox.replace(counts={**inbox.counts, "bytes_down": trees.subtract(inbox.counts["bytes_down"], unsent)})
+        proposed = method.server_update(state, inbox)
+        return settle(state, proposed, inbox.replace(counts={name: proposed.metrics[name] for name in inbox.counts}))
+
+    algorithm = base.extend(
+        server_state={"edges": initial_edges, "turn": lambda setup: setup.round},
+        metrics=LINKS,
+        channel=tier.gathering(base.channel),
+        send=send,
+        local_init=local_init,
+        reply=reply,
+        server_update=server_update,
+        play=play,
+    ).build("sfedhp")
+    return remembering(algorithm, Adaptation(adaptation_steps, adaptation_batch_size))

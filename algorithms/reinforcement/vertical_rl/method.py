@@ -1,0 +1,115 @@
+"""Vertical federated reinforcement learning, in our reading.
+
+Qi et al., Federated Reinforcement Learning: Techniques, Applications, and Open Challenges, arXiv 2108.11887; and
+Zhuo et al., Federated Deep Reinforcement Learning, arXiv 1901.08277.
+"""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from fedjax_lib.algorithms.baselines.centralized import centralized
+from fedjax_lib.algorithms.reinforcement.horizontal_rl import ADAM_RATE
+from fedjax_lib.algorithms.reinforcement.vertical_rl.agents import Team
+from fedjax_lib.core.base import checks
+from fedjax_lib.core.base.loops import varying
+from fedjax_lib.core.base.randomness import Purpose, derive
+from fedjax_lib.core.base.state import State
+from fedjax_lib.core.base.types import Batch, PyTree, Rate, Scalar
+from fedjax_lib.core.exchange.client_side import Memory
+from fedjax_lib.core.exchange.cohort import Cohort
+from fedjax_lib.core.exchange.messages import Reply
+from fedjax_lib.core.exchange.sampling import everyone
+from fedjax_lib.core.exchange.server_side import settle
+from fedjax_lib.core.exchange.traffic import ByteCount
+from fedjax_lib.core.round.algorithm import Algorithm
+from fedjax_lib.core.round.method import Method
+from fedjax_lib.core.round.tuning import tunable
+from fedjax_lib.core.step.client import Client
+from fedjax_lib.core.step.optimizers import Optimizer
+from fedjax_lib.core.step.solver import Local
+from fedjax_lib.core.tasks.task import Task
+from fedjax_lib.environments.episodes import play
+from fedjax_lib.environments.policy_gradient import PolicyTask, policy_task, training_keys
+from fedjax_lib.errors import UsageError
+from fedjax_lib.models import MLP
+
+
+@tunable("learning_rate")
+def vertical_rl(
+    task: Task,
+    learning_rate: Rate = ADAM_RATE,
+    *,
+    observers: Sequence[int] = (),
+    message_size: int = 4,
+    sigma: Scalar = 0.0,
+    encoder_hidden: Sequence[int] = (),
+    optimizer: Optimizer = "adam",
+    learning_rate_decay: Scalar = 1.0,
+) -> Algorithm:
+    """One agent acts on its part of an observation, and on messages from support agents that see the other parts.
+
+        agent k:   m_k = tanh(enc_k(o_k)) + sigma * normal        (no noise on the decision agent's own)
+        decision:  pi = head(m_0, m_1, ...);   the loss of `horizontal_rl`;   G_k = d loss / d m_k
+        support:   descends along G_k, taken back through its encoder
+
+    The task's model is the head. The agents are one team, which plays the episodes of all the data's clients, so a
+    round is the cohort's epochs or steps over those. Messages are noisy in evaluation too.
+
+    Travels: up, each support agent's message for every step that is played; down, that message's gradient.
+    Clients keep: an encoder each, and its optimiser's state.
+    Server holds: as the decision agent, its own encoder, the head, and their optimiser's state.
+    Departures: this is our reading, a split network under the policy gradient; Zhuo et al. learn Q-networks. The
+        gradients reveal something of the rewards, and the noise has no accounted privacy budget.
+
+    Args:
+        observers: The agent that sees each number of an observation: 0 decides, 1 and up support, and -1 is nobody.
+            By default the decision agent sees the first half, and one support agent the second.
+        message_size: The numbers in a message.
+        sigma: The deviation of the noise on a support agent's messages.
+        encoder_hidden: The widths of an encoder's hidden layers.
+    """
+    if not isinstance(task, PolicyTask):
+        raise UsageError(
+            "vertical_rl learns a policy, so it needs an environment with episodes: data.name=cartpole, or in Python "
+            "the task environments.cartpole(clients=1).task(module)."
+        )
+    checks.count("message_size", message_size)
+    for width in encoder_hidden:
+        checks.count("encoder_hidden", width)
+    environment, team = task.environment, Team(task.policy, MLP(message_size, encoder_hidden), tuple(observers), sigma)
+    joint = policy_task(environment, team.policy, convolution=task.convolution)
+    base: Method = centralized(
+        joint, learning_rate, optimizer=optimizer, learning_rate_decay=learning_rate_decay
+    ).method
+
+    def local_init(message: dict[str, PyTree], client: Client) -> Local:
+        return base.local_init(message, client).with_scratch(played=jnp.zeros((), jnp.int32))
+
+    def step(local: Local, batch: Batch) -> Local:
+        keys = training_keys(batch, derive(local.key, Purpose.STEPS, local.steps))
+        episodes = play(environment, team.policy, local.params, batch["x"], keys)
+        local = local.replace(
+            steps=local.steps + 1,
+            examples=local.examples + jnp.sum(batch["mask"], dtype=jnp.int32),
+            loss_sum=local.loss_sum - jnp.sum(episodes.returns, where=batch["mask"]),
+        ).with_scratch(played=local.scratch["played"] + jnp.sum(episodes.alive & batch["mask"], dtype=jnp.int32))
+        return base.solver.descend(local, team.gradient(environment, varying(local.params), episodes, batch))
+
+    def reply(local: Local, client: Client) -> tuple[Reply, Memory]:
+        reply, memory = base.reply(local, client)
+        return reply.replace(statistics=(reply.statistics, local.scratch["played"])), memory
+
+    def play_round(method: Method, state: State, cohort: Cohort) -> State:
+        if cohort.faults is not None:
+            raise UsageError("vertical_rl needs every agent at every step. Leave out drop-outs and stragglers.")
+        inbox = method.exchange(state, cohort.pooled(state.round))
+        optimizers, played = inbox.combined.statistics
+        traffic = ByteCount.of(played, team.policy.draws * jax.dtypes.canonicalize_dtype(float).itemsize)
+        tally = {**inbox.counts, "bytes_down": traffic, "bytes_up": traffic}
+        inbox = inbox.replace(combined=inbox.combined.replace(statistics=optimizers), counts=tally)
+        return settle(state, method.server_update(state, inbox), inbox)
+
+    hooks = base.extend(local_init=local_init, step=step, reply=reply, play=play_round, sampler=everyone())
+    return hooks.build("vertical_rl")

@@ -1,0 +1,109 @@
+"""Models that can only be queried: the user's functions, or the models that the clients keep."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fedjax_lib.algorithms.splitting.bpda.probes import in_batches
+from fedjax_lib.algorithms.splitting.bpda.target_party import target_examples
+from fedjax_lib.core.base import trees
+from fedjax_lib.core.base.state import State
+from fedjax_lib.core.base.types import Batch, PyTree
+from fedjax_lib.core.data import FederatedData
+from fedjax_lib.core.exchange.client_side import Memory
+from fedjax_lib.core.exchange.cohort import Cohort
+from fedjax_lib.core.exchange.inbox import Inbox
+from fedjax_lib.core.exchange.messages import Channel, Reply
+from fedjax_lib.core.exchange.server_side import exchange
+from fedjax_lib.core.exchange.traffic import ByteCount
+from fedjax_lib.core.step.client import Client
+from fedjax_lib.core.tasks.task import Task, as_logits, labels_of
+from fedjax_lib.errors import UsageError
+
+Query = Callable[[np.ndarray], Any]
+"""From a NumPy array of inputs to one row of class probabilities for each."""
+
+_MOST_ROWS = 512
+_ROUNDING = 0.02
+
+
+def answer_of(task: Task, model: dict[str, PyTree], x: jax.Array, votes: bool) -> jax.Array:
+    """How a source with this "params" and "model_state" counts for each input."""
+    logits = task.infer("predict", task.layout.join(**model), {"x": x, "mask": jnp.ones(len(x), bool)})
+    return _counted(jax.nn.softmax(as_logits(logits)), votes)
+
+
+def ask_clients(task: Task, votes: bool, state: State, cohort: Cohort, x: jax.Array) -> Inbox:
+    """The cohort's answers to `x`. Their mean is the inbox's `combined.auxiliary`."""
+
+    def respond(x: jax.Array, client: Client) -> tuple[Reply, Memory]:
+        model, rows = client.memory["model"], min(len(x), _MOST_ROWS)
+        return Reply(auxiliary=in_batches(lambda _, batch: answer_of(task, model, batch, votes), x, rows)), {}
+
+    return exchange(state.with_server(probes=x), cohort, _send_probes, respond, Channel("uniform"))
+
+
+def ask_functions(queries: Sequence[Query], votes: bool, state: State, cohort: Cohort, x: jax.Array) -> Inbox:
+    """Likewise the answers of the user's functions, which run on the host. One that is not finite is left out."""
+    if cohort.faults is not None or cohort.quorum > 1:
+        raise UsageError("The sources are query functions, not clients, so there can be no faults and no quorum.")
+    shape = jax.ShapeDtypeStruct((len(queries), len(x), len(state.server["label_shares"])), x.dtype)
+    on_host = partial(_query_all, queries, shape)
+    answers = _counted(jax.pure_callback(on_host, shape, jax.lax.stop_gradient(x), vmap_method="sequential"), votes)
+    finite = jax.vmap(trees.all_finite)(answers)
+    mean = trees.safe_divide(jnp.sum(answers, axis=0, where=finite[:, None, None]), finite.sum())
+    tally = {
+        "replies": finite.sum(),
+        "rejected": jnp.sum(~finite),
+        "bytes_down": ByteCount.of(len(queries), trees.size_in_bytes(x)),
+        "bytes_up": ByteCount.of(len(queries), trees.size_in_bytes(mean)),
+    }
+    return Inbox(Reply(auxiliary=mean), cohort=cohort, weights=cohort.present, accepted=finite.any(), counts=tally)
+
+
+def accuracy_of_clients(task: Task, votes: bool, state: State, data: FederatedData) -> jax.Array:
+    """What the clients' mean answer would score on the target's test examples, which the method never shows them."""
+    models = jax.tree.map(lambda rows: rows[: data.participants], state.clients["model"])
+    trained = data.train.sizes[: data.participants] > 0
+    target = Client(jnp.int32(0), jax.random.key(0), state.round, {}, target_examples(data.at(state.round), "test"))
+
+    def add_hits(hits: jax.Array, batch: Batch) -> jax.Array:
+        answers = jax.lax.map(lambda model: answer_of(task, model, batch["x"], votes), models)
+        chosen = jnp.sum(answers, axis=0, where=trained[:, None, None]).argmax(axis=1)
+        return hits + jnp.array([jnp.sum(batch["mask"] & (chosen == labels_of(batch))), batch["mask"].sum()])
+
+    return jnp.divide(*target.visit(add_hits, jnp.zeros(2, int), _MOST_ROWS))
+
+
+def _send_probes(state: State, client: Client) -> jax.Array:
+    return state.server["probes"]
+
+
+def _counted(probabilities: jax.Array, votes: bool) -> jax.Array:
+    if not votes:
+        return probabilities
+    winners = jax.nn.one_hot(probabilities.argmax(axis=-1), probabilities.shape[-1], dtype=probabilities.dtype)
+    return jnp.where(jnp.isfinite(probabilities), winners, jnp.nan)
+
+
+def _query_all(queries: Sequence[Query], shape: jax.ShapeDtypeStruct, x: Any) -> np.ndarray:
+    x, answers = np.asarray(x), np.full(shape.shape, np.nan, shape.dtype)
+    if not np.isfinite(x).all():  # Training has diverged, and the sources are not troubled with it.
+        return answers
+    for index, query in enumerate(queries):
+        for start in range(0, len(x), _MOST_ROWS):
+            rows = slice(start, start + _MOST_ROWS)
+            answers[index, rows] = _checked(index, np.asarray(query(x[rows].copy())), answers[index, rows].shape)
+    return answers
+
+
+def _checked(index: int, answer: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    if answer.shape != shape:
+        raise UsageError(f"queries[{index}] must return one probability a class, shape {shape}; got {answer.shape}.")
+    if np.any(answer < 0) or np.any(np.abs(answer.sum(axis=1) - 1) > _ROUNDING):
+        raise UsageError(f"queries[{index}] must return probabilities that add up to 1. Take the softmax of logits.")
+    return answer

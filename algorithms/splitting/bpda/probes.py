@@ -1,0 +1,95 @@
+"""The public inputs with which black boxes are probed, and how they are moved towards a target domain."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fedjax_lib import datasets
+from fedjax_lib.core.base import trees
+from fedjax_lib.core.base.types import Key, Scalar
+from fedjax_lib.core.data import FederatedData, count_rows
+from fedjax_lib.datasets.sources import check_name
+from fedjax_lib.errors import UsageError
+
+Public = Mapping[str, Any] | str
+
+
+class Perturbation(NamedTuple):
+    """Steps of one size along the sign of a gradient, which move no input further than `radius`."""
+
+    steps: int
+    step_size: Scalar
+    radius: Scalar
+
+    def minimise(self, objective: Callable[[jax.Array], jax.Array], start: jax.Array, bounds: Any) -> jax.Array:
+        """`bounds` are the least and the greatest value of an input."""
+        low, high = jnp.maximum(start - self.radius, bounds[0]), jnp.minimum(start + self.radius, bounds[1])
+
+        def step(_: Any, x: jax.Array) -> jax.Array:
+            direction = jnp.sign(jax.lax.stop_gradient(jax.grad(objective)(x)))
+            return jnp.clip(x - self.step_size * direction, low, high).astype(x.dtype)
+
+        return jax.lax.fori_loop(0, self.steps, step, start)
+
+
+def discrepancy(features: jax.Array, target: jax.Array, mask: jax.Array) -> jax.Array:
+    """The squared maximum mean discrepancy from the real rows of `target`, under a Gaussian kernel.
+
+    Its squared bandwidth is the mean squared distance between two of those rows.
+    """
+    rows, count = jnp.concatenate([features, target]).reshape(len(features) + len(target), -1), mask.sum()
+    rows = rows - rows[len(features)]  # Distances about a point among them lose less to cancellation.
+    norms = jnp.sum(rows**2, axis=1)
+    distances = jnp.maximum(norms[:, None] + norms - 2 * jnp.matmul(rows, rows.T, precision="highest"), 0)
+    among_target = jnp.sum(distances[len(features) :, len(features) :], where=mask[:, None] & mask)
+    bandwidth = trees.safe_divide(among_target, count * (count - 1))
+    weights = jnp.concatenate([jnp.full(len(features), 1 / len(features)), -trees.safe_divide(mask, count)])
+    kernel = jnp.exp(-trees.safe_divide(distances, 2 * bandwidth))
+    return jnp.einsum("i,ij,j", weights, kernel, weights, precision="highest")
+
+
+def in_batches(function: Callable[[jax.Array, jax.Array], jax.Array], x: jax.Array, rows: int) -> jax.Array:
+    """`function(index, batch)` for each batch of `x`, joined. The last is filled up from the first rows."""
+    count = -(-len(x) // rows)
+
+    def of_batch(index: jax.Array) -> jax.Array:
+        return function(index, trees.take(x, (index * rows + jnp.arange(rows)) % len(x)))
+
+    results = jax.lax.map(of_batch, jnp.arange(count))
+    return results.reshape(-1, *results.shape[2:])[: len(x)]
+
+
+def check_public(public: Public) -> None:
+    if isinstance(public, Mapping):
+        if count_rows(public, "public") == 0 or "x" not in public:
+            raise UsageError('public must have at least one example, with its inputs in the field "x".')
+    else:
+        check_name("public", str(public), "noise")
+
+
+def public_inputs(public: Public, count: int | None, data: FederatedData, key: Key) -> jax.Array:
+    """`count` of the inputs in a random order, as the model sees the data's."""
+    wanted = jax.eval_shape(data.sample)["x"]
+    if not trees.is_float(wanted):
+        raise UsageError('Public inputs are moved along a gradient, so batch["x"] must hold floats.')
+    if public == "noise":
+        return jax.random.uniform(key, (count or data.train.largest, *wanted.shape[1:]), wanted.dtype)
+    preprocess = data.preprocess
+    if isinstance(public, str):
+        source = datasets.load(public)
+        public, preprocess = source.train, source.preprocess and (preprocess or source.preprocess)
+    if (available := len(public["x"])) < (count or 0):
+        raise UsageError(f"public_examples must be at most the public set's {available}; got {count}.")
+    x = jnp.asarray(public["x"])[jax.random.permutation(key, available)[:count]]
+    x = preprocess({"x": x})["x"] if preprocess else x
+    if x.ndim == wanted.ndim == 4 and x.shape[-1] == wanted.shape[-1]:
+        x = jax.image.resize(x, (len(x), *wanted.shape[1:]), "linear") if trees.is_float(x) else x
+    if x.shape[1:] != wanted.shape[1:] or not trees.is_float(x):
+        raise UsageError(
+            f"public must give floats of shape {wanted.shape[1:]}, as the data does; got {np.dtype(x.dtype)} of shape "
+            f"{x.shape[1:]}. Images may differ in size, but not in their channels."
+        )
+    return x.astype(wanted.dtype)

@@ -1,0 +1,133 @@
+"""What a cut costs: the bytes that cross it, and the arithmetic on each side."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import Var, jaxprs_in_params
+
+from fedjax_lib.algorithms.splitting.split.sections import CLIENT, SERVER, Cutting, Division, Section
+from fedjax_lib.core.base import parts, trees
+from fedjax_lib.core.base.types import PyTree
+from fedjax_lib.core.data import FederatedData
+from fedjax_lib.core.exchange.cohort import Cohort
+from fedjax_lib.core.exchange.traffic import ByteCount
+from fedjax_lib.errors import UsageError
+
+
+class Costs(NamedTuple):
+    """What follows from a cut.
+
+    Attributes:
+        at_server: The "params" and "model_state", with True for the server's arrays.
+        client_bytes: The size of the client's part of the model.
+        server_bytes: The size of the rest.
+        up: The bytes that go to the server each time that an example is trained on.
+        down: Those that come back.
+        client_flops_share: The client's share of a step's matrix products and convolutions, forward and backward.
+    """
+
+    at_server: dict[str, PyTree]
+    client_bytes: int
+    server_bytes: int
+    up: int
+    down: int
+    client_flops_share: float
+
+    def traffic(self, cohort: Cohort, round_index: jax.Array) -> dict[str, ByteCount]:
+        """A round's bytes. Padding does not travel, and a client that drops out only receives its part."""
+        participation, train = cohort.participation(round_index), cohort.data.train
+        examples = cohort.work.examples_in(participation.steps, train, train.size_of(cohort.clients)).sum()
+        return {
+            name: trees.add(ByteCount.of(members.sum(), self.client_bytes), ByteCount.of(examples, each))
+            for name, members, each in (
+                ("bytes_down", participation.asked, self.down),
+                ("bytes_up", participation.responds, self.up),
+            )
+        }
+
+    def figures(self) -> dict[str, float]:
+        return {
+            "client_flops_share": self.client_flops_share,
+            "break_even_examples": 2 * self.server_bytes / (self.up + self.down),
+        }
+
+
+class Pricing:
+    """The `Costs` of a cutting on some data. They are worked out once for each shape of example."""
+
+    def __init__(self, cutting: Cutting) -> None:
+        self._of_shapes = functools.cache(functools.partial(_costs, cutting))
+
+    def __call__(self, data: FederatedData) -> Costs:
+        leaves, structure = jax.tree.flatten(jax.eval_shape(data.sample))
+        return self._of_shapes(structure, *((leaf.shape[1:], leaf.dtype) for leaf in leaves))
+
+
+def _costs(cutting: Cutting, structure: Any, *columns: tuple[tuple[int, ...], Any]) -> Costs:
+    task, key = dataclasses.replace(cutting.task, convolution="native"), jax.eval_shape(jax.random.key, 0)
+    pair, four = (
+        structure.unflatten([jax.ShapeDtypeStruct((rows, *shape), dtype) for shape, dtype in columns])
+        for rows in (2, 4)
+    )
+    params, model_state = jax.eval_shape(lambda *inputs: task.layout.split(task.init(*inputs)), key, pair)
+    model = {"params": params, "model_state": model_state}
+    division, doubled = (
+        cutting.divide(lambda *inputs: task.forward(*inputs).losses, model, batch, key) for batch in (pair, four)
+    )
+    up, down = (_bytes_to(party, division) for party in (SERVER, CLIENT))
+    if (_bytes_to(SERVER, doubled), _bytes_to(CLIENT, doubled)) != (2 * up, 2 * down):
+        raise UsageError("client_part cuts the model where it mixes the examples of a batch. Cut it elsewhere.")
+    at_server = (~cutting.client_part).mask(task, model, pair)
+    server_bytes = trees.size_in_bytes(parts.only(model, at_server))
+    flops = [_training_flops(section, division.learned) for section in division.sections]
+    share = sum(flops[CLIENT::2]) / (sum(flops) or 1)
+    return Costs(at_server, trees.size_in_bytes(model) - server_bytes, server_bytes, up // 2, down // 2, share)
+
+
+def _bytes_to(party: int, division: Division) -> int:
+    """The values that it receives, and the gradients of those that it sent."""
+    values = [
+        variable.aval
+        for section in division.sections
+        for variable in section.received
+        if section.party == party or variable in division.learned
+    ]
+    return trees.size_in_bytes(values)
+
+
+def _training_flops(section: Section, learned: set[Var]) -> float:
+    def both_passes(inputs: list[Any]) -> Any:
+        values = dict(zip(section.inputs, inputs, strict=True))
+        moving = [variable for variable in section.inputs if variable in learned]
+
+        def forward(*moved: Any) -> list[Any]:
+            outputs = section.run(values | dict(zip(moving, moved, strict=True)))
+            return [value for variable, value in outputs.items() if variable in learned]
+
+        outputs, backward = jax.vjp(forward, *(values[variable] for variable in moving))
+        return backward(outputs)
+
+    types: list[Any] = [variable.aval for variable in section.inputs]
+    shapes = [jax.ShapeDtypeStruct(each.shape, each.dtype, weak_type=each.weak_type) for each in types]
+    return _flops(jax.make_jaxpr(both_passes)(shapes).eqns)
+
+
+def _flops(equations: Iterable[Any]) -> float:
+    """Two for each multiplication in a product. XLA's own estimate would count the body of a loop only once."""
+    total = 0.0
+    for equation in equations:
+        params = equation.params
+        if equation.primitive.name == "dot_general":
+            summed = (equation.invars[0].aval.shape[axis] for axis in params["dimension_numbers"][0][0])
+            total += 2 * equation.outvars[0].aval.size * math.prod(summed)
+        elif equation.primitive.name == "conv_general_dilated":
+            kernel = equation.invars[1].aval
+            window = kernel.size / kernel.shape[params["dimension_numbers"].rhs_spec[0]]
+            total += 2 * equation.outvars[0].aval.size * window / math.prod(params["lhs_dilation"])
+        else:
+            total += sum(params.get("length", 1) * _flops(inner.eqns) for inner in jaxprs_in_params(params))
+    return total

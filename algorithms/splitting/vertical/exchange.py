@@ -1,0 +1,109 @@
+"""What passes between the parties for one batch, what each learns from it, and its size."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from fedjax_lib.algorithms.splitting.vertical.leakage import Defence, defend
+from fedjax_lib.algorithms.splitting.vertical.network import ACTIVE, ByParty, JointNetwork, passive
+from fedjax_lib.algorithms.splitting.vertical.secure_sum import SecureSum
+from fedjax_lib.core import kernels
+from fedjax_lib.core.base import trees
+from fedjax_lib.core.base.loops import varying
+from fedjax_lib.core.base.randomness import Purpose, derive
+from fedjax_lib.core.base.state import State
+from fedjax_lib.core.base.types import Batch, Key, PyTree, Scalar
+from fedjax_lib.core.exchange.cohort import Cohort
+from fedjax_lib.core.exchange.traffic import ByteCount
+from fedjax_lib.core.step.solver import Local, Solver
+from fedjax_lib.core.tasks.task import masked_mean
+
+
+class Transcript(NamedTuple):
+    """One exchange: the outputs that the active party `received`, and the gradient that it `sent` for each.
+
+    Where it reads only their sum, there is one of each. `clipped` counts the entries out of a secure sum's range.
+    """
+
+    received: list[jax.Array]
+    sent: list[jax.Array]
+    clipped: jax.Array
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Exchange:
+    """Outputs go to the active party and gradients come back. Then every party takes `local_steps` steps."""
+
+    network: JointNetwork
+    solver: Solver
+    local_steps: int
+    mu: Scalar
+    defence: Defence
+    noise: Scalar
+    secure: SecureSum | None
+
+    def play(self, local: Local, batch: Batch) -> tuple[Local, Transcript]:
+        key, anchor = derive(local.key, Purpose.STEPS, local.steps), local.params
+        gradient, model_state, loss, transcript = self._gradient(local, batch, key, None)
+
+        def stale_step(_: jax.Array, local: Local) -> Local:
+            gradient, model_state = self._gradient(local, batch, key, transcript)[:2]
+            pulled = trees.add(gradient, trees.subtract(local.params, anchor), self.mu)
+            return self.solver.descend(local.replace(model_state=model_state), pulled)
+
+        local = self.solver.descend(local.counting(batch, loss).replace(model_state=model_state), gradient)
+        return jax.lax.fori_loop(1, self.local_steps, stale_step, local) if self.local_steps > 1 else local, transcript
+
+    def traffic(self, state: State, pooled: Cohort) -> dict[str, ByteCount]:
+        """The bytes of the round that led to `state`. Padding is not sent."""
+        data, exchanges = pooled.data, state.metrics["steps"]
+        rows = pooled.work.examples_in(exchanges, data.train, data.train.size_of(0))
+
+        messages, _ = jax.eval_shape(self.network.messages, state.params, state.model_state, data.sample(), None)
+        up = down = trees.size_in_bytes(messages)
+        up_once, down_once = 0, 0
+        if self.secure is not None:
+            up, (up_once, down_once) = 4 * sum(each.size for each in messages), self.secure.overhead(len(messages))
+        return {
+            name: jax.tree.map(jnp.add, ByteCount.of(rows, a_row), ByteCount.of(exchanges, once))
+            for name, a_row, once in (("bytes_up", up, up_once), ("bytes_down", down, down_once))
+        }
+
+    def _gradient(
+        self, local: Local, batch: Batch, key: Key, stale: Transcript | None
+    ) -> tuple[ByParty, ByParty, jax.Array, Transcript]:
+        """Every party's gradient and next state, and the loss: from a new exchange, or from the `stale` one."""
+        network, state = self.network, local.model_state
+
+        def active_loss(params: PyTree, received: list[jax.Array]) -> tuple[jax.Array, PyTree]:
+            outputs, own_state = network.outputs(params, state, received, batch, key)
+            return masked_mean(network.scores(outputs, batch)["loss"], batch), own_state
+
+        def gradient(params: ByParty) -> tuple[ByParty, ByParty, jax.Array, Transcript]:
+            others = {party: params[party] for party in passive(params)}
+            messages, pull_back, states = jax.vjp(
+                lambda at: network.messages(at, state, batch, key), others, has_aux=True
+            )
+            received, clipped = (stale.received, stale.clipped) if stale else self._receive(messages, batch, key)
+            (loss, own_state), (own, at_cut) = jax.value_and_grad(active_loss, (0, 1), has_aux=True)(
+                params[ACTIVE], received
+            )
+            sent = stale.sent if stale else self._defended(at_cut, batch, key)
+            (theirs,) = pull_back(sent * len(messages) if network.sums_passive else sent)
+            return {ACTIVE: own, **theirs}, {ACTIVE: own_state, **states}, loss, Transcript(received, sent, clipped)
+
+        return kernels.accelerate_backward(gradient, network.bottom.convolution)(varying(local.params))
+
+    def _receive(self, messages: list[jax.Array], batch: Batch, key: Key) -> tuple[list[jax.Array], jax.Array]:
+        if self.secure is None:
+            return self.network.joined(messages), jnp.zeros((), jnp.int32)
+        total, clipped = self.secure.total(messages, batch["mask"], derive(key, Purpose.UPLINK))
+        return [total], clipped
+
+    def _defended(self, gradients: list[jax.Array], batch: Batch, key: Key) -> list[jax.Array]:
+        return [
+            defend(self.defence, gradient, batch["mask"], derive(key, Purpose.SERVER, index), self.noise)
+            for index, gradient in enumerate(gradients)
+        ]

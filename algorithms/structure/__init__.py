@@ -1,1 +1,0 @@
-"""Methods whose model changes as they learn: its architecture, or its classes."""

@@ -1,0 +1,94 @@
+"""The clock of asynchronous training. It reads no model, so a whole buffer's events are known before anyone trains."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from fedjax_lib.core.base import trees
+from fedjax_lib.core.base.loops import varying
+from fedjax_lib.core.base.randomness import Purpose, derive
+from fedjax_lib.core.base.types import Record
+from fedjax_lib.core.data import NOBODY
+from fedjax_lib.core.exchange.cohort import Participation
+
+
+class Flights(Record):
+    """A table with a row for each client that has a model and has not yet delivered its change.
+
+    Attributes:
+        clients: Their ids; `NOBODY` in a free row.
+        left: The seconds until each arrives. Unlike a running clock, these keep their precision.
+        versions: The server's steps before each was sent its model.
+    """
+
+    clients: jax.Array
+    left: jax.Array
+    versions: jax.Array
+
+    @classmethod
+    def empty(cls, rows: int) -> "Flights":
+        return cls(jnp.full(rows, NOBODY, jnp.int32), jnp.zeros(rows), jnp.zeros(rows, jnp.int32))
+
+
+class Timetable(NamedTuple):
+    """What happens until the buffer is full.
+
+    Attributes:
+        queue: The cohort's ids, in the order in which they would be dispatched.
+        contacted: Which of those are sent the model. They come first.
+        rows: The row that each of those takes; `NOBODY` if none, as for a drop-out.
+        arrivals: The rows that arrive, in order; `NOBODY` once nobody is in flight.
+        arrived: What those rows held.
+        seconds: The time until the last arrival.
+        after: Who is in flight then.
+    """
+
+    queue: jax.Array
+    contacted: jax.Array
+    rows: jax.Array
+    arrivals: jax.Array
+    arrived: Flights
+    seconds: jax.Array
+    after: Flights
+
+
+def timetable(
+    flights: Flights,
+    participation: Participation,
+    turns: jax.Array,
+    version: jax.Array,
+    slots: int,
+    buffer_size: int,
+    refills: int,
+) -> Timetable:
+    """Fill the free `slots` from the cohort, and play `buffer_size` arrivals. The first `refills` each free a slot.
+
+    A member's turn takes its entry of `turns`. One that drops out is replaced at once.
+    """
+    flying = flights.clients != NOBODY
+    idle = participation.asked & ~jnp.isin(participation.clients, flights.clients)
+    luck = jax.vmap(lambda key: jax.random.uniform(derive(key, Purpose.SAMPLING)))(participation.keys)
+    order = jnp.argsort(jnp.where(idle, luck, 1))
+    queue, idle, willing, turns = trees.take((participation.clients, idle, idle & participation.responds, turns), order)
+
+    ahead, free_slots = jnp.cumsum(willing) - willing, slots - flying.sum()
+    contacted = idle & (ahead < free_slots + refills)
+    rows = jnp.where(contacted & willing, trees.take(jnp.argsort(flying).astype(jnp.int32), ahead), NOBODY)
+    flights = trees.put(flights, rows, Flights(queue, turns, jnp.full_like(queue, version)))
+    # How many arrivals come before each row's dispatch.
+    waits = trees.put(jnp.where(flying, 0, buffer_size), rows, jnp.maximum(ahead - free_slots + 1, 0))
+
+    def event(carry: tuple[jax.Array, jax.Array], count: jax.Array) -> tuple[tuple[jax.Array, jax.Array], jax.Array]:
+        now, finishes = carry
+        finishes = jnp.where(waits == count, now + flights.left, finishes)
+        row = jnp.argmin(finishes).astype(jnp.int32)
+        anyone = jnp.isfinite(finishes[row])
+        return (jnp.where(anyone, finishes[row], now), finishes.at[row].set(jnp.inf)), jnp.where(anyone, row, NOBODY)
+
+    start = varying((jnp.zeros((), flights.left.dtype), jnp.full_like(flights.left, jnp.inf)))
+    (now, finishes), arrivals = jax.lax.scan(event, start, jnp.arange(buffer_size))
+    waiting = flights.replace(left=finishes - now)
+    after = trees.select(jnp.isfinite(finishes), waiting, Flights.empty(len(finishes)))
+    arrived = trees.select(arrivals != NOBODY, trees.take(flights, arrivals), Flights.empty(buffer_size))
+    return Timetable(queue, contacted, rows, arrivals, arrived, now, after)

@@ -1,0 +1,213 @@
+"""FedBuff. Nguyen et al., Federated Learning with Buffered Asynchronous Aggregation, arXiv 2106.06639."""
+
+import dataclasses
+from typing import Literal, NamedTuple, Unpack
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fedjax_lib.algorithms.topologies.fedbuff.clock import Flights, Timetable, timetable
+from fedjax_lib.core.base import checks, trees
+from fedjax_lib.core.base.state import State
+from fedjax_lib.core.base.types import PyTree, Rate, Scalar
+from fedjax_lib.core.data import NOBODY, FederatedData
+from fedjax_lib.core.exchange.cohort import Cohort
+from fedjax_lib.core.exchange.inbox import Inbox
+from fedjax_lib.core.exchange.roles import Role
+from fedjax_lib.core.exchange.sampling import SCHEDULE, uniform
+from fedjax_lib.core.exchange.traffic import ByteCount
+from fedjax_lib.core.round.algorithm import Algorithm
+from fedjax_lib.core.round.averaging import Options, averaging
+from fedjax_lib.core.round.method import Method, Setup
+from fedjax_lib.core.round.series import Series, in_series
+from fedjax_lib.core.round.tuning import tunable
+from fedjax_lib.core.step.optimizers import DEFAULT_RATE
+from fedjax_lib.core.tasks.task import Task
+from fedjax_lib.errors import UsageError
+from fedjax_lib.networks.devices import durations
+
+_CONCURRENCY, _BUFFER_SIZE = 30, 10
+
+
+class Uploads(NamedTuple):
+    """What each row of the flights will deliver, whether that is usable, and its bytes."""
+
+    delta: PyTree
+    model_state: PyTree
+    usable: jax.Array
+    size: jax.Array
+
+
+@tunable("learning_rate", server_learning_rate="log:0.1:3")
+def fedbuff(
+    task: Task,
+    learning_rate: Rate = DEFAULT_RATE,
+    *,
+    concurrency: int | None = None,
+    buffer_size: int | None = None,
+    staleness_exponent: Scalar = 0.5,
+    refill: Literal["arrival", "flush"] = "arrival",
+    turn_seconds: Scalar = 1.0,
+    spread: Scalar = 1.0,
+    seed: int = 0,
+    **options: Unpack[Options],
+) -> Algorithm:
+    """Clients train at their own pace, and the server steps whenever a buffer of their changes is full.
+
+        w <- w + server_lr (1/K) sum_{k in buffer} delta_k / (1 + staleness_k)^a
+
+    A client's staleness is the number of steps that the server has taken since it sent the model. A round is one
+    buffer, and the metric "seconds" is how long that took to fill, with the turns of `networks.heavy_tailed`. Its
+    "arrivals" and "staleness" are the buffer's; its replies, steps and loss are of the clients that it dispatched.
+    `state.server["participation"]` counts each client's arrivals. They are no random sample, as fast clients come more
+    often. A lost or rejected change takes its place in the buffer, and is left out of the sum and of `K`.
+
+    Travels: the model down at dispatch; its change up at arrival.
+    Clients keep: nothing.
+    Server holds: the model and the buffer. The simulator also holds every change that is in flight.
+    Departures: the durations are ours. A client that has delivered is not dispatched again before the server's next
+        step, so with fewer than `concurrency + buffer_size - 1` clients some slots wait for that.
+
+    Args:
+        concurrency: How many clients train at a time. By default 30, or all if they are fewer.
+        buffer_size: The arrivals `K` of a server's step. By default 10, or `concurrency` if that is less.
+        staleness_exponent: The `a` by which stale changes are damped.
+        refill: A freed slot gets a new client on "arrival", or at the next "flush" of the buffer.
+        turn_seconds: The mean turn of the median client, from dispatch to arrival.
+        spread: The deviation of the logarithm of a client's mean turn. Each turn is exponential about that mean.
+        seed: Decides which clients are slow.
+    """
+    for name, count in {"concurrency": concurrency, "buffer_size": buffer_size}.items():
+        if count is not None:
+            checks.count(name, count)
+    checks.number("staleness_exponent", staleness_exponent, at_least=0)
+    checks.choice("refill", refill, ("arrival", "flush"))
+    checks.number("turn_seconds", turn_seconds, above=0)
+    checks.number("spread", spread, at_least=0)
+    checks.count("seed", seed, at_least=0)
+    base = averaging(task, learning_rate, weighting="uniform", **options)
+
+    def sizes(clients: int) -> tuple[int, int, int]:
+        """The slots, the buffer's size, and the arrivals of a buffer whose slot is refilled before the step."""
+        slots = concurrency or min(_CONCURRENCY, clients)
+        size = buffer_size or min(_BUFFER_SIZE, slots)
+        for name, count in {"concurrency": slots, "buffer_size": size}.items():
+            if count > clients:
+                raise UsageError(f"{name} must be at most the {clients} clients; got {count}.")
+        if refill == "flush" and size > slots:
+            raise UsageError(f"buffer_size must be at most the concurrency, {slots}, to refill at flush; got {size}.")
+        return slots, size, (size - 1) * (refill == "arrival")
+
+    def places(clients: int) -> int:
+        """Among so many clients, enough are idle for a round's dispatches."""
+        slots, _, refills = sizes(clients)
+        return min(slots + refills, clients)
+
+    def no_uploads(setup: Setup) -> Uploads:
+        blank = Uploads(setup.params, setup.model_state, jnp.zeros((), bool), jnp.zeros((), jnp.uint32))
+        return jax.tree.map(lambda leaf: jnp.zeros((places(setup.data.participants), *leaf.shape), leaf.dtype), blank)
+
+    def play(method: Method, state: State, cohort: Cohort) -> State:
+        slots, size, refills = sizes(cohort.data.participants)
+        if cohort.quorum > size:
+            raise UsageError(f"A quorum of {cohort.quorum} can never be met by a buffer of {size}. Lower the quorum.")
+        participation, version = cohort.participation(state.round), state.server["version"]
+        turns = turn_seconds * durations(participation.clients, participation.keys, spread, seed)
+        events = timetable(state.server["flights"], participation, turns, version, slots, size, refills)
+        series, uploads = _dispatch(method, state, cohort, events)
+        # The changes went into free rows, so they may stay whatever becomes of the round, and are never copied.
+        kept = state.server["uploads"]._replace(delta=uploads.delta, model_state=uploads.model_state)
+        state, tally = state.with_server(uploads=kept), series.inbox.counts
+        # Time stands still in a round that dispatches nobody, or that diverges.
+        passes = (events.rows != NOBODY).any() & ((tally["replies"] > 0) | (tally["rejected"] == 0))
+
+        buffer, came = trees.take(uploads, events.arrivals), passes & (events.arrivals != NOBODY)
+        usable = came & buffer.usable
+        staleness, count = usable * (version - events.arrived.versions), usable.sum()
+        damping = usable * (1.0 + staleness) ** -staleness_exponent
+        combined = series.inbox.combined.replace(
+            delta=trees.scale(trees.mean_of_rows(buffer.delta, damping), trees.safe_divide(damping.sum(), count)),
+            model_state=trees.mean_of_rows(buffer.model_state, damping),
+        )
+        stepped = method.server_update(state, series.inbox.replace(combined=combined)).with_server(version=version + 1)
+        proposed = trees.select(count >= cohort.quorum, stepped, state).with_server(
+            flights=events.after,
+            uploads=uploads,
+            participation=state.server["participation"].at[events.arrived.clients].add(came, mode="drop"),
+        )
+        tally = tally | {
+            "seconds": passes * events.seconds,
+            "arrivals": came.sum(),
+            "staleness": trees.safe_divide(staleness.sum(), count),
+            "max_staleness": staleness.max(),
+            "bytes_up": ByteCount.total(came * buffer.size),
+        }
+        after = series.settle(state, proposed, accepted=passes, counts=tally)
+        return after.replace(metrics=after.metrics | {"applied": after.server["version"] > version})
+
+    name = f"dispatch(concurrency={concurrency}, buffer_size={buffer_size}, refill={refill})"
+    algorithm = base.extend(
+        server_state={
+            "version": lambda setup: setup.round,
+            "flights": lambda setup: Flights.empty(places(setup.data.participants)),
+            "uploads": no_uploads,
+            "participation": lambda setup: jnp.zeros(setup.data.participants, jnp.int32),
+        },
+        metrics=("seconds", "arrivals", "staleness", "max_staleness"),
+        channel=base.channel.keeping(),
+        play=play,
+        sampler=dataclasses.replace(uniform(), name=name, size=places, law=SCHEDULE),
+        report=_participation,
+    ).build("fedbuff")
+    _require_plain_changes(algorithm.method)
+    return algorithm
+
+
+def _dispatch(method: Method, state: State, cohort: Cohort, events: Timetable) -> tuple[Series, Uploads]:
+    """Train all who are sent this version of the model, a buffer's worth at a time, and hold what they will send."""
+    width = len(events.arrivals)
+    groups = -(-cohort.size // width)
+    queue, contacted, rows = (
+        jnp.pad(column, (0, groups * width - cohort.size)).reshape(groups, width)
+        for column in (events.queue, events.contacted, events.rows)
+    )
+
+    def train(index: jax.Array, state: State, uploads: Uploads) -> tuple[Inbox, Uploads]:
+        inbox = method.exchange(state, cohort.replace(clients=queue[index], present=contacted[index], quorum=1))
+        assert inbox.replies is not None
+        usable, sends = inbox.weights > 0, contacted[index] & (rows[index] != NOBODY)
+        size = jnp.full(width, _mean_size(inbox.counts["bytes_up"], sends.sum()))
+        changes = inbox.replies.delta, inbox.replies.model_state
+        return inbox, Uploads(
+            *trees.put(uploads[:2], jnp.where(usable, rows[index], NOBODY), changes),
+            *trees.put(uploads[2:], jnp.where(sends, rows[index], NOBODY), (usable, size)),
+        )
+
+    times = -(-contacted.sum() // width)
+    return in_series(state.with_server(uploads=None), cohort, times, groups, train, state.server["uploads"])
+
+
+def _mean_size(total: ByteCount, messages: jax.Array) -> jax.Array:
+    """The float gives the magnitude, and the wrapping integer corrects its last digits."""
+    messages = jnp.maximum(messages, 1).astype(jnp.int32)
+    near = (jax.lax.stop_gradient(total.rounded) / messages).astype(jnp.uint32)
+    return near + ((total.low_bits - near * messages.astype(jnp.uint32)).astype(jnp.int32) // messages).astype(
+        jnp.uint32
+    )
+
+
+def _require_plain_changes(method: Method) -> None:
+    if method.uploads != {Role.DELTA}:
+        raise UsageError("terms must upload nothing of their own: the buffer holds only changes of the model.")
+    for stage in method.channel.uplink:
+        if stage.unpack is not None:
+            raise UsageError(
+                f"{stage.name} acts on the sum of a round's replies, and these arrive in different rounds."
+            )
+
+
+def _participation(state: State, data: FederatedData) -> dict[str, float]:
+    counts = np.sort(np.asarray(state.server["participation"])[np.asarray(data.train.sizes)[: data.participants] > 0])
+    busiest = counts[-max(1, len(counts) // 10) :].sum() / max(counts.sum(), 1)
+    return {"participation_least": counts[0], "participation_most": counts[-1], "participation_top_tenth": busiest}

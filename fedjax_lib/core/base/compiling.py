@@ -1,0 +1,99 @@
+"""`jax.jit` as the engine uses it: on the platform's code path, and to the same bits in every process."""
+
+import contextlib
+import gc
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from fedjax_lib.core.base.platforms import code_path, device_of, is_staged, is_transformed, path_for, specialised
+
+DETERMINISTIC = {
+    "xla_gpu_deterministic_ops": True,  # No kernel that adds in the order in which its threads arrive.
+    "xla_gpu_autotune_level": 0,  # No kernel that is chosen by a timing, which another process may not repeat.
+}
+"""The `compiler_options` of `jax.jit` under which a GPU repeats its results bit for bit."""
+_QUICK_TO_COMPILE = {"xla_backend_optimization_level": 1}
+
+
+class Program:
+    """`function` under `jax.jit`, for the devices of `mesh` or else of its arguments.
+
+    XLA takes options for whole programs only, so under the caller's own transformation there are none.
+
+    Args:
+        function: What it computes.
+        mesh: Its devices, if it has several.
+        deterministic: Whether a GPU gets the options `DETERMINISTIC`.
+        once: Whether it runs so seldom that a CPU does best to compile it quickly.
+        leading: Arguments that come before those of every call.
+        options: For `jax.jit`.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        mesh: Mesh | None = None,
+        *,
+        deterministic: bool = True,
+        once: bool = False,
+        leading: tuple[Any, ...] = (),
+        **options: Any,
+    ) -> None:
+        quickly = once and not jax.config.values["jax_disable_most_optimizations"]
+        by_platform = {"gpu": DETERMINISTIC if deterministic else None, "cpu": _QUICK_TO_COMPILE if quickly else None}
+        jit = partial(jax.jit, function, **options)
+        self._jitted = cache(lambda platform: jit(compiler_options=by_platform.get(platform)))
+        self._mesh = mesh
+        self._leading = leading
+        self._analyses: dict[Any, Any] = {}
+
+    def __call__(self, *arguments: Any) -> Any:
+        if is_staged():
+            return specialised(lambda: self._jitted(None)(*self._leading, *arguments), self._mesh)()
+        with self._for(arguments) as jitted:
+            return jitted(*self._leading, *arguments)
+
+    def lower(self, *arguments: Any) -> jax.stages.Lowered:
+        """What a call with these arguments would compile."""
+        with self._for(arguments) as jitted:
+            return jitted.lower(*self._leading, *arguments)
+
+    def memory(self, *arguments: Any) -> Any:
+        """The compiler's analysis of that program, or None."""
+        leaves, structure = jax.tree.flatten(arguments)
+        if (shapes := (structure, *map(jnp.shape, leaves))) not in self._analyses:
+            self._analyses[shapes] = self.compiler(*arguments)().memory_analysis()
+        return self._analyses[shapes]
+
+    def compiler(self, *arguments: Any) -> Callable[[], jax.stages.Compiled]:
+        """A function that compiles for a call with these arguments. Any thread may run it."""
+        lowered, path = self.lower(*arguments), path_for(device_of(self._mesh, arguments))
+
+        def compile_() -> jax.stages.Compiled:
+            with code_path(path):  # A call looks for its program under the path too.
+                return lowered.compile()
+
+        return compile_
+
+    @contextlib.contextmanager
+    def _for(self, arguments: tuple[Any, ...]) -> Iterator[Any]:
+        device = device_of(self._mesh, arguments)
+        with code_path(path_for(device)), without_collecting():
+            yield self._jitted(None if is_transformed() else device.platform)
+
+
+@contextlib.contextmanager
+def without_collecting() -> Iterator[None]:
+    """Tracing makes many objects and frees few, so the garbage collector would go through them again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

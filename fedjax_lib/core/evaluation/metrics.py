@@ -1,0 +1,110 @@
+"""Optional measures: scores by class, and how far clients disagree."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fedjax_lib.core.base import trees
+from fedjax_lib.core.base.types import Batch, PyTree
+from fedjax_lib.core.round.algorithm import Algorithm
+from fedjax_lib.core.round.method import Method
+from fedjax_lib.core.step.client import Client
+from fedjax_lib.core.step.solver import Local
+from fedjax_lib.core.tasks.task import Task, as_logits
+from fedjax_lib.errors import UsageError
+
+Extra = Literal[
+    "recall", "macro_f1", "equal_opportunity", "statistical_parity", "worst_group", "gradient_dissimilarity"
+]
+
+
+def class_outcomes(task: Task, model: PyTree, batch: Batch) -> jax.Array:
+    """For each example, three rows with one count a class: its labels, the predictions of it, and the right ones."""
+    logits, labels = as_logits(task.infer("predict", model, batch)), batch.get("y")
+    if labels is None or trees.is_float(labels) or labels.size != logits[..., 0].size:
+        raise UsageError('Scores by class need a classifier, and whole-number labels in batch["y"].')
+    true, said = (
+        jax.nn.one_hot(each.reshape(len(labels), -1).astype(jnp.int32), logits.shape[-1], dtype=jnp.int32)
+        for each in (labels, logits.argmax(axis=-1))
+    )
+    counted = batch["mask"][:, None] & task.counted(labels).reshape(len(labels), -1)
+    return jnp.sum(jnp.stack([true, said, true * said], 1), 2, jnp.int32, where=counted[:, None, :, None])
+
+
+def class_scores(counts: jax.Array, extras: tuple[str, ...]) -> dict[str, jax.Array]:
+    """Scores from `class_outcomes`, summed within each of one or more groups.
+
+    Recall is NaN for a class without examples. Macro-F1 leaves out one that is neither present nor predicted.
+    """
+    true, said, right = counts.sum(axis=0)
+    scores: dict[str, jax.Array] = {}
+    if "recall" in extras:
+        scores |= {f"recall_{index}": value for index, value in enumerate(right / true)}
+        scores["worst_recall"] = jnp.nanmin(right / true)
+        if "worst_group" in extras:
+            scores["worst_group_recall"] = jnp.nanmin(counts[:, 2] / counts[:, 0])
+    if "macro_f1" in extras:
+        scores["macro_f1"] = jnp.mean(trees.safe_divide(2 * right, true + said), where=true + said > 0)
+    return scores
+
+
+def gradient_moments(task: Task, model: PyTree, client: Client, batch_size: int) -> dict[str, PyTree]:
+    """One client's share of the sums that `gradient_dissimilarity` needs."""
+    params, model_state = task.layout.split(model)
+
+    def summed_loss(params: PyTree, batch: Batch) -> jax.Array:
+        return jnp.sum(task.scores(task.layout.join(params, model_state), batch, client.key)["loss"].values)
+
+    def add_batch(total: PyTree, batch: Batch) -> PyTree:
+        return trees.add(total, jax.grad(summed_loss)(params, batch))
+
+    total, size = client.visit(add_batch, trees.zeros_like(trees.widen(params)), batch_size), client.size.astype(float)
+    own = trees.scale(total, trees.safe_divide(1, size))
+    return {"clients": jnp.sign(size), "examples": size, "total": total, "own": own, "square": trees.dot(own, own)}
+
+
+def gradient_dissimilarity(sums: dict[str, PyTree]) -> jax.Array:
+    """The mean over clients of `||grad F_k - grad F||^2`, where `F` is the loss on their pooled examples."""
+    pooled = trees.scale(sums["total"], 1 / sums["examples"])
+    spread = (sums["square"] - 2 * trees.dot(sums["own"], pooled)) / sums["clients"] + trees.dot(pooled, pooled)
+    return jnp.maximum(spread, 0)
+
+
+def measuring_drift(algorithm: Algorithm) -> Algorithm:
+    """The same algorithm with the metric "client_drift": how far local training moves the parameters.
+
+    It is the Euclidean distance from where a client started, averaged over the replies by their examples.
+    """
+    if algorithm.stages:
+        raise UsageError(f"{algorithm.name} has several stages, so client drift cannot be measured for it.")
+    return algorithm.varied(_measuring_drift)
+
+
+def _measuring_drift(method: Method) -> Method:
+    def local_init(message: dict[str, PyTree], client: Client) -> Local:
+        local = method.local_init(message, client)
+        return local.with_scratch(origin=local.params)
+
+    def reply(local: Local, client: Client) -> Any:
+        (reply, memory), moved = method.reply(local, client), trees.subtract(local.params, local.scratch["origin"])
+        drift = trees.safe_sqrt(trees.dot(moved, moved))
+        return reply.replace(metrics={**reply.metrics, "client_drift": drift}), memory
+
+    return method.extend(metrics=("client_drift",), local_init=local_init, reply=reply)
+
+
+def forgetting(history: Mapping[str, Any]) -> np.ndarray:
+    """For each round, how far a class's recall lies below its best earlier one, averaged over classes.
+
+    `history` needs the extra score "recall". The result is NaN until the second evaluation, and in rounds
+    without one. It is that of the global model, or else of the clients' models.
+    """
+    for prefix in ("global_recall_", "personal_recall_"):
+        if columns := [column for name, column in history.items() if name.startswith(prefix)]:
+            recall = np.array(columns, float).T
+            best_before = np.fmax.accumulate(np.vstack([np.full_like(recall[:1], np.nan), recall[:-1]]))
+            return np.ma.masked_invalid(best_before - recall).mean(axis=1).filled(np.nan)
+    raise UsageError('Forgetting is computed from recall. Simulate with eval_every= and eval_extras=["recall"].')

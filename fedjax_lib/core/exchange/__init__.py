@@ -1,0 +1,1 @@
+"""How a cohort is sampled, and how its replies travel and are combined."""

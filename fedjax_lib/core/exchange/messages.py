@@ -1,0 +1,166 @@
+"""What clients upload, and the channel by which it reaches the server."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fedjax_lib.core.base import checks, trees
+from fedjax_lib.core.base.types import PyTree, Record
+from fedjax_lib.core.data import FederatedData
+from fedjax_lib.core.exchange.roles import AVERAGED, Payload, Role
+from fedjax_lib.core.exchange.uplink import Position, Uplink
+from fedjax_lib.core.step.client import Client
+from fedjax_lib.errors import UsageError
+
+
+class Reply(Record):
+    """What a client uploads, by role.
+
+    Attributes:
+        delta: The change that it proposes to the trained parameters.
+        model_state: Its untrained model state, such as BatchNorm statistics.
+        auxiliary: Further vectors to average, such as a control variate.
+        statistics: Things to sum, such as counts.
+        metrics: Numbers for the simulator's records, averaged over examples. They do not travel.
+        wire_bytes: Its size, where the arrays overstate that, as they do with rows that are left out or with
+            codes of a few bits. Once an uplink stage has acted on the reply, the arrays count again.
+    """
+
+    delta: PyTree = None
+    model_state: PyTree = None
+    auxiliary: PyTree = None
+    statistics: PyTree = None
+    metrics: dict[str, Any] = dataclasses.field(default_factory=dict)
+    wire_bytes: Any = None
+
+    @classmethod
+    def of(cls, payload: Payload) -> "Reply":
+        return cls(**{role.value: tree for role, tree in payload.items()})
+
+    def payload(self) -> Payload:
+        """The roles that hold something."""
+        return {role: getattr(self, role) for role in Role if jax.tree.leaves(getattr(self, role))}
+
+
+@dataclasses.dataclass(frozen=True)
+class Aggregator:
+    """A rule that takes the place of the weighted mean. It sees all replies at once.
+
+    Attributes:
+        name: For messages.
+        combine: `(stacked, weights) -> combined`, called for each averaged role. `stacked` has one row a
+            member of the cohort. A member without a usable reply has weight 0 and a row of zeros.
+        min_replies: With fewer usable replies the round changes nothing.
+        covers: The roles that it protects. A method that uploads anything else is refused.
+        combine_deltas: In place of `combine` for the deltas, where a setting suits only their scale.
+    """
+
+    name: str
+    combine: Callable[[PyTree, jax.Array], PyTree]
+    min_replies: int = 1
+    covers: frozenset[Role] = AVERAGED
+    combine_deltas: Callable[[PyTree, jax.Array], PyTree] | None = None
+
+    def rule_for(self, role: Role) -> Callable[[PyTree, jax.Array], PyTree]:
+        return self.combine_deltas if role is Role.DELTA and self.combine_deltas else self.combine
+
+
+Weighting = Literal["examples", "uniform"] | jax.Array | np.ndarray
+"""A reply counts by its client's examples, or equally, or by an array of one weight a client."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Channel:
+    """How replies reach the server.
+
+    Attributes:
+        weighting: How much each reply counts.
+        aggregator: The rule that combines them. None is the weighted mean, summed chunk by chunk.
+        uplink: The stages that each reply passes, in the order of their positions.
+        keep_replies: Whether the server also gets the replies one by one, at a cohort's worth of memory.
+            A function `(reply, client) -> reply` keeps only the part that it returns.
+        membership: `(state, client, reply) ->` one flag a cluster, for a server that also combines each cluster's
+            replies apart. The reply is as it arrives.
+    """
+
+    weighting: Weighting = "examples"
+    aggregator: Aggregator | None = None
+    uplink: Sequence[Uplink] = ()
+    keep_replies: bool | Callable[[Reply, Client], Reply] = False
+    membership: Callable[[Any, Client, Reply], jax.Array] | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.weighting, str):
+            checks.choice("weighting", self.weighting, ("examples", "uniform"))
+        elif not checks.is_traced(self.weighting):
+            weights = np.asarray(self.weighting)
+            if weights.ndim != 1 or not np.all(np.isfinite(weights) & (weights >= 0)):
+                raise UsageError(f"weighting must hold one weight a client, none negative; got {weights}.")
+        if not isinstance(self.aggregator, Aggregator | None):
+            raise UsageError(f"aggregator must be one such as aggregators.median(); got {self.aggregator!r}.")
+        if not isinstance(self.uplink, list | tuple) or not all(isinstance(each, Uplink) for each in self.uplink):
+            raise UsageError(
+                f"uplink must be a list of stages, such as [compression.quantise()]; got {self.uplink!r:.60}."
+            )
+        object.__setattr__(self, "uplink", tuple(sorted(self.uplink, key=lambda stage: stage.position)))
+        self._check_stages()
+
+    def _check_stages(self) -> None:
+        names = [stage.name for stage in self.uplink]
+        masks = [stage.name for stage in self.uplink if stage.position is Position.MASK]
+        if len(set(names)) < len(names) or len(masks) > 1:
+            raise UsageError(f"uplink may hold each stage once, and one that masks at most; got {', '.join(names)}.")
+        readers = [
+            *([self.aggregator.name] if self.aggregator else []),
+            *(["this method's server"] if self.keep_replies else []),
+        ]
+        for stage in self.uplink:
+            if self.membership and (stage.unpack or stage.hides_replies):
+                raise UsageError(f"{stage.name} acts on the sum of all replies, and this method needs each cluster's.")
+            colluders = [each.name for each in self.uplink if each.collude and (stage.protects or stage.hides_replies)]
+            if reader := next(iter(readers * stage.hides_replies + colluders), None):
+                raise UsageError(
+                    f"{stage.name} protects single replies, and {reader} reads them one by one. Leave one of them out."
+                )
+
+    def keeping(self, part: bool | Callable[[Reply, Client], Reply] = True) -> "Channel":
+        """The channel of a server that learns from each reply as well as from their mean."""
+        if self.aggregator is not None:
+            raise UsageError(
+                f"aggregator must be left out: this method's server learns from each reply by itself, which would "
+                f"go around {self.aggregator.name}."
+            )
+        return dataclasses.replace(self, keep_replies=part)
+
+    def check_covers(self, roles: Collection[Role]) -> None:
+        """Refuse uploads that would go around a protection."""
+        for part in (self.aggregator, *(stage for stage in self.uplink if stage.protects)):
+            if part is not None and (exposed := sorted(set(roles) - part.covers)):
+                raise UsageError(
+                    f"{part.name} does not cover the {' and '.join(exposed)} that this method uploads, which "
+                    f"would go around it. Use a method that uploads only: {', '.join(sorted(part.covers))}."
+                )
+
+    def weight(self, client: Client) -> jax.Array:
+        if isinstance(self.weighting, str):
+            return jnp.asarray(client.size if self.weighting == "examples" else 1, float)
+        return trees.take(jnp.asarray(self.weighting, float), client.id)
+
+    def heaviest(self, data: FederatedData) -> Any:
+        """The most that a client can weigh."""
+        if isinstance(self.weighting, str):
+            return max(data.train.largest, 1) if self.weighting == "examples" else 1
+        return jnp.max(jnp.asarray(self.weighting, float))
+
+    def total_weight(self, data: FederatedData) -> Any:
+        """The weight of the whole population. Empty and held-out clients have none."""
+        if isinstance(self.weighting, str):
+            return data.train.offsets[data.participants] if self.weighting == "examples" else data.population
+        if len(self.weighting) != data.num_clients:
+            raise UsageError(f"weighting has {len(self.weighting)} weights for {data.num_clients} clients.")
+        weights, sizes = (each[: data.participants] for each in (jnp.asarray(self.weighting, float), data.train.sizes))
+        return jnp.sum(weights, where=sizes > 0)

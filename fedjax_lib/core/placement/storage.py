@@ -1,0 +1,139 @@
+"""Where data and client state are kept when a copy on every device would be too much."""
+
+import itertools
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+
+from fedjax_lib.core.base import checks, trees
+from fedjax_lib.core.base.types import PyTree
+from fedjax_lib.core.data import FederatedData, Split, require_federation
+from fedjax_lib.core.placement.devices import EVERYWHERE, SHARDED, mesh_of
+from fedjax_lib.core.placement.memory import STORE_ELSEWHERE, require_room
+from fedjax_lib.errors import UsageError
+
+NOT_TRACEABLE = "Data on the host cannot be streamed under jax.jit, jax.vmap or jax.grad. Keep it on the devices."
+
+
+def shard(data: FederatedData, devices: Sequence[Any] | None = None) -> FederatedData:
+    """`data` divided among devices by client. By default these are the devices of all processes.
+
+    A state made from it has its clients' memory divided likewise, and each client trains on the device that
+    holds it. Every process makes this call, and reads only its own devices' rows.
+    """
+    require_plain(data, "shard")
+    mesh = mesh_of(jax.devices() if devices is None else devices)
+    per_device = -(-data.num_clients // mesh.size)
+    everywhere = data.map_splits(lambda split: split.replace(examples={}))
+    placed = jax.tree.map(lambda array: _assemble(np.asarray(array), mesh, EVERYWHERE), everywhere)
+    splits = {
+        name: _shard_split(split, mesh, per_device).replace(periods=placed.split(name).periods)
+        for name, split in data.splits().items()
+    }
+    resident = _assemble(np.arange(per_device * mesh.size, dtype=np.int32), mesh, SHARDED)
+    return placed.replace(storage="sharded", mesh=mesh, resident=resident, **splits)
+
+
+def on_host(data: FederatedData) -> FederatedData:
+    """`data`, kept in host memory or its memory maps, with the coming rounds' clients streamed to the devices.
+
+    A state made from it keeps its clients' memory on the host too, and only for those that were visited.
+    Results are those of data on the device. Streaming cannot run under `jax.jit`, `jax.vmap` or `jax.grad`.
+    """
+    require_plain(data, "on_host")
+    return jax.tree.map(np.asarray, data).replace(storage="host")
+
+
+class HostTable:
+    """The memory of visited clients. Everyone else's is the initial row, which is stored once."""
+
+    def __init__(self, initial: PyTree, rows: dict[int, list[np.ndarray]] | None = None) -> None:
+        self.initial, self._rows = jax.tree.map(np.asarray, initial), rows or {}
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def copy(self) -> "HostTable":
+        """Rows are replaced and never changed in place, so copies can share them."""
+        return HostTable(self.initial, dict(self._rows))
+
+    def visited(self) -> np.ndarray:
+        return np.array(sorted(self._rows), np.int32)
+
+    def read(self, clients: Any, places: int | None = None) -> PyTree:
+        """The rows of `clients`, followed by zeros up to `places`."""
+        initial, structure = jax.tree.flatten(self.initial)
+        columns = [np.zeros((places or len(clients), *leaf.shape), leaf.dtype) for leaf in initial]
+        for place, client in enumerate(np.asarray(clients).tolist()):
+            for column, value in zip(columns, self._rows.get(client, initial), strict=True):
+                column[place] = value
+        return jax.tree.unflatten(structure, columns)
+
+    def write(self, clients: Any, rows: PyTree) -> None:
+        columns = [np.asarray(column) for column in jax.tree.leaves(rows)]
+        for place, client in enumerate(np.asarray(clients).tolist()):
+            self._rows[client] = [np.array(column[place]) for column in columns]
+
+
+def make_table(row: PyTree, data: FederatedData) -> Any:
+    """Every client's initial memory, stored the way that `data` is."""
+    if not jax.tree.leaves(row):
+        return row
+    if data.storage == "host":
+        if checks.is_traced(row):
+            raise UsageError(NOT_TRACEABLE)
+        return HostTable(row)
+    clients, devices = (len(data.resident), data.mesh.size) if data.mesh else (data.num_clients, 1)
+    needs = {f"the state of {data.num_clients:,} clients": trees.size_in_bytes(row) * clients // devices}
+    require_room(needs, data.mesh, STORE_ELSEWHERE)
+    return _repeat_rows(row, clients, NamedSharding(data.mesh, SHARDED) if data.mesh else None)
+
+
+@partial(jax.jit, static_argnums=(1, 2))
+def _repeat_rows(row: PyTree, count: int, sharding: NamedSharding | None) -> PyTree:
+    table = jax.tree.map(lambda leaf: jax.lax.broadcast(leaf, (count,)), row)
+    return table if sharding is None else jax.lax.with_sharding_constraint(table, sharding)
+
+
+def require_plain(data: FederatedData, function: str) -> None:
+    require_federation(data)
+    if data.storage != "replicated" or checks.is_traced(data):
+        raise UsageError(f"{function} takes data as fedjax_lib.datasets built it: not traced, sharded or streamed.")
+
+
+def _shard_split(split: Split, mesh: Mesh, per_device: int) -> Split:
+    """Each device gets its clients' rows, padded to the most that any device has."""
+    offsets = np.asarray(split.offsets, np.int64)
+    starts = offsets[np.minimum(np.arange(per_device * mesh.size), len(offsets) - 1)].reshape(mesh.size, per_device)
+    firsts = starts[:, 0] if split.largest else np.arange(mesh.size) * split.num_examples // mesh.size
+    bounds = (*firsts.tolist(), split.num_examples)
+    capacity = max(1, *(stop - start for start, stop in itertools.pairwise(bounds)))
+    if capacity * mesh.size >= 2**31:
+        raise UsageError("Padded to the fullest device, this data has over 2**31 rows. Mix large and small clients.")
+    row_bytes = trees.size_in_bytes(split.examples) // max(split.num_examples, 1)
+    require_room({"a share of the data": capacity * row_bytes}, mesh, "Use more devices.")
+
+    def divide(column: Any) -> jax.Array:
+        def share(index: Any) -> np.ndarray:
+            device = (index[0].start or 0) // capacity
+            rows = np.asarray(column[bounds[device] : bounds[device + 1]])
+            return np.pad(rows, [(0, capacity - len(rows))] + [(0, 0)] * (rows.ndim - 1))
+
+        shape = (capacity * mesh.size, *column.shape[1:])
+        return jax.make_array_from_callback(shape, NamedSharding(mesh, SHARDED), share)
+
+    padded_starts = starts - starts[:, :1] + capacity * np.arange(mesh.size)[:, None]
+    return split.replace(
+        examples=jax.tree.map(divide, split.examples),
+        offsets=_assemble(np.asarray(split.offsets), mesh, EVERYWHERE),
+        starts=_assemble(padded_starts.ravel().astype(np.int32), mesh, SHARDED),
+        bounds=bounds,
+    )
+
+
+def _assemble(array: np.ndarray, mesh: Mesh, spec: Any) -> jax.Array:
+    return jax.make_array_from_callback(array.shape, NamedSharding(mesh, spec), lambda index: array[index])

@@ -1,0 +1,1 @@
+"""How hooks become a round, and a round an algorithm."""

@@ -1,0 +1,1 @@
+"""Many rounds as one compiled program."""

@@ -1,0 +1,1 @@
+"""How a client trains: its batches, its loss and its optimiser."""

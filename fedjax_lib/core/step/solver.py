@@ -1,0 +1,262 @@
+"""Local training: the mathematics of one client on one batch."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from fedjax_lib.core import kernels
+from fedjax_lib.core.base import checks, trees
+from fedjax_lib.core.base.loops import varying
+from fedjax_lib.core.base.randomness import Purpose, derive
+from fedjax_lib.core.base.types import Batch, Key, PyTree, Rate, Record, Scalar, static
+from fedjax_lib.core.step.client import Client
+from fedjax_lib.core.step.optimizer_guards import require_restartable
+from fedjax_lib.core.step.optimizers import DEFAULT_RATE, Optimizer, per_round
+from fedjax_lib.core.tasks.task import Forward, Task, masked_mean
+from fedjax_lib.errors import UsageError
+
+
+class Local(Record):
+    """A client's state while it trains.
+
+    Attributes:
+        params: Its parameters now.
+        model_state: Its untrained model state now.
+        optimizer: The state of its optimiser, which is fresh each round.
+        received: The server's message.
+        memory: What the client kept from earlier rounds.
+        scratch: What the method carries from step to step, by name.
+        round: The round's index.
+        key: The key from which each step's is derived.
+        steps: Batches seen so far.
+        examples: Examples seen so far.
+        loss_sum: The task's loss, summed over those examples.
+    """
+
+    params: PyTree
+    model_state: PyTree
+    optimizer: optax.OptState
+    received: dict[str, PyTree]
+    memory: dict[str, PyTree]
+    scratch: dict[str, PyTree]
+    round: jax.Array
+    key: Key
+    steps: jax.Array
+    examples: jax.Array
+    loss_sum: jax.Array
+
+    @property
+    def model(self) -> dict[str, PyTree]:
+        """Its "params" and "model_state" now."""
+        return {"params": self.params, "model_state": self.model_state}
+
+    @property
+    def delta(self) -> PyTree:
+        """How far the parameters have moved from those received."""
+        return trees.subtract(self.params, self.received["params"])
+
+    @property
+    def mean_loss(self) -> jax.Array:
+        return trees.safe_divide(self.loss_sum, self.examples)
+
+    def counting(self, batch: Batch, loss: jax.Array) -> "Local":
+        """A copy that has seen one more batch, whose mean loss was `loss`."""
+        examples = jnp.sum(batch["mask"], dtype=jnp.int32)
+        loss_sum = self.loss_sum + (loss * examples).astype(self.loss_sum.dtype)
+        return self.replace(steps=self.steps + 1, examples=self.examples + examples, loss_sum=loss_sum)
+
+    def with_scratch(self, **entries: PyTree) -> "Local":
+        """A copy with some entries of `scratch` replaced."""
+        return self.replace(scratch={**self.scratch, **entries})
+
+
+class Objective(Record):
+    """What a loss term may read: the parameters being differentiated, and the step that they are in."""
+
+    params: PyTree
+    forward: Forward
+    batch: Batch
+    local: Local
+    key: Key
+    task: Task = static()
+
+    @property
+    def outputs(self) -> PyTree:
+        """The outputs of this training pass. A task whose loss does not give them pays for a second pass."""
+        given = self.forward.outputs
+        return self.infer("predict", self._model) if given is None else trees.widen(given)
+
+    @property
+    def features(self) -> PyTree:
+        """Likewise its representation before the head."""
+        given = self.forward.features
+        return self.infer("features", self._model) if given is None else trees.widen(given)
+
+    def infer(self, part: Literal["predict", "features"], model: dict[str, PyTree]) -> PyTree:
+        """What another model makes of this batch: any dict with "params" and "model_state", like `local.received`."""
+        return self.task.infer(part, self.task.layout.join(model["params"], model["model_state"]), self.batch)
+
+    @property
+    def _model(self) -> dict[str, PyTree]:
+        return {**self.local.model, "params": self.params}
+
+
+LossTerm = Callable[[Objective], jax.Array]
+"""An addition to the local loss: one number, or one an example. One that needs state is a `StatefulTerm`."""
+
+
+def proximal(strength: Scalar) -> LossTerm:
+    """The term `strength / 2 * ||v - w||^2`, which pulls the parameters `v` towards those received, `w`."""
+
+    def term(objective: Objective) -> jax.Array:
+        distance = trees.subtract(objective.params, objective.local.received["params"])
+        return strength / 2 * trees.dot(distance, distance)
+
+    return term
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Solver:
+    """Gradient descent on a task's loss plus some terms. `local_solver` builds one."""
+
+    task: Task
+    optimizer: Callable[..., optax.GradientTransformation]
+    terms: tuple[LossTerm, ...] = ()
+
+    def adding(self, *terms: LossTerm) -> "Solver":
+        """The same solver with more loss terms."""
+        return dataclasses.replace(self, terms=(*self.terms, *terms))
+
+    def start(
+        self, message: dict[str, PyTree], client: Client, model: PyTree = None, *, kept: optax.OptState = None
+    ) -> Local:
+        """Begin at the message's "params" and "model_state", or at those of another `model`.
+
+        The optimiser starts afresh, unless the method has `kept` its state from an earlier round.
+        """
+        params, model_state = ((model or message)[part] for part in ("params", "model_state"))
+        return Local(
+            params,
+            model_state,
+            self._restarted(params, client.round) if kept is None else kept,
+            received=message,
+            memory=client.memory,
+            scratch={},
+            round=client.round,
+            key=client.key,
+            steps=jnp.zeros((), jnp.int32),
+            examples=jnp.zeros((), jnp.int32),
+            loss_sum=jnp.zeros((), float),
+        )
+
+    def step(self, local: Local, batch: Batch) -> Local:
+        """One step on one batch."""
+        return self.descend(*self.gradient(local, batch))
+
+    def gradient(self, local: Local, batch: Batch) -> tuple[Local, PyTree]:
+        """The gradient on one batch, and `local` with that batch counted and its model state moved on."""
+        task, key = self.task, derive(local.key, Purpose.STEPS, local.steps)
+        if task.augment is not None:
+            batch = {**task.augment(batch, derive(key, Purpose.AUGMENTATION)), "mask": batch["mask"]}
+
+        def objective(params: PyTree) -> tuple[jax.Array, tuple[jax.Array, PyTree]]:
+            forward = task.forward(task.layout.join(params, local.model_state), batch, key)
+            total = loss = masked_mean(forward.losses, batch)
+            for index, term in enumerate(self.terms):
+                value = term(Objective(params, forward, batch, local, derive(key, Purpose.LOSS_TERMS, index), task))
+                total += masked_mean(value, batch) if jnp.ndim(value) else value
+            return total, (loss, forward.model_state)
+
+        differentiate = kernels.accelerate_backward(jax.grad(objective, has_aux=True), task.convolution)
+        gradient, (loss, model_state) = differentiate(varying(local.params))
+        return local.counting(batch, loss).replace(model_state=model_state), gradient
+
+    def full_gradient(self, local: Local, client: Client) -> tuple[Local, PyTree]:
+        """The gradient on all of a client's examples, summed batch by batch to bound memory."""
+
+        def add_batch(carry: tuple[Local, PyTree], batch: Batch) -> tuple[Local, PyTree]:
+            local, gradient = self.gradient(carry[0], batch)
+            return local, trees.add(carry[1], gradient, jnp.sum(batch["mask"]) / jnp.maximum(client.size, 1))
+
+        return client.visit(add_batch, (local, trees.zeros_like(trees.widen(local.params))), client.work.batch_size)
+
+    def full_step(self, local: Local, client: Client) -> Local:
+        """One step along the gradient on all of a client's examples."""
+        return self.descend(*self.full_gradient(local, client))
+
+    def descend(self, local: Local, gradient: PyTree, step: jax.Array | None = None) -> Local:
+        """Hand a gradient to the optimiser. A schedule is read at `step`, if given, in place of the round."""
+        updates, optimizer = self.optimizer(local.round, step).update(gradient, local.optimizer, local.params)
+        optimizer = trees.cast_like(optimizer, local.optimizer)
+        return local.replace(params=trees.add(local.params, updates), optimizer=optimizer)
+
+    def _restarted(self, params: PyTree, round_index: jax.Array) -> optax.OptState:
+        optimizer = self.optimizer(round_index)
+        state = optimizer.init(params)
+        require_restartable(optimizer, state, params)
+        return state
+
+
+class PartOptions(TypedDict, total=False):
+    """The settings of `local_solver` that the holder of a part of the model can follow without seeing the rest."""
+
+    learning_rate_decay: Scalar
+    momentum: Scalar
+    nesterov: bool
+    weight_decay: Scalar
+    optimizer: Optimizer
+
+
+class LocalOptions(PartOptions, total=False):
+    """The settings that a method hands on to `local_solver`."""
+
+    clip_norm: Scalar | None
+    terms: Sequence[LossTerm]
+
+
+def local_options(options: Mapping[str, Any]) -> Any:
+    """Those of a method's `options` that are for `local_solver`."""
+    return {name: value for name, value in options.items() if name in LocalOptions.__annotations__}
+
+
+def local_solver(
+    task: Task,
+    learning_rate: Rate = DEFAULT_RATE,
+    *,
+    learning_rate_decay: Scalar = 1.0,
+    momentum: Scalar = 0.0,
+    nesterov: bool = False,
+    weight_decay: Scalar = 0.0,
+    clip_norm: Scalar | None = None,
+    optimizer: Optimizer = "sgd",
+    terms: Sequence[LossTerm] = (),
+) -> Solver:
+    """The clients' solver. A gradient is clipped, then gains the weight decay, then meets the optimiser.
+
+    Args:
+        task: What is learned.
+        learning_rate: The clients' step size: a number, or a schedule over rounds.
+        learning_rate_decay: The clients' step size is multiplied by this after every round.
+        momentum: Momentum of the clients' SGD. It restarts each round.
+        nesterov: Uses Nesterov's form of that momentum.
+        weight_decay: Adds this multiple of the parameters to each gradient.
+        clip_norm: Shrinks each step's gradient to at most this norm.
+        optimizer: The clients' optimiser: a name, a function from the step size to an optax transformation,
+            or a transformation that carries its own step size. It restarts each round, so a schedule belongs in
+            `learning_rate`.
+        terms: Additions to the clients' loss.
+    """
+    if not isinstance(task, Task):
+        raise UsageError(f"task must be a Task, such as fj.classification(module); got {task!r:.60}.")
+    checks.number("learning_rate_decay", learning_rate_decay, above=0)
+    if callable(terms) or not all(map(callable, terms)):
+        raise UsageError(f"terms must be a list of loss terms, such as [fj.proximal(0.1)]; got {terms!r:.60}.")
+    optimizer_of = per_round(
+        "", optimizer, learning_rate, learning_rate_decay,
+        momentum=momentum, nesterov=nesterov, weight_decay=weight_decay, clip_norm=clip_norm,
+    )  # fmt: skip
+    return Solver(task, optimizer_of, tuple(terms))

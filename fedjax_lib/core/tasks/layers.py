@@ -1,0 +1,106 @@
+"""A model's arrays by their paths, and its layers in the order in which they run."""
+
+import dataclasses
+from collections.abc import Collection, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import Var
+
+from fedjax_lib.core.base.types import Batch, PyTree
+from fedjax_lib.core.tasks.task import Task
+
+
+class Leaf(NamedTuple):
+    """One array of a model: its path, such as "Dense_0/kernel", whether it is a parameter, and its number of axes."""
+
+    path: str
+    trained: bool
+    ndim: int
+
+    @property
+    def owner(self) -> str:
+        return self.path.rpartition("/")[0]
+
+    def is_state_of(self, parameter: "Leaf") -> bool:
+        """Whether it is untrained state of the parameter's module. Linen puts a collection's name first."""
+        return not self.trained and parameter.owner in (self.owner, self.owner.partition("/")[2])
+
+
+class Layer(NamedTuple):
+    """A stretch of a traced model: its arrays, its operations, and their results that depend on model and data."""
+
+    leaves: set[Leaf]
+    equations: list[Any]
+    activations: set[Var]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Anatomy:
+    """What a filter may know of a model. Only the shapes of `model` and `sample` matter, so both may be traced.
+
+    Attributes:
+        task: The model's task.
+        model: Its "params" and "model_state".
+        sample: Any batch.
+    """
+
+    task: Task
+    model: dict[str, PyTree]
+    sample: Batch
+
+    @cached_property
+    def leaves(self) -> list[Leaf]:
+        """In the order of `jax.tree.leaves(model)`."""
+        arrays = jax.tree.leaves_with_path(self.model)
+        return [Leaf(path_of(keys), part.key == "params", array.ndim) for (part, *keys), array in arrays]
+
+    def mask(self, chosen: Collection[Leaf]) -> dict[str, PyTree]:
+        """`model`, with True for the `chosen` arrays and False for the rest."""
+        return jax.tree.unflatten(jax.tree.structure(self.model), [leaf in chosen for leaf in self.leaves])
+
+    @cached_property
+    def layers(self) -> list[set[Leaf]]:
+        """The arrays of each layer of the loss, from the input on."""
+
+        def loss(model: dict[str, PyTree], batch: Batch) -> Any:
+            return self.task.loss(self.task.layout.join(**model), batch, jax.random.key(0))
+
+        return [layer.leaves for layer in self.divide(jax.make_jaxpr(loss)(self.model, self.sample).jaxpr)]
+
+    def divide(self, jaxpr: Any) -> list[Layer]:
+        """Cut a traced function of `(model, sample)` into layers.
+
+        A layer begins where a matrix or a kernel first meets the data, and has the vectors that follow it, such as its
+        bias and its normalisation. All that runs inside one `scan`, `remat` or `jit` is one layer.
+        """
+        made_of = {variable: {leaf} for variable, leaf in zip(jaxpr.invars, self.leaves, strict=False)}
+        from_data, unmet = set(jaxpr.invars[len(self.leaves) :]), set(self.leaves)
+        layers, activations = [Layer(set(), [], set())], set[Var]()
+        for equation in jaxpr.eqns:
+            inputs = [atom for atom in equation.invars if isinstance(atom, Var)]
+            read = {leaf for variable in inputs for leaf in made_of.get(variable, ())}
+            if from_data.isdisjoint(inputs):
+                made_of |= dict.fromkeys(equation.outvars, read)
+            else:
+                if _has_matrix(read & unmet) and _has_matrix(layers[-1].leaves):
+                    layers.append(Layer(set(), [], set()))
+                if read or not activations.isdisjoint(inputs):
+                    activations.update(equation.outvars)
+                    layers[-1].activations.update(equation.outvars)
+                from_data.update(equation.outvars)
+                layers[-1].leaves.update(read & unmet)
+                unmet -= read
+            layers[-1].equations.append(equation)
+        return layers
+
+
+def _has_matrix(leaves: set[Leaf]) -> bool:
+    return any(leaf.trained and leaf.ndim > 1 for leaf in leaves)
+
+
+def path_of(keys: Sequence[Any]) -> str:
+    """A path of `jax.tree.leaves_with_path` as text."""
+    boxed = keys and isinstance(keys[-1], jax.tree_util.GetAttrKey) and keys[-1].name.endswith("value")  # By nnx.
+    return jax.tree_util.keystr(tuple(keys[:-1] if boxed else keys), simple=True, separator="/")

@@ -1,0 +1,1 @@
+"""Changes that apply to any method."""
