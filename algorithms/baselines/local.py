@@ -1,5 +1,6 @@
 """Training without a federation."""
 
+from functools import partial
 from typing import Unpack
 
 import jax
@@ -7,12 +8,12 @@ import jax.numpy as jnp
 
 from fedjax_lib.core.base.state import State
 from fedjax_lib.core.base.types import PyTree, Rate
-from fedjax_lib.core.exchange.client_side import Memory
 from fedjax_lib.core.exchange.messages import Reply
 from fedjax_lib.core.round.algorithm import Algorithm
 from fedjax_lib.core.round.averaging import alone
+from fedjax_lib.core.round.hooks import Message
 from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.client import Client
+from fedjax_lib.core.step.client import Client, Memory
 from fedjax_lib.core.step.optimizers import DEFAULT_RATE
 from fedjax_lib.core.step.solver import Local, LocalOptions
 from fedjax_lib.core.tasks.task import Task
@@ -45,17 +46,17 @@ def local(
     """
     base = alone(task, learning_rate, **options)
 
-    def local_init(message: dict[str, PyTree], client: Client) -> Local:
-        return base.local_init(client.memory["model"], client)
+    def local_init(message: Message, client: Client) -> Local:
+        return base.local_init({**client.memory["model"]}, client)
 
     def reply(local: Local, client: Client) -> tuple[Reply, Memory]:
         return Reply(metrics={"train_loss": local.mean_loss}), {"model": local.model}
 
     def personal_model(state: State, client: Client) -> PyTree:
-        return task.layout.join(**client.memory["model"])
+        return task.join(client.memory["model"])
 
     def has_trained(state: State, memory: Memory) -> jax.Array:
-        moved = jax.tree.map(lambda own, initial: jnp.any(own != initial), memory["model"]["params"], state.params)
+        moved = jax.tree.map(lambda own, initial: jnp.any(own != initial), memory["model"].params, state.params)
         return jnp.any(jnp.array(jax.tree.leaves(moved)))
 
     algorithm = base.extend(
@@ -67,4 +68,4 @@ def local(
         global_model=lambda state: None,
         personal_model=personal_model,
     ).build("local")
-    return catching_up(algorithm, has_trained, new_client_epochs, new_client_batch_size)
+    return algorithm.varied(partial(catching_up, has_trained, new_client_epochs, new_client_batch_size))

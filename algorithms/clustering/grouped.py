@@ -1,6 +1,5 @@
 """Aggregation by fixed groups. Qayyum et al., Collaborative Federated Learning for Healthcare, arXiv 2101.07511."""
 
-import dataclasses
 import warnings
 from collections.abc import Sequence
 from typing import Literal, Unpack
@@ -18,7 +17,6 @@ from fedjax_lib.core.exchange.messages import Reply, Weighting
 from fedjax_lib.core.placement.devices import Execution, replicate
 from fedjax_lib.core.round.algorithm import Algorithm
 from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.preparation import with_preparation
 from fedjax_lib.core.round.tuning import tunable
 from fedjax_lib.core.step.client import Client
 from fedjax_lib.core.step.optimizers import DEFAULT_RATE
@@ -71,8 +69,8 @@ def grouped(
         known = {"group_of": jnp.asarray(group_of), "groups": jnp.asarray(np.unique(group_of))}
         return state.with_server(**replicate(known, Execution(data.mesh)))
 
-    channel = dataclasses.replace(base.channel, membership=membership)
-    return with_preparation(base.extend(channel=channel, server_update=server_update).build("grouped"), learn_groups)
+    channel = base.channel.replace(membership=membership)
+    return base.extend(channel=channel, server_update=server_update, prepare=learn_groups).build("grouped")
 
 
 def _group_of(given: Sequence[int], data: FederatedData) -> np.ndarray:

@@ -7,28 +7,18 @@ import jax.numpy as jnp
 
 from fedjax_lib.algorithms.fairness._common.losses import LocalWork, loss_before_training, working
 from fedjax_lib.algorithms.fairness._common.minimax import Iterate, project, with_running_mean
-from fedjax_lib.algorithms.fairness._common.weighting import (
-    answers,
-    refuse_unsound,
-    stretched,
-    to_population,
-    weighing_clients,
-)
+from fedjax_lib.algorithms.fairness._common.weighting import steered, stretched, to_population, weighing_clients
 from fedjax_lib.core.base import checks
 from fedjax_lib.core.base.indexing import add_at
-from fedjax_lib.core.base.state import State
+from fedjax_lib.core.base.state import Model, State
 from fedjax_lib.core.base.types import Rate, Scalar
 from fedjax_lib.core.data import FederatedData
-from fedjax_lib.core.exchange.client_side import Memory
-from fedjax_lib.core.exchange.cohort import Cohort
 from fedjax_lib.core.exchange.messages import Reply
-from fedjax_lib.core.exchange.roles import Role
-from fedjax_lib.core.exchange.server_side import settle
 from fedjax_lib.core.round.algorithm import Algorithm
 from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.method import Method
+from fedjax_lib.core.round.context import Round
 from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.client import Client
+from fedjax_lib.core.step.client import Client, Memory
 from fedjax_lib.core.step.optimizers import DEFAULT_RATE
 from fedjax_lib.core.step.solver import Local
 from fedjax_lib.core.tasks.task import Task
@@ -62,27 +52,25 @@ def afl(
         publish: The global model is the running "mean" of the iterates, which oscillate, or the "last" of them.
     """
     checks.number("lam_learning_rate", lam_learning_rate, at_least=0)
-    base = with_running_mean(working(averaging(task, learning_rate, **options), local_work), publish)
-    refuse_unsound("afl", options, "the losses that they report")
+    base = steered(with_running_mean(working(averaging(task, learning_rate, **options), local_work), publish))
 
     def reply(local: Local, client: Client) -> tuple[Reply, Memory]:
         reply, memory = base.reply(local, client)
         if local_work == "full_gradient":  # That pass was at `w`, and has the loss already.
             return reply.replace(statistics=local.mean_loss), memory
-        model = task.layout.join(local.received["params"], local.received["model_state"])
+        model = task.join(Model.of(local.received))
         return reply.replace(statistics=loss_before_training(task, model, client)), memory
 
-    def play(method: Method, state: State, cohort: Cohort) -> State:
+    def play(round: Round, state: State) -> State:
         lam = state.server["lam"]
-        inbox = weighing_clients(method, lam).exchange(state, cohort)
+        inbox = weighing_clients(round, lam).exchange(state)
         scale = to_population(inbox)
-        lam = add_at(lam, inbox.repliers, lam_learning_rate * scale * answers(inbox))
-        proposed = method.server_update(state, stretched(inbox, scale * inbox.weights.sum()))
-        return settle(state, proposed.with_server(lam=project(lam, _trains(cohort.data))), inbox)
+        lam = add_at(lam, inbox.repliers, lam_learning_rate * scale * inbox.rows.statistics)
+        state = round.update(state, stretched(inbox, scale * inbox.weights.sum()))
+        return state.with_server(lam=project(lam, _trains(round.cohort.data)))
 
     return base.extend(
         server_state={"lam": lambda setup: _trains(setup.data) / setup.data.population},
-        uploads=(Role.STATISTICS,),
         channel=base.channel.keeping(lambda reply, _: Reply(statistics=reply.statistics)),
         reply=reply,
         play=play,

@@ -6,21 +6,18 @@ import jax.numpy as jnp
 import optax
 
 from fedjax_lib.algorithms.fairness._common.losses import LocalWork, ask_losses, tilted, working
-from fedjax_lib.algorithms.fairness._common.weighting import by_client, refuse_unsound, stretched, weighing_clients
+from fedjax_lib.algorithms.fairness._common.weighting import by_client, steered, stretched, weighing_clients
 from fedjax_lib.core.base import checks, trees
 from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import PyTree, Rate, Scalar
-from fedjax_lib.core.exchange.client_side import Memory
-from fedjax_lib.core.exchange.cohort import Cohort
+from fedjax_lib.core.base.types import Rate, Scalar
 from fedjax_lib.core.exchange.messages import Reply, Weighting
-from fedjax_lib.core.exchange.roles import Role
-from fedjax_lib.core.exchange.server_side import exchange, settle
 from fedjax_lib.core.round.algorithm import Algorithm
 from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.method import Method
+from fedjax_lib.core.round.context import Round
 from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.client import Client
+from fedjax_lib.core.step.client import Client, Memory
 from fedjax_lib.core.step.optimizers import DEFAULT_RATE, rate_at
+from fedjax_lib.core.step.solver import Local
 from fedjax_lib.core.tasks.task import Task
 from fedjax_lib.errors import UsageError
 
@@ -56,27 +53,27 @@ def qffl(
         local_work: The cohort's "steps" make q-FedAvg. One step along the "full_gradient" makes q-FedSGD.
     """
     checks.number("q", q, at_least=0)
-    base = working(averaging(task, learning_rate, weighting=weighting, **options), local_work)
-    refuse_unsound("qffl", options, "the losses that they report")
+    base = steered(working(averaging(task, learning_rate, weighting=weighting, **options), local_work))
     if isinstance(options.get("optimizer"), optax.GradientTransformation):
         raise UsageError("optimizer hides its step size, which q-FFL needs. Pass a function, as in optax.adam.")
 
-    def play(method: Method, state: State, cohort: Cohort) -> State:
-        asked, log_losses = ask_losses(method, state, cohort, lambda loss: jnp.log(loss + _LEAST_LOSS))
+    def play(round: Round, state: State) -> State:
+        asked = ask_losses(round, state, lambda loss: jnp.log(loss + _LEAST_LOSS))
+        log_losses = asked.rows.statistics
         shares, _ = tilted(asked.weights, q * log_losses)
-        channel = weighing_clients(method, by_client(asked, shares)).channel
-        factors, has_loss = by_client(asked, shares * jnp.exp(-log_losses)), by_client(asked, asked.weights > 0)
+        factors = by_client(asked, shares * jnp.exp(-log_losses))
+        has_loss = by_client(asked, asked.usable)
 
-        def respond(message: dict[str, PyTree], client: Client) -> tuple[Reply, Memory]:
-            reply, memory = method.respond(message, client)
+        def reply(local: Local, client: Client) -> tuple[Reply, Memory]:
+            reply, memory = round.method.reply(local, client)
             factor, usable = trees.take((factors, has_loss), client.id)
             curvature = jnp.where(usable, factor * trees.dot(reply.delta, reply.delta), jnp.nan)
             return reply.replace(statistics=curvature), memory
 
         # Divided through by sum_S F_k^q / lr, the paper's step is the weighted mean of the changes, shortened.
-        inbox = exchange(state, cohort, method.send, respond, channel)
+        inbox = weighing_clients(round, by_client(asked, shares)).extend(reply=reply).exchange(state)
         rate = rate_at(learning_rate, options.get("learning_rate_decay", 1.0), state.round)
         shortening = 1 + q * trees.safe_divide(inbox.combined.statistics, rate * inbox.weights.sum())
-        return settle(state, method.server_update(state, stretched(inbox, 1 / shortening)), asked, inbox)
+        return round.update(state, stretched(inbox, 1 / shortening))
 
-    return base.extend(uploads=(Role.STATISTICS,), play=play).build("qffl")
+    return base.extend(play=play).build("qffl")

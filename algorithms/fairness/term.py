@@ -6,20 +6,19 @@ import jax
 import jax.numpy as jnp
 
 from fedjax_lib.algorithms.fairness._common.losses import ask_losses, tilted
-from fedjax_lib.algorithms.fairness._common.weighting import by_client, refuse_unsound, stretched, weighing_clients
+from fedjax_lib.algorithms.fairness._common.weighting import by_client, steered, stretched, weighing_clients
 from fedjax_lib.core.base import checks, trees
 from fedjax_lib.core.base.state import State
 from fedjax_lib.core.base.types import Rate, Scalar
-from fedjax_lib.core.exchange.cohort import Cohort
 from fedjax_lib.core.exchange.messages import Weighting
-from fedjax_lib.core.exchange.roles import Role
-from fedjax_lib.core.exchange.server_side import settle
 from fedjax_lib.core.round.algorithm import Algorithm
 from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.method import Method
+from fedjax_lib.core.round.context import Round
 from fedjax_lib.core.round.tuning import tunable
 from fedjax_lib.core.step.optimizers import DEFAULT_RATE
 from fedjax_lib.core.tasks.task import Task
+
+_LARGEST_EXPONENT = 60.0
 
 
 @tunable("learning_rate")
@@ -52,24 +51,26 @@ def term(
     """
     checks.number("tilt", tilt)
     checks.number("normaliser_rate", normaliser_rate, above=0, at_most=1)
-    base = averaging(task, learning_rate, weighting=weighting, **options)
-    refuse_unsound("term", options, "the losses that they report")
 
-    def play(method: Method, state: State, cohort: Cohort) -> State:
-        asked, losses = ask_losses(method, state, cohort)
+    def play(round: Round, state: State) -> State:
+        asked = ask_losses(round, state)
+        losses = asked.rows.statistics
         mean = trees.safe_divide(jnp.matmul(asked.weights, losses, precision="highest"), asked.weights.sum())
         shares, excess = tilted(asked.weights, tilt * (losses - mean))
-        inbox = weighing_clients(method, by_client(asked, shares)).exchange(state, cohort)
+        round.record(tilted_loss=mean + trees.safe_divide(excess, tilt))
+        inbox = weighing_clients(round, by_client(asked, shares)).exchange(state)
 
-        now, rate = tilt * mean + excess, jnp.where(state.server["started"], normaliser_rate, 1.0)
-        log_z = jax.nn.logsumexp(jnp.stack([state.server["log_z"], now]), b=jnp.stack([1 - rate, rate]))
-        proposed = method.server_update(state, stretched(inbox, jnp.exp(now - log_z)))
-        metrics = {**proposed.metrics, "tilted_loss": mean + trees.safe_divide(excess, tilt)}
-        return settle(state, proposed.with_server(log_z=log_z, started=True).replace(metrics=metrics), asked, inbox)
+        now = tilt * mean + excess
+        log_z = _log_running_mean(state.server["log_z"], now, jnp.where(state.server["started"], normaliser_rate, 1.0))
+        return round.update(state, stretched(inbox, jnp.exp(now - log_z))).with_server(log_z=log_z, started=True)
 
-    return base.extend(
-        server_state={"log_z": lambda _: 0.0, "started": lambda _: False},
-        uploads=(Role.STATISTICS,),
-        metrics=("tilted_loss",),
-        play=play,
-    ).build("term")
+    base = steered(averaging(task, learning_rate, weighting=weighting, **options))
+    server_state = {"log_z": lambda _: 0.0, "started": lambda _: False}
+    return base.extend(server_state=server_state, metrics=("tilted_loss",), play=play).build("term")
+
+
+def _log_running_mean(log_mean: jax.Array, log_value: jax.Array, rate: jax.Array) -> jax.Array:
+    """`log((1 - rate) mean + rate value)`. At a rate of 1, `logsumexp` would drop the mean, and so the rate's slope."""
+    highest = jax.lax.stop_gradient(jnp.where(rate < 1, jnp.maximum(log_mean, log_value), log_value))
+    mean = jnp.exp(jnp.minimum(log_mean - highest, _LARGEST_EXPONENT))
+    return highest + jnp.log((1 - rate) * mean + rate * jnp.exp(log_value - highest))

@@ -16,10 +16,9 @@ from fedjax_lib.core.base.types import Batch, Key, PyTree, Rate, Scalar
 from fedjax_lib.core.data import FederatedData
 from fedjax_lib.core.exchange.messages import Aggregator, Weighting
 from fedjax_lib.core.exchange.uplink import Uplink
-from fedjax_lib.core.round.algorithm import Algorithm
+from fedjax_lib.core.round.algorithm import Algorithm, Method, Stage, staged
 from fedjax_lib.core.round.averaging import averaging
-from fedjax_lib.core.round.method import Method, Setup
-from fedjax_lib.core.round.stages import Stage, staged
+from fedjax_lib.core.round.hooks import Message, Setup
 from fedjax_lib.core.round.tuning import tunable
 from fedjax_lib.core.step import views
 from fedjax_lib.core.step.client import Client
@@ -111,7 +110,7 @@ def _searching(base: Method, optimizer: PyTree, lam: Scalar, held_out: Scalar) -
             raise UsageError('fednas searches a supernet. Use models.DARTS (named "darts"), and give it no genotype.')
         return setup.params, setup.model_state
 
-    def local_init(message: dict[str, PyTree], client: Client) -> Local:
+    def local_init(message: Message, client: Client) -> Local:
         return base.local_init(message, client).with_scratch(
             adam=optimizer(client.round).init(message["params"][LOGITS])
         )

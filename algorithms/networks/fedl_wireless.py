@@ -11,13 +11,12 @@ from fedjax_lib.algorithms.optimisation.fedl import convergence_rate, fedl
 from fedjax_lib.core.base import checks, trees
 from fedjax_lib.core.base.state import State
 from fedjax_lib.core.base.types import Rate, Scalar
-from fedjax_lib.core.exchange.cohort import Cohort
-from fedjax_lib.core.exchange.messages import Weighting
-from fedjax_lib.core.round.algorithm import Algorithm
+from fedjax_lib.core.exchange.messages import Reply, Weighting
+from fedjax_lib.core.round.algorithm import Algorithm, Method
 from fedjax_lib.core.round.averaging import Options
-from fedjax_lib.core.round.method import Method
+from fedjax_lib.core.round.context import Round
 from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.client import Client, Work
+from fedjax_lib.core.step.client import Client, Memory
 from fedjax_lib.core.step.optimizers import DefaultRate
 from fedjax_lib.core.step.solver import Local
 from fedjax_lib.core.tasks.task import Task
@@ -90,15 +89,13 @@ def fedl_wireless(
     checks.count("max_local_rounds", max_local_rounds)
 
     def planning(base: Method) -> Method:
-        def play(method: Method, state: State, cohort: Cohort) -> State:
-            load = planned_load(cohort, state.round)
+        def play(round: Round, state: State) -> State:
+            load = planned_load(round.cohort, state.round)
             load = load.replace(bytes_up=load.responds * 2.0 * trees.size_in_bytes(state.params))
             chosen = local_accuracy(*allocate(load, kappa, bandwidth, seed), kappa, rho, c=c, gamma=gamma)
             rounds = jnp.clip(jnp.ceil(chosen.local_rounds), 1, max_local_rounds).astype(jnp.int32)
-            planned = _following(method, chosen.eta, rounds, max_local_rounds)
-            after = (base.play or Method.play_once)(planned, state, cohort)
-            shown = {"theta": chosen.theta, "eta": chosen.eta, "local_rounds": rounds.astype(float)}
-            return after.replace(metrics={**after.metrics, **shown, "steps": rounds * after.metrics["steps"]})
+            round.record(theta=chosen.theta, eta=chosen.eta, local_rounds=rounds)
+            return base.play(_following(round, chosen.eta, rounds, max_local_rounds), state)
 
         return base.extend(play=play, metrics=("theta", "eta", "local_rounds"))
 
@@ -162,14 +159,21 @@ def _require_feasible(rho: Scalar, c: Scalar, gamma: Scalar) -> None:
         )
 
 
-def _following(method: Method, eta: jax.Array, rounds: jax.Array, most_rounds: int) -> Method:
-    """FEDL at an `eta` of 1, made to follow this round's choice."""
+def _following(round: Round, eta: jax.Array, rounds: jax.Array, most_rounds: int) -> Round:
+    """The round of FEDL at an `eta` of 1, made to follow this round's choice."""
 
     def train(local: Local, client: Client) -> Local:
-        assert method.train is not None
-        received, work = {**local.received, "gradient": trees.scale(local.received["gradient"], eta)}, client.work
-        longest = {"steps": most_rounds * work.steps} if work.steps else {"epochs": most_rounds * (work.epochs or 1)}
-        client = client.replace(work=Work(work.batch_size, **longest), steps=rounds * client.steps)
-        return method.train(local.replace(received=received), client)
+        received = {**local.received, "gradient": trees.scale(local.received["gradient"], eta)}
+        work = client.work
+        if work.steps:
+            longest = dataclasses.replace(work, steps=most_rounds * work.steps)
+        else:
+            longest = dataclasses.replace(work, epochs=most_rounds * (work.epochs or 1))
+        client = client.replace(work=longest, steps=rounds * client.steps)
+        return round.method.fit(local.replace(received=received), client)
 
-    return method.extend(train=train)
+    def reply(local: Local, client: Client) -> tuple[Reply, Memory]:
+        reply, memory = round.method.reply(local, client)
+        return reply.replace(steps=rounds * client.steps), memory
+
+    return round.extend(train=train, reply=reply)

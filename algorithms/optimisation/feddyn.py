@@ -8,14 +8,13 @@ import jax.numpy as jnp
 from fedjax_lib.core.base import checks, trees
 from fedjax_lib.core.base.state import State
 from fedjax_lib.core.base.types import PyTree, Rate, Scalar
-from fedjax_lib.core.exchange.client_side import Memory
 from fedjax_lib.core.exchange.inbox import Inbox
 from fedjax_lib.core.exchange.messages import Reply, Weighting
 from fedjax_lib.core.round.algorithm import Algorithm
 from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.method import Setup, zero_params
+from fedjax_lib.core.round.hooks import Message, Setup, zero_params
 from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.client import Client
+from fedjax_lib.core.step.client import Client, Memory
 from fedjax_lib.core.step.optimizers import DEFAULT_RATE
 from fedjax_lib.core.step.solver import Local, Objective
 from fedjax_lib.core.tasks.task import Task
@@ -67,7 +66,7 @@ def feddyn(
     def alpha_scales(setup: Setup) -> jax.Array:
         return setup.data.train.num_examples / setup.data.population / jnp.maximum(setup.data.train.sizes, 1)
 
-    def send_scale(state: State, client: Client) -> dict[str, PyTree]:
+    def send_scale(state: State, client: Client) -> Message:
         return {**base.send(state, client), "alpha_scale": state.server["alpha_scales"][client.id]}
 
     def reply(local: Local, client: Client) -> tuple[Reply, Memory]:

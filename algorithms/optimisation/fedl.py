@@ -8,16 +8,15 @@ import jax.numpy as jnp
 from fedjax_lib.core.base import checks, trees
 from fedjax_lib.core.base.state import State
 from fedjax_lib.core.base.types import Batch, PyTree, Rate, Scalar
-from fedjax_lib.core.exchange.client_side import Memory
 from fedjax_lib.core.exchange.inbox import Inbox
 from fedjax_lib.core.exchange.messages import Reply, Weighting
 from fedjax_lib.core.exchange.roles import Role
 from fedjax_lib.core.round.algorithm import Algorithm
 from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.method import zero_params
-from fedjax_lib.core.round.opening import with_opening
+from fedjax_lib.core.round.context import Round
+from fedjax_lib.core.round.hooks import Message, zero_params
 from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.client import Client
+from fedjax_lib.core.step.client import Client, Memory
 from fedjax_lib.core.step.epochs import train_until
 from fedjax_lib.core.step.optimizers import DefaultRate
 from fedjax_lib.core.step.solver import Local
@@ -69,7 +68,7 @@ def fedl(
         gradient = trees.add(base.solver.full_gradient(local, client)[1], local.params, options.get("weight_decay", 0))
         return trees.cast_like(gradient, local.params)
 
-    def local_init(message: dict[str, PyTree], client: Client) -> Local:
+    def local_init(message: Message, client: Client) -> Local:
         return base.local_init(message, client).with_scratch(correction=trees.zeros_like(message["params"]))
 
     def step(local: Local, batch: Batch) -> Local:
@@ -100,7 +99,22 @@ def fedl(
     def server_update(state: State, inbox: Inbox) -> State:
         return base.server_update(state, inbox).with_server(gradient=inbox.combined.auxiliary, measured=True)
 
-    method = base.extend(
+    def measure_gradient(round: Round, state: State) -> State:
+        def send(state: State, client: Client) -> Message:
+            return {name: part for name, part in round.method.send(state, client).items() if name != "gradient"}
+
+        def answer(message: Message, client: Client) -> tuple[Reply, Memory]:
+            return Reply(auxiliary=full_gradient(local_init(message, client), client)), {}
+
+        inbox = round.ask(state, answer, send, required=False)
+        return state.with_server(
+            gradient=trees.select(inbox.accepted, inbox.combined.auxiliary, state.server["gradient"])
+        )
+
+    def play(round: Round, state: State) -> State:
+        return round.train(round.when(~state.server["measured"], measure_gradient, state))
+
+    return base.extend(
         server_state={"gradient": zero_params, "measured": lambda _: False},
         broadcast=("gradient", "measured") if first_round == "fedavg" else ("gradient",),
         uploads=(Role.AUXILIARY,),
@@ -110,16 +124,8 @@ def fedl(
         train=train,
         reply=reply,
         server_update=server_update,
-    )
-    if first_round == "gradients":
-        method = with_opening(
-            method,
-            "gradient",
-            needed=lambda state: ~state.server["measured"],
-            respond=lambda message, client: Reply(auxiliary=full_gradient(local_init(message, client), client)),
-            fill=lambda state, inbox: inbox.combined.auxiliary,
-        )
-    return method.build("fedl")
+        play=play if first_round == "gradients" else base.play,
+    ).build("fedl")
 
 
 def convergence_rate(theta: Scalar, eta: Scalar, rho: Scalar) -> Scalar:

@@ -6,15 +6,15 @@ import jax.numpy as jnp
 
 from fedjax_lib.core.base import checks, trees
 from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import Batch, PyTree, Rate, Scalar
-from fedjax_lib.core.exchange.client_side import Memory
+from fedjax_lib.core.base.types import Batch, Rate, Scalar
 from fedjax_lib.core.exchange.inbox import Inbox
 from fedjax_lib.core.exchange.messages import Reply, Weighting
 from fedjax_lib.core.exchange.roles import Role
 from fedjax_lib.core.round.algorithm import Algorithm
 from fedjax_lib.core.round.averaging import Options, averaging
+from fedjax_lib.core.round.hooks import Message
 from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.client import Client
+from fedjax_lib.core.step.client import Client, Memory
 from fedjax_lib.core.step.optimizers import DEFAULT_RATE, rate_at
 from fedjax_lib.core.step.solver import Local, proximal
 from fedjax_lib.core.tasks.task import Task
@@ -55,7 +55,7 @@ def fednova(
     if not checks.is_traced((mu, momentum)) and mu > 0 and momentum > 0:
         raise UsageError(f"mu={mu} excludes momentum={momentum}: FedNova defines one at a time. Set either to 0.")
 
-    def local_init(message: dict[str, PyTree], client: Client) -> Local:
+    def local_init(message: Message, client: Client) -> Local:
         return base.local_init(message, client).with_scratch(work=jnp.zeros(()), velocity=jnp.zeros(()))
 
     def step(local: Local, batch: Batch) -> Local:

@@ -1,5 +1,6 @@
 """Local SGD. Lin et al., Don't Use Large Mini-Batches, Use Local SGD, arXiv 1808.07217."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Unpack
 
@@ -8,16 +9,15 @@ import jax.numpy as jnp
 
 from fedjax_lib.core.base.randomness import Purpose, derive, permute
 from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import Batch, Key, PyTree, Rate, Scalar
-from fedjax_lib.core.exchange.client_side import Memory
+from fedjax_lib.core.base.types import Batch, Key, Rate, Scalar
 from fedjax_lib.core.exchange.cohort import Cohort
 from fedjax_lib.core.exchange.messages import Reply
-from fedjax_lib.core.exchange.server_side import settle
-from fedjax_lib.core.round.algorithm import Algorithm
+from fedjax_lib.core.round.algorithm import Algorithm, Method
 from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.method import Method
+from fedjax_lib.core.round.context import Round
+from fedjax_lib.core.round.hooks import Message
 from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.client import Client, Work
+from fedjax_lib.core.step.client import Client, Memory
 from fedjax_lib.core.step.optimizers import DEFAULT_RATE, warm_up_and_decay
 from fedjax_lib.core.step.solver import Local
 from fedjax_lib.core.tasks.task import Task
@@ -32,7 +32,7 @@ def local_sgd(
     warmup_steps: int = 0,
     decay_steps: Sequence[int] = (),
     decay_factor: Scalar = 0.1,
-    redeal: bool = True,
+    redeal: bool | None = None,
     **options: Unpack[Options],
 ) -> Algorithm:
     """Data-centre training: workers share one training set, and average their models after every `H` steps.
@@ -52,12 +52,20 @@ def local_sgd(
         decay_steps: From each of these steps on, the step size is multiplied by `decay_factor`.
         decay_factor: See `decay_steps`.
         redeal: Shuffles all examples and deals them out again every epoch, so the partition decides only the shares'
-            sizes. Without it, workers keep their own examples, as federated clients must.
+            sizes. Without it, workers keep their own examples, as federated clients must. It is on by default,
+            except under differential privacy.
         momentum: Momentum of the workers' SGD. It lasts from round to round.
     """
 
-    def play(method: Method, state: State, cohort: Cohort) -> State:
-        return synchronise(method, state, cohort, period_of(cohort), cohort.key if redeal else None)
+    is_private = any(transform.privacy for transform in options.get("uplink", ()))
+    if redeal and is_private:
+        raise UsageError("redeal gives a worker the others' examples, which voids differential privacy. Leave it out.")
+
+    def play(round: Round, state: State) -> State:
+        if is_private and round.cohort.work.steps is None:
+            raise UsageError("With epochs, a period would show the largest client's size. Under privacy, give steps.")
+        deals = not is_private if redeal is None else redeal
+        return synchronise(round, state, None, round.cohort.key if deals else None)
 
     schedule = warm_up_and_decay(learning_rate, warmup_steps, decay_steps, decay_factor)
     return workers(task, schedule, **options).extend(play=play).build("local_sgd")
@@ -67,7 +75,7 @@ def workers(task: Task, learning_rate: Rate, **options: Unpack[Options]) -> Meth
     """The hooks of equal workers whose optimisers last, and whose schedule counts steps."""
     base = averaging(task, learning_rate, weighting="uniform", **options)
 
-    def local_init(message: dict[str, PyTree], client: Client) -> Local:
+    def local_init(message: Message, client: Client) -> Local:
         return base.solver.start(message, client, kept=client.memory["optimizer"])
 
     def step(local: Local, batch: Batch) -> Local:
@@ -75,7 +83,7 @@ def workers(task: Task, learning_rate: Rate, **options: Unpack[Options]) -> Meth
 
     def reply(local: Local, client: Client) -> tuple[Reply, Memory]:
         reply, memory = base.reply(local, client)
-        return reply, {**memory, "optimizer": local.optimizer}
+        return reply.replace(steps=local.steps), {**memory, "optimizer": local.optimizer}
 
     return base.extend(
         server_state={"step": lambda setup: setup.round},
@@ -92,11 +100,16 @@ def period_of(cohort: Cohort) -> int:
     return max(1, cohort.work.total_steps(cohort.data.train, cohort.data.train.largest))
 
 
-def synchronise(method: Method, state: State, cohort: Cohort, steps: int | jax.Array, deal: Key | None) -> State:
-    """Have every worker take `steps` steps, at most a period, and average. `deal` is the key of the shared shuffles."""
+def synchronise(round: Round, state: State, steps: jax.Array | None, deal: Key | None) -> State:
+    """Have every worker take a period's steps, or fewer `steps`, and average. `deal` keys the shared shuffles."""
+    method = round.method
+    period = period_of(round.cohort)
+    round = round.with_cohort(
+        round.cohort.replace(work=dataclasses.replace(round.cohort.work, epochs=None, steps=period))
+    )
     if deal is not None:
         try:
-            cohort.data.pooled()
+            round.cohort.data.pooled()
         except UsageError as error:
             raise UsageError(f"redeal pools the examples. {error} Or set redeal=False.") from None
 
@@ -105,14 +118,11 @@ def synchronise(method: Method, state: State, cohort: Cohort, steps: int | jax.A
             batch = own if deal is None else _dealt(deal, client, local.received["step"] + local.steps)
             return method.step(local, batch)
 
-        return client.replace(steps=jnp.minimum(client.steps, steps)).train(step, local)
+        return (client if steps is None else client.replace(steps=jnp.minimum(client.steps, steps))).train(step, local)
 
-    cohort = cohort.replace(work=Work(cohort.work.batch_size, steps=period_of(cohort)))
-    inbox = method.extend(train=train).exchange(state, cohort)
-    inbox = inbox.replace(
-        counts={**inbox.counts, "steps": jnp.minimum(cohort.participation(state.round).steps, steps).sum()}
-    )
-    return settle(state, method.server_update(state, inbox).with_server(step=state.server["step"] + steps), inbox)
+    if deal is not None or steps is not None:
+        round = round.extend(train=train)
+    return round.train(state).with_server(step=state.server["step"] + (period if steps is None else steps))
 
 
 def _dealt(key: Key, client: Client, step: jax.Array) -> Batch:

@@ -8,14 +8,13 @@ import jax.numpy as jnp
 
 from fedjax_lib.algorithms.optimisation.local_sgd import period_of, synchronise, workers
 from fedjax_lib.core.base import checks, trees
-from fedjax_lib.core.base.loops import repeat
 from fedjax_lib.core.base.randomness import Purpose, derive
 from fedjax_lib.core.base.state import State
 from fedjax_lib.core.base.types import Rate, Scalar
-from fedjax_lib.core.exchange.cohort import Cohort
+from fedjax_lib.core.exchange.compatibility import Trait
 from fedjax_lib.core.round.algorithm import Algorithm
 from fedjax_lib.core.round.averaging import Options
-from fedjax_lib.core.round.method import Method
+from fedjax_lib.core.round.context import Round
 from fedjax_lib.core.round.tuning import tunable
 from fedjax_lib.core.step.optimizers import DEFAULT_RATE, warm_up_and_decay
 from fedjax_lib.core.tasks.task import Task
@@ -62,22 +61,22 @@ def post_local_sgd(
     if horizon is not None:
         checks.count("horizon", horizon)
 
-    def play(method: Method, state: State, cohort: Cohort) -> State:
+    def play(round: Round, state: State) -> State:
+        cohort = round.cohort
         period = period_of(cohort)
         switch = min(decay_steps, default=(horizon or 100) * period // 2) if switch_step is None else switch_step
         singles = jnp.clip(switch - state.server["step"], 0, period - 1)
 
-        def exchange(index: jax.Array, now: State) -> State:
+        def turn(round: Round, index: jax.Array, now: State) -> tuple[State, jax.Array]:
             is_last = index == singles
             key = jnp.where(is_last, cohort.key, derive(cohort.key, Purpose.STEPS, index))
-            steps, deal = jnp.where(is_last, period - singles, 1), cohort.key if redeal else None
-            after = synchronise(method, now, cohort.replace(key=key), steps, deal)
-            # Counts add up, flags are set by any exchange, and losses are averaged over the steps.
-            means = {name: after.metrics[name] * steps / period for name in method.metrics}
-            metrics = jax.tree.map(jnp.add, now.metrics, trees.cast_like({**after.metrics, **means}, now.metrics))
-            return after.replace(round=now.round, metrics=metrics)
+            steps = jnp.where(is_last, period - singles, 1)
+            after = synchronise(round.with_cohort(cohort.replace(key=key)), now, steps, cohort.key if redeal else None)
+            return trees.select(round.accepted, after, now), round.metrics["train_loss"] * steps
 
-        played = repeat(singles + 1, period, exchange, state.replace(metrics=trees.zeros_like(state.metrics)))
-        return played.replace(round=state.round + 1)
+        state, losses = round.repeat(singles + 1, period, turn, state)
+        round.record(train_loss=losses / period)  # The mean over the steps, and not over the exchanges.
+        return state
 
-    return workers(task, schedule, **options).extend(play=play).build("post_local_sgd")
+    base = workers(task, schedule, **options)
+    return base.extend(channel=base.channel.having(Trait.HAS_SEVERAL_EXCHANGES), play=play).build("post_local_sgd")

@@ -6,16 +6,15 @@ import jax
 
 from fedjax_lib.core.base import checks, trees
 from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import Batch, PyTree, Rate
-from fedjax_lib.core.exchange.client_side import Memory
+from fedjax_lib.core.base.types import Batch, Rate
 from fedjax_lib.core.exchange.inbox import Inbox
 from fedjax_lib.core.exchange.messages import Reply, Weighting
 from fedjax_lib.core.exchange.roles import Role
 from fedjax_lib.core.round.algorithm import Algorithm
 from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.method import zero_params
+from fedjax_lib.core.round.hooks import Message, zero_params
 from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.client import Client
+from fedjax_lib.core.step.client import Client, Memory
 from fedjax_lib.core.step.optimizers import DEFAULT_RATE
 from fedjax_lib.core.step.solver import Local, Objective
 from fedjax_lib.core.tasks.task import Task
@@ -56,7 +55,7 @@ def scaffold(
     checks.choice("control", control, ("steps", "full_gradient"))
     base = averaging(task, learning_rate, correction, weighting=weighting, **options)
 
-    def local_init(message: dict[str, PyTree], client: Client) -> Local:
+    def local_init(message: Message, client: Client) -> Local:
         return base.local_init(message, client).with_scratch(
             correction=trees.subtract(message["control"], client.memory["control"]),
             gradient_sum=trees.zeros_like(trees.widen(message["params"])),

@@ -6,18 +6,18 @@ from typing import Unpack
 
 import jax.numpy as jnp
 
-from fedjax_lib.algorithms.personalisation._common.personal_models import Adaptation, Model, remembering
+from fedjax_lib.algorithms.personalisation._common.personal_models import Adaptation, remembering
 from fedjax_lib.algorithms.personalisation._common.proximal import step_size, towards
 from fedjax_lib.core.base import checks, trees
 from fedjax_lib.core.base.randomness import Purpose, derive
-from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import Batch, PyTree, Rate, Scalar
-from fedjax_lib.core.exchange.client_side import Memory
+from fedjax_lib.core.base.state import Model, State
+from fedjax_lib.core.base.types import Batch, Rate, Scalar
 from fedjax_lib.core.exchange.messages import Reply, Weighting
 from fedjax_lib.core.round.algorithm import Algorithm
 from fedjax_lib.core.round.averaging import Options, averaging
+from fedjax_lib.core.round.hooks import Message
 from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.client import Client
+from fedjax_lib.core.step.client import Client, Memory
 from fedjax_lib.core.step.optimizers import DEFAULT_RATE, rate_at
 from fedjax_lib.core.step.solver import Local
 from fedjax_lib.core.tasks.task import Task
@@ -64,7 +64,7 @@ def apfl(
         checks.rate("alpha_learning_rate", alpha_learning_rate)
         alpha_rate = partial(rate_at, alpha_learning_rate, options.get("learning_rate_decay", 1.0))
 
-    def local_init(message: dict[str, PyTree], client: Client) -> Local:
+    def local_init(message: Message, client: Client) -> Local:
         own_key = client.replace(key=derive(client.key, Purpose.PERSONAL))
         track = personal.start(message, own_key, model=client.memory["personal"])
         return base.local_init(message, client).with_scratch(personal=track, alpha=client.memory["alpha"])
@@ -84,7 +84,7 @@ def apfl(
         return reply.replace(metrics=metrics), {**memory, "alpha": share}
 
     def mixture(state: State, memory: Memory) -> Model:
-        return {**memory["personal"], "params": towards(state.params, memory["personal"]["params"], memory["alpha"])}
+        return memory["personal"].replace(params=towards(state.params, memory["personal"].params, memory["alpha"]))
 
     algorithm = base.extend(
         client_state={"alpha": lambda _: jnp.asarray(alpha, float)},
@@ -94,4 +94,6 @@ def apfl(
         reply=reply,
     ).build("apfl")
     adaptation = Adaptation(adaptation_steps, adaptation_batch_size)
-    return remembering(algorithm, adaptation, lambda local: local.scratch["personal"].model, mixture)
+    return algorithm.varied(
+        lambda method: remembering(adaptation, method, lambda local: local.scratch["personal"].model, mixture)
+    )

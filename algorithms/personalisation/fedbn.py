@@ -59,9 +59,9 @@ def _ignoring_lone_examples(task: Task) -> Task:
         forward = task.loss(model, batch, key)
         if not isinstance(forward, Forward) or forward.model_state is None or "mask" not in batch:
             return forward
-        params, before = task.layout.split(model)
-        is_statistic = filters.batch_norm.mask(task, {"params": params, "model_state": before}, batch)["model_state"]
-        unmoved = parts.filled(parts.only(before, is_statistic), forward.model_state)
+        before = task.split(model)
+        is_statistic = filters.batch_norm.mask(task, before, batch).model_state
+        unmoved = parts.filled(parts.only(before.model_state, is_statistic), forward.model_state)
         return forward.replace(model_state=trees.select(jnp.sum(batch["mask"]) > 1, forward.model_state, unmoved))
 
     return dataclasses.replace(task, loss=loss)

@@ -1,5 +1,6 @@
 """Fed+. Kundu et al., A Unified Approach to Robust Personalized Federated Learning, arXiv 2009.06303."""
 
+from functools import partial
 from typing import Literal, Unpack, get_args
 
 import jax
@@ -12,6 +13,7 @@ from fedjax_lib.core.base.types import PyTree, Rate, Scalar
 from fedjax_lib.core.exchange.messages import Aggregator, Weighting
 from fedjax_lib.core.round.algorithm import Algorithm
 from fedjax_lib.core.round.averaging import Options, averaging
+from fedjax_lib.core.round.hooks import Message
 from fedjax_lib.core.round.tuning import tunable
 from fedjax_lib.core.step.optimizers import DEFAULT_RATE
 from fedjax_lib.core.tasks.task import Task
@@ -96,9 +98,9 @@ def fedplus(
         options["aggregator"] = smoothed_median(form, reach, median_iterations)
     base = averaging(task, learning_rate, weighting=weighting, **options)
 
-    def anchor(message: dict[str, PyTree], own: PyTree) -> tuple[PyTree, Scalar]:
+    def anchor(message: Message, own: PyTree) -> tuple[PyTree, Scalar]:
         lams = closeness(form, reach, trees.subtract(own, message["params"]))
         return jax.tree.map(towards, own, message["params"], lams), alpha
 
     algorithm = anchored(base, step_size(learning_rate, options), anchor).build("fedplus")
-    return remembering(algorithm, Adaptation(adaptation_steps, adaptation_batch_size))
+    return algorithm.varied(partial(remembering, Adaptation(adaptation_steps, adaptation_batch_size)))

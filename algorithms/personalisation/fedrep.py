@@ -3,10 +3,11 @@
 from typing import Unpack
 
 from fedjax_lib.core.base import checks, parts
-from fedjax_lib.core.base.types import Batch, PyTree, Rate
+from fedjax_lib.core.base.types import Batch, Rate
 from fedjax_lib.core.exchange.messages import Weighting
 from fedjax_lib.core.round.algorithm import Algorithm
 from fedjax_lib.core.round.averaging import Options, averaging
+from fedjax_lib.core.round.hooks import Message
 from fedjax_lib.core.round.tuning import tunable
 from fedjax_lib.core.step.adaptation import PartSolver, adaptation_work
 from fedjax_lib.core.step.client import Client, Work
@@ -63,7 +64,7 @@ def fedrep(
     def body(local: Local) -> PartSolver:
         return PartSolver(body_solver, parts.without(local.model, local.memory["private"]))
 
-    def local_init(message: dict[str, PyTree], client: Client) -> Local:
+    def local_init(message: Message, client: Client) -> Local:
         local = base.local_init(message, client)
         return body(local).restart(local).with_scratch(head_optimizer=head(local).restart(local).optimizer)
 

@@ -9,9 +9,8 @@ from fedjax_lib.core.base import checks, parts, trees
 from fedjax_lib.core.base.state import State
 from fedjax_lib.core.base.types import Batch, PyTree, Rate
 from fedjax_lib.core.exchange.messages import Weighting
-from fedjax_lib.core.round.algorithm import Algorithm
+from fedjax_lib.core.round.algorithm import Algorithm, Stage, staged
 from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.stages import Stage, staged
 from fedjax_lib.core.round.tuning import tunable
 from fedjax_lib.core.step.adaptation import adaptation_work
 from fedjax_lib.core.step.optimizers import DEFAULT_RATE
@@ -65,11 +64,15 @@ def ensemble_logits(algorithm: Algorithm, state: State, batch: Batch) -> jax.Arr
     """The mean of the logits that the models of all clients that have trained give for `batch`."""
     if not isinstance(state.clients, dict) or "private" not in state.clients:
         raise UsageError("state must be past the warm-up, with its clients' private parts on the devices.")
-    task, shared = algorithm.task, {"params": state.params, "model_state": state.model_state}
+    task = algorithm.task
 
     def logits(index: jax.Array) -> PyTree:
         own = trees.take(state.clients["private"], index)
-        return task.infer("predict", task.layout.join(**parts.filled(shared, own)), batch)
+        return task.infer(
+            "predict",
+            task.join(parts.filled(state.model.replace(frozen=None), own).replace(frozen=state.frozen)),
+            batch,
+        )
 
     trained = state.clients["private_fitted"]
     return trees.mean_of_rows(jax.lax.map(logits, jnp.arange(len(trained))), trained)

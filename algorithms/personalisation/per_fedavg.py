@@ -1,5 +1,6 @@
 """Per-FedAvg. Fallah et al., Personalized Federated Learning: A Meta-Learning Approach, arXiv 2002.07948."""
 
+from functools import partial
 from typing import Literal, Unpack, get_args
 
 import jax
@@ -100,7 +101,9 @@ def per_fedavg(
         return local.replace(params=trees.add(local.params, gradient, -alpha))
 
     method = base.extend(step=lambda local, batch: meta_step(local, batch, batch, batch), train=train)
-    return adapting(method.build("per_fedavg"), Adaptation(adaptation_steps, adaptation_batch_size, adapt))
+    return method.build("per_fedavg").varied(
+        partial(adapting, Adaptation(adaptation_steps, adaptation_batch_size, adapt))
+    )
 
 
 def _draw_batch(client: Client, key: Key) -> Batch:

@@ -1,5 +1,6 @@
 """pFedMe. Dinh et al., Personalized Federated Learning with Moreau Envelopes, arXiv 2006.08848."""
 
+from functools import partial
 from typing import Unpack
 
 import jax
@@ -7,13 +8,13 @@ import jax
 from fedjax_lib.algorithms.personalisation._common.personal_models import Adaptation, adapting, remembering
 from fedjax_lib.algorithms.personalisation._common.proximal import require_stable, towards
 from fedjax_lib.core.base import checks, trees
-from fedjax_lib.core.base.types import Batch, PyTree, Rate, Scalar
-from fedjax_lib.core.exchange.client_side import Memory
+from fedjax_lib.core.base.types import Batch, Rate, Scalar
 from fedjax_lib.core.exchange.messages import Reply, Weighting
 from fedjax_lib.core.round.algorithm import Algorithm
 from fedjax_lib.core.round.averaging import Options, averaging
+from fedjax_lib.core.round.hooks import Message
 from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.client import Client
+from fedjax_lib.core.step.client import Client, Memory
 from fedjax_lib.core.step.optimizers import DefaultRate, rate_at
 from fedjax_lib.core.step.solver import Local, Objective
 from fedjax_lib.core.tasks.task import Task
@@ -70,7 +71,7 @@ def pfedme(
 
     base = averaging(task, personal_learning_rate, pull, weighting=weighting, **options)
 
-    def local_init(message: dict[str, PyTree], client: Client) -> Local:
+    def local_init(message: Message, client: Client) -> Local:
         return base.local_init(message, client).with_scratch(copy=message["params"])
 
     def step(local: Local, batch: Batch) -> Local:
@@ -83,4 +84,4 @@ def pfedme(
 
     algorithm = base.extend(local_init=local_init, step=step, reply=reply).build("pfedme")
     adaptation = Adaptation(adaptation_steps, adaptation_batch_size)
-    return remembering(algorithm, adaptation) if keep_personal else adapting(algorithm, adaptation)
+    return algorithm.varied(partial(remembering if keep_personal else adapting, adaptation))

@@ -22,9 +22,8 @@ from fedjax_lib.core.base.state import State
 from fedjax_lib.core.base.types import Batch, Key, PyTree, Rate, Scalar
 from fedjax_lib.core.data import FederatedData
 from fedjax_lib.core.exchange.messages import Weighting
-from fedjax_lib.core.round.algorithm import Algorithm
+from fedjax_lib.core.round.algorithm import Algorithm, Method
 from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.method import Method
 from fedjax_lib.core.round.tuning import tunable
 from fedjax_lib.core.step.adaptation import adaptation_work
 from fedjax_lib.core.step.solver import Local, local_solver

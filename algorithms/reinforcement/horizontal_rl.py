@@ -7,14 +7,14 @@ Jin et al., Federated Reinforcement Learning with Environment Heterogeneity, arX
 from collections.abc import Sequence
 from typing import TypedDict, Unpack
 
-from fedjax_lib.core.base.types import PyTree, Rate, Scalar
-from fedjax_lib.core.exchange.client_side import Memory
+from fedjax_lib.core.base.types import Rate, Scalar
 from fedjax_lib.core.exchange.messages import Aggregator, Reply, Weighting
 from fedjax_lib.core.exchange.uplink import Uplink
 from fedjax_lib.core.round.algorithm import Algorithm
 from fedjax_lib.core.round.averaging import averaging
+from fedjax_lib.core.round.hooks import Message
 from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.client import Client
+from fedjax_lib.core.step.client import Client, Memory
 from fedjax_lib.core.step.optimizers import DefaultRate, Optimizer
 from fedjax_lib.core.step.solver import Local, LossTerm
 from fedjax_lib.core.tasks.task import Task
@@ -69,7 +69,7 @@ def horizontal_rl(
         )
     base = averaging(task, learning_rate, optimizer=optimizer, weighting=weighting, **options)
 
-    def local_init(message: dict[str, PyTree], client: Client) -> Local:
+    def local_init(message: Message, client: Client) -> Local:
         return base.solver.start(message, client, kept=client.memory["optimizer"])
 
     def reply(local: Local, client: Client) -> tuple[Reply, Memory]:

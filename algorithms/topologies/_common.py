@@ -2,15 +2,13 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.core.base import checks, trees
+from fedjax_lib.core.base import checks
 from fedjax_lib.core.base.types import PyTree
 from fedjax_lib.core.exchange.messages import Channel
-from fedjax_lib.core.exchange.traffic import ByteCount
 from fedjax_lib.errors import UsageError
 
 LINKS = ("bytes_client_edge", "bytes_edge_cloud")
@@ -42,20 +40,7 @@ class Edges:
 
     def gathering(self, channel: Channel) -> Channel:
         """The channel on which each edge combines the replies of its own clients."""
-        return dataclasses.replace(
-            channel, membership=lambda state, client, reply: self.of(client.id) == jnp.arange(self.count)
-        )
+        return channel.replace(membership=lambda state, client, reply: self.of(client.id) == jnp.arange(self.count))
 
     def copies(self, tree: PyTree) -> PyTree:
         return jax.tree.map(lambda leaf: jax.lax.broadcast(leaf, (self.count,)), tree)
-
-
-def with_cloud_traffic(tally: dict[str, Any], down: ByteCount, up: ByteCount) -> dict[str, Any]:
-    """The `tally` of the clients' exchanges, with the traffic from and to the cloud added, and split into `LINKS`."""
-    near_down, near_up = tally["bytes_down"], tally["bytes_up"]
-    return tally | {
-        "bytes_down": trees.add(near_down, down),
-        "bytes_up": trees.add(near_up, up),
-        "bytes_client_edge": trees.add(near_down, near_up),
-        "bytes_edge_cloud": trees.add(down, up),
-    }

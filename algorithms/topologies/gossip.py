@@ -38,7 +38,7 @@ def adopt_the_mixture(node: Node, mail: Mail[Model]) -> Node:
 
 
 def send_the_start(node: Node) -> Model:
-    return Model({**node.model, "params": node.start["params"]})
+    return Model(node.model.replace(params=node.start.params))
 
 
 def step_from_the_mixture(node: Node, mail: Mail[Model]) -> Node:
@@ -133,7 +133,7 @@ def gossip(
 
 def _stretched(node: Node, factor: jax.Array) -> Node:
     """The node with `factor` times the change that it has made in this round."""
-    return node.with_params(trees.add(node.start["params"], node.delta, factor))
+    return node.with_params(trees.add(node.start.params, node.delta, factor))
 
 
 def _graph(graph: Any, edges: Any, directed: bool, degree: int | None, seed: int | None) -> peers.Graph:

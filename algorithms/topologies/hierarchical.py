@@ -1,25 +1,23 @@
 """HierFAVG. Liu et al., Client-Edge-Cloud Hierarchical Federated Learning, arXiv 1905.06641."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Literal, Unpack
 
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.algorithms.topologies._common import LINKS, Edges, with_cloud_traffic
+from fedjax_lib.algorithms.topologies._common import LINKS, Edges
 from fedjax_lib.core.base import checks, trees
 from fedjax_lib.core.base.randomness import Purpose, derive
-from fedjax_lib.core.base.state import State
+from fedjax_lib.core.base.state import Model, State
 from fedjax_lib.core.base.types import PyTree, Rate
-from fedjax_lib.core.exchange.cohort import Cohort
-from fedjax_lib.core.exchange.inbox import Inbox
-from fedjax_lib.core.exchange.messages import Weighting
-from fedjax_lib.core.exchange.server_side import exchange
-from fedjax_lib.core.exchange.traffic import ByteCount
+from fedjax_lib.core.exchange.client_side import Send
+from fedjax_lib.core.exchange.messages import Reply, Weighting
 from fedjax_lib.core.round.algorithm import Algorithm
 from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.method import Method
-from fedjax_lib.core.round.series import in_series
+from fedjax_lib.core.round.context import Round
+from fedjax_lib.core.round.hooks import Message
 from fedjax_lib.core.round.tuning import tunable
 from fedjax_lib.core.step.client import Client
 from fedjax_lib.core.step.optimizers import DEFAULT_RATE
@@ -65,30 +63,31 @@ def hierarchical(
     checks.choice("edge_weighting", edge_weighting, ("members", "uniform"))
     base = averaging(task, learning_rate, weighting=weighting, **options)
 
-    def play(method: Method, state: State, cohort: Cohort) -> State:
-        def edge_round(index: jax.Array, state: State, carry: tuple[PyTree, jax.Array]) -> tuple[Inbox, PyTree]:
-            def send(state: State, client: Client) -> dict[str, PyTree]:
-                return method.send(state.replace(**trees.take(state.server["edges"], tier.of(client.id))), client)
+    def send_from_edge(send: Send, state: State, client: Client) -> Message:
+        return send(state.with_model(trees.take(state.server["edges"], tier.of(client.id))), client)
 
-            models, weights = carry
-            # The first edge round draws as FedAvg does.
-            key = trees.select(index == 0, cohort.key, derive(cohort.key, Purpose.METHOD, index))
-            inbox = exchange(
-                state.with_server(edges=models), cohort.replace(key=key), send, method.respond, method.channel
-            )
-            heard, means = inbox.accepted * inbox.cluster_weights, inbox.by_cluster
-            moved = {"params": trees.add(models["params"], means.delta), "model_state": means.model_state}
-            return inbox, (jax.vmap(trees.select)(heard > 0, moved, models), weights + heard)
+    def edge_round(state: State, round: Round, index: jax.Array, models: Model) -> tuple[Model, PyTree]:
+        cohort = round.cohort
+        key = trees.select(index == 0, cohort.key, derive(cohort.key, Purpose.METHOD, index))  # First as FedAvg draws.
+        inbox = round.with_cohort(cohort.replace(key=key)).exchange(state.with_server(edges=models))
+        heard = inbox.accepted * inbox.cluster_weights
+        moved = Model(trees.add(models.params, inbox.by_cluster.delta), inbox.by_cluster.model_state)
+        statistics = trees.scale(inbox.combined.statistics, inbox.accepted)
+        return jax.vmap(trees.select)(heard > 0, moved, models), (heard, statistics)
 
-        model = {"params": state.params, "model_state": state.model_state}
-        start = tier.copies(model), jnp.zeros(edges, float)
-        series, (models, weights) = in_series(state, cohort, edge_rounds, edge_rounds, edge_round, start)
+    def play(round: Round, state: State) -> State:
+        below = round.extend(send=partial(send_from_edge, round.method.send)).over("client_edge")
+        models, (weights, statistics) = below.repeat(
+            edge_rounds, edge_rounds, partial(edge_round, state), tier.copies(state.model)
+        )
+        above = round.over("edge_cloud")
+        above.transmit(
+            "down", trees.size_in_bytes(state.model), tier.serving(round.cohort.clients, round.members.asked)
+        )
+        above.transmit("up", trees.size_in_bytes(state.model), weights > 0)
 
-        changes = {"delta": trees.subtract(models["params"], state.params), "model_state": models["model_state"]}
+        changes = Reply(trees.subtract(models.params, state.params), models.model_state)
         mean = trees.mean_of_rows(changes, weights if edge_weighting == "members" else jnp.sign(weights))
-        proposed = method.server_update(state, series.inbox.replace(combined=series.inbox.combined.replace(**mean)))
-        asked, size = tier.serving(cohort.clients, cohort.participation(state.round).asked), trees.size_in_bytes(model)
-        down, up = ByteCount.of(asked.sum(), size), ByteCount.of(jnp.sum(weights > 0), size)
-        return series.settle(state, proposed, counts=with_cloud_traffic(series.inbox.counts, down, up))
+        return round.update(state, round.as_inbox(mean.replace(statistics=statistics)))
 
     return base.extend(channel=tier.gathering(base.channel), metrics=LINKS, play=play).build("hierarchical")

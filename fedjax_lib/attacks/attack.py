@@ -2,22 +2,19 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from fedjax_lib.attacks.tampering import Collude, Forge, tampering
 from fedjax_lib.core.base import checks, trees
 from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import Key, PyTree
+from fedjax_lib.core.base.types import Key
 from fedjax_lib.core.data import FederatedData, Split
-from fedjax_lib.core.exchange.cohort import Cohort
 from fedjax_lib.core.placement.storage import require_plain
-from fedjax_lib.core.round.algorithm import Algorithm
-from fedjax_lib.core.round.stages import Stage, staged
+from fedjax_lib.core.round.algorithm import Algorithm, Method
+from fedjax_lib.core.round.context import Round
+from fedjax_lib.core.round.engine import Play
 from fedjax_lib.core.tasks.task import Task
 from fedjax_lib.datasets.source import Examples
 from fedjax_lib.errors import UsageError
@@ -106,46 +103,32 @@ class Attack:
         """The method's half of `on`. The result refuses data that has not had the other half."""
         if not isinstance(algorithm, Algorithm):
             raise UsageError(f"algorithm must be one such as algorithms.fedavg(task); got {algorithm!r:.60}.")
-        stages, silent = algorithm.stages or [Stage(algorithm)], set[int]()
-
-        def sends_none(index: int) -> None:
-            """Left alone, a method with no updates in any stage would pass for robust."""
-            silent.add(index)
-            if len(silent) == len(stages):
-                raise UsageError(
-                    f"{self.name} forges the model updates that clients send to a server, and {algorithm.name} sends "
-                    "none. Use an attack on the data alone, such as label_flip."
-                )
-
-        attacked = [
-            dataclasses.replace(stage, algorithm=self._subverted(stage.algorithm, data, partial(sends_none, index)))
-            for index, stage in enumerate(stages)
-        ]
-        return staged(algorithm.name, attacked) if algorithm.stages else attacked[0].algorithm
-
-    def _subverted(self, algorithm: Algorithm, data: FederatedData, sends_none: Callable[[], None]) -> Algorithm:
-        hostile, note, attacked = self.hostile(data), self._note(data), algorithm
+        hostile = self.hostile(data)
+        note = self._note(data)
         if self.forge is not None or self.collude is not None:
-            attacked = tampering(algorithm, self.name, hostile, self.forge, self.collude, sends_none)
+            algorithm = tampering(algorithm, self.name, hostile, self.forge, self.collude)
 
-        def init(key: Key, data: FederatedData, params: PyTree = None) -> State:
-            if isinstance(data, FederatedData) and note not in data.about.notes:
-                raise UsageError(f"This method is under {self.name}, and the data is not. Use both results of `on`.")
-            return algorithm.init(key, data, params)
+        def in_its_rounds(play: Play, round: Round, state: State) -> State:
+            is_away = (state.round < self.start) | (state.round >= (self.stop or jnp.inf))
+            cohort = round.cohort
+            return play(round.with_cohort(cohort.only(~(trees.take(hostile, cohort.clients) & is_away))), state)
 
-        def round(state: State, cohort: Cohort) -> State:
-            if self.start > 0 or self.stop is not None:
-                cohort = cohort.replace(present=cohort.present & ~(trees.take(hostile, cohort.clients) & away(state)))
-            return attacked.round(state, cohort)
+        def attacked(method: Method) -> Method:
+            def prepare(state: State, data: FederatedData, key: Key) -> State:
+                if note not in data.about.notes:
+                    raise UsageError(
+                        f"This method is under {self.name}, and the data is not. Use both results of `on`."
+                    )
+                return method.prepare(state, data, key)
 
-        def away(state: State) -> jax.Array:
-            return (state.round < self.start) | (state.round >= (self.stop or jnp.inf))
+            def scored_by(task: Task) -> Task:
+                return method.scored_by(task) if self.scored is None else self.scored(method.scored_by(task), data)
 
-        def remake(change: Callable[[Any], Any]) -> Algorithm:
-            return self._subverted(algorithm.varied(change), data, sends_none)
+            has_window = self.start > 0 or self.stop is not None
+            around = (*method.around, in_its_rounds) if has_window else method.around
+            return method.extend(prepare=prepare, scored_by=scored_by, around=around)
 
-        task = algorithm.task if self.scored is None else self.scored(algorithm.task, data)
-        return dataclasses.replace(attacked, task=task, init=init, round=round, remake=remake)
+        return algorithm.varied(attacked)
 
     def _note(self, data: FederatedData) -> str:
         count = self.hostile(data).sum()

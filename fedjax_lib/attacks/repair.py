@@ -1,6 +1,5 @@
 """Repair by pruning: our reading of Fine-Pruning (Liu et al., arXiv 1805.12185) for a federation."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -13,15 +12,14 @@ from fedjax_lib.core.base import checks, trees
 from fedjax_lib.core.base.state import State
 from fedjax_lib.core.base.types import Batch, Key, PyTree
 from fedjax_lib.core.data import FederatedData
-from fedjax_lib.core.exchange.client_side import Memory
+from fedjax_lib.core.exchange.client_side import Request
 from fedjax_lib.core.exchange.cohort import Cohort, make_cohort
+from fedjax_lib.core.exchange.compatibility import Party, Trait, refuse_conflicts
 from fedjax_lib.core.exchange.inbox import Inbox
 from fedjax_lib.core.exchange.messages import Channel, Reply
 from fedjax_lib.core.exchange.server_side import exchange
-from fedjax_lib.core.round.algorithm import Algorithm
-from fedjax_lib.core.round.method import Method
-from fedjax_lib.core.round.stages import Stage, staged
-from fedjax_lib.core.step.client import Client
+from fedjax_lib.core.round.algorithm import Algorithm, Method, Stage, staged
+from fedjax_lib.core.step.client import Client, Memory
 from fedjax_lib.core.step.solver import Local
 from fedjax_lib.core.tasks.task import as_logits, labels_of
 from fedjax_lib.errors import UsageError
@@ -51,8 +49,7 @@ def repaired(algorithm: Algorithm, after: int, *, tolerance: float = 0.02, share
         checks.number("share", share, at_least=0, at_most=1)
     _require_sound(algorithm)
 
-    def init(key: Key, data: FederatedData, params: PyTree = None) -> State:
-        state = algorithm.init(key, data, params)
+    def prepare(state: State, data: FederatedData, key: Key) -> State:
         if data.storage == "host":
             raise UsageError("Repair asks all clients at once, so it needs the data on the devices, not on the host.")
         if share is None and not (data.validation and data.validation.largest):
@@ -60,7 +57,7 @@ def repaired(algorithm: Algorithm, after: int, *, tolerance: float = 0.02, share
                 "Repair stops pruning by the clients' validation accuracy, and they have no such examples. "
                 "Keep some back, as with partition.validation=0.2, or give the share to prune."
             )
-        return state
+        return algorithm.method.prepare(state, data, key)
 
     def prune(state: State, data: FederatedData, key: Key) -> State:
         everyone = make_cohort(data, np.arange(data.participants), key=key, steps=1)
@@ -75,7 +72,7 @@ def repaired(algorithm: Algorithm, after: int, *, tolerance: float = 0.02, share
         masks = {path: (places >= count).reshape(shape)}
         return state.replace(params=_masked(state.params, masks)).with_server(kept_units=masks)
 
-    training = Stage(dataclasses.replace(algorithm, init=init), rounds=after)
+    training = Stage(algorithm.varied(lambda method: method.extend(prepare=prepare)), rounds=after)
     return staged(algorithm.name, [training, Stage(algorithm.varied(_keeping_masks), enter=prune)])
 
 
@@ -84,9 +81,7 @@ def _require_sound(algorithm: Algorithm) -> None:
         instead = "personal models" if algorithm.personal_model else "stages or a round of its own"
         raise UsageError(f"Repair prunes one global model, and {algorithm.name} has {instead}. Use another method.")
     algorithm.task.require("features", "head")
-    for stage in algorithm.method.channel.uplink:
-        if stage.protects:
-            raise UsageError(f"Repair has clients send ranks and accuracies, which would go around {stage.name}.")
+    refuse_conflicts([*(transform.party for transform in algorithm.uplink), Party("Repair", [Trait.ASKS_IN_THE_CLEAR])])
 
 
 def _places_by_activity(algorithm: Algorithm, state: State, cohort: Cohort) -> jax.Array:
@@ -103,13 +98,13 @@ def _places_by_activity(algorithm: Algorithm, state: State, cohort: Cohort) -> j
 
 def _accuracy_by_pruning(algorithm: Algorithm, state: State, cohort: Cohort, places: jax.Array) -> jax.Array:
     """The validation accuracy with none, one, two and so on of the units masked."""
-    task: Any = algorithm.task
+    task = algorithm.task
 
     def hits(model: PyTree, batch: Batch) -> dict[str, jax.Array]:
         features, labels = task.infer("features", model, batch), labels_of(batch)
 
         def right(count: jax.Array) -> jax.Array:
-            return as_logits(task.head(model, features * (places >= count), batch)).argmax(axis=-1) == labels
+            return as_logits(task.from_features(model, features * (places >= count), batch)).argmax(axis=-1) == labels
 
         return {"right": jax.lax.map(right, jnp.arange(len(places))).T, "all": jnp.ones_like(labels)}
 
@@ -136,7 +131,9 @@ def _ask(
         return Reply(statistics=finish(totals)), {}
 
     cohort = cohort.replace(data=cohort.data.at(state.round))
-    inbox = exchange(state, cohort, lambda state, _: algorithm.global_model(state), respond, Channel("uniform"))
+    inbox = exchange(
+        state, cohort, Request(lambda state, _: algorithm.global_model(state), respond, Channel("uniform"))
+    )
     return inbox.combined.statistics
 
 
@@ -179,5 +176,6 @@ def _keeping_masks(method: Method) -> Method:
         (kept,) = state.server["kept_units"].values()
         return {**(method.report(state, data) if method.report else {}), "pruned_share": 1 - float(kept.mean())}
 
-    hooks: dict[str, Any] = {"step": step, "server_update": server_update, "global_model": global_model}
-    return method.extend(broadcast=("kept_units",), report=report, **hooks)
+    return method.extend(
+        broadcast=("kept_units",), step=step, server_update=server_update, global_model=global_model, report=report
+    )

@@ -4,8 +4,8 @@ An update is a reply's delta, and its auxiliary part where that has the same sha
 rest is sent as it was computed: a negative variance or count of steps would be another attack than the one named.
 """
 
-import dataclasses
 from collections.abc import Callable
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -20,68 +20,73 @@ from fedjax_lib.core.data import FederatedData
 from fedjax_lib.core.exchange.cohort import Cohort
 from fedjax_lib.core.exchange.roles import Payload, Role
 from fedjax_lib.core.exchange.uplink import Packet, Position, Uplink
-from fedjax_lib.core.round.algorithm import Algorithm
-from fedjax_lib.core.round.method import Method
+from fedjax_lib.core.round.algorithm import Algorithm, Method
+from fedjax_lib.core.round.context import Round
+from fedjax_lib.core.round.engine import Play
 from fedjax_lib.core.step.client import Client
+from fedjax_lib.errors import UsageError
 
 Forge = Callable[[PyTree, Key], PyTree]
 Collude = Callable[[PyTree, jax.Array, jax.Array], PyTree]
 
 
 def tampering(
-    algorithm: Algorithm,
-    name: str,
-    hostile: np.ndarray,
-    forge: Forge | None,
-    collude: Collude | None,
-    sends_none: Callable[[], None],
+    algorithm: Algorithm, name: str, hostile: np.ndarray, forge: Forge | None, collude: Collude | None
 ) -> Algorithm:
-    """`algorithm`, with the `hostile` clients' updates forged before any other stage acts on them.
+    """`algorithm`, with the `hostile` clients' updates forged before any other transform acts on them.
 
-    If it has no updates to forge, `sends_none` is called. That may show only when its round is traced.
+    Left alone, a method with no updates in any stage would pass for robust. That shows when its last is traced.
     """
-    if algorithm.method is None and algorithm.remake is None:
-        sends_none()
-        return algorithm
     found: set[Role] = set()
+    silent_stages: set[int] = set()
 
     def updates_in(payload: Payload, data: FederatedData) -> Payload:
         updates = _updates(payload) if data.num_clients == len(hostile) else {}  # Pooled data has no attackers.
         found.update(updates)
         return updates
 
-    def alone(packet: Packet, client: Client) -> Packet:
+    def alone(forge: Forge, packet: Packet, client: Client) -> Packet:
         def forged(updates: Payload) -> Payload:
             keys = {role: derive(client.key, Purpose.UPLINK, index) for index, role in enumerate(Role)}
-            return {role: trees.cast_like(forge(own, keys[role]), own) for role, own in updates.items()}  # type: ignore[misc]
+            return {role: trees.cast_like(forge(own, keys[role]), own) for role, own in updates.items()}
 
         updates = when(trees.take(hostile, client.id), forged, updates_in(packet.payload, client.data))
         return packet.replace(payload=packet.payload | updates)
 
-    def together(rows: Payload, weights: jax.Array, cohort: Cohort) -> Payload:
+    def together(collude: Collude, rows: Payload, weights: jax.Array, cohort: Cohort) -> Payload:
         attacking = trees.take(hostile, cohort.clients) & (weights > 0)
 
         def forged(own: PyTree) -> PyTree:
-            theirs = trees.cast_like(collude(trees.widen(own), weights, attacking), own)  # type: ignore[misc]
+            theirs = trees.cast_like(collude(trees.widen(own), weights, attacking), own)
             return jax.vmap(trees.select)(attacking, theirs, own)
 
         return rows | {role: forged(own) for role, own in updates_in(rows, cohort.data).items()}
 
-    halves = {"pack": forge and alone, "collude": collude and together}
-    # It covers no role, because it changes no reply's size.
-    stage = Uplink(name, covers=frozenset(), position=Position.ATTACK, **halves)  # type: ignore[arg-type]
-
-    def with_stage(method: Method) -> Method:
-        return method.extend(channel=dataclasses.replace(method.channel, uplink=[*method.channel.uplink, stage]))
-
-    def round(state: State, cohort: Cohort) -> State:
-        state = attacked.round(state, cohort)
+    def requiring_updates(play: Play, round: Round, state: State) -> State:
+        after = play(round, state)
         if not found:
-            sends_none()
-        return state
+            silent_stages.add(state.stage)
+        if len(silent_stages) == max(len(algorithm.stages), 1):
+            raise UsageError(
+                f"{name} forges the model updates that clients send to a server, and {algorithm.name} sends none. "
+                "Use an attack on the data alone, such as label_flip."
+            )
+        return after
 
-    attacked = algorithm.varied(with_stage)
-    return dataclasses.replace(attacked, round=round)
+    # It covers no role, because it changes no reply's size.
+    transform = Uplink(
+        name,
+        covers=frozenset(),
+        position=Position.ATTACK,
+        pack=partial(alone, forge) if forge else None,
+        collude=partial(together, collude) if collude else None,
+    )
+
+    def tampered(method: Method) -> Method:
+        channel = method.channel.replace(uplink=[*method.channel.uplink, transform])
+        return method.extend(channel=channel, around=(*method.around, requiring_updates))
+
+    return algorithm.varied(tampered)
 
 
 def _updates(payload: Payload) -> Payload:

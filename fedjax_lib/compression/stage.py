@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +11,7 @@ from fedjax_lib.core.base import trees
 from fedjax_lib.core.base.randomness import Purpose, derive
 from fedjax_lib.core.base.types import Key, PyTree
 from fedjax_lib.core.data import FederatedData
+from fedjax_lib.core.exchange.compatibility import Trait
 from fedjax_lib.core.exchange.roles import Payload, Role
 from fedjax_lib.core.exchange.uplink import Packet, Position, Uplink
 from fedjax_lib.core.step.client import Client
@@ -55,17 +55,13 @@ def compressing(codec: Codec, error_feedback: bool) -> Uplink:
                 residuals[role.value] = vector - ravel_pytree(trees.widen(payload[role]))[0]
         return packet.replace(payload=payload, sizes=sizes, memory=residuals)
 
-    def check(method: Any) -> None:
-        if Role.DELTA not in method.uploads:
-            raise UsageError(f"{codec.name} compresses a model's change, and this method uploads none. Leave it out.")
-
     return Uplink(
         codec.name,
         covers=frozenset({Role.DELTA, Role.AUXILIARY}),
         position=Position.COMPRESS,
         pack=pack,
         client_state=no_residuals if error_feedback else None,
-        check=check,
+        traits=frozenset({Trait.NEEDS_A_DELTA}),
     )
 
 

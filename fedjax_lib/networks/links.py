@@ -13,9 +13,9 @@ import numpy as np
 
 from fedjax_lib.core.base import checks, trees
 from fedjax_lib.core.base.types import Scalar
+from fedjax_lib.core.exchange.compatibility import Trait
 from fedjax_lib.core.exchange.roles import Role
 from fedjax_lib.core.exchange.uplink import Arrivals, Packet, Position, Uplink
-from fedjax_lib.core.round.method import Method
 from fedjax_lib.core.step.client import Client
 from fedjax_lib.errors import UsageError
 
@@ -107,18 +107,6 @@ def losing(name: str, send: Callable[[Packet, Client], Passage], aggregation: Ag
         arrived = trees.safe_divide(arrivals.weight, arrivals.weight + arrivals.lost.sum())
         return arrivals.replace(sums=_scaled(arrivals.sums, arrived))
 
-    def check(method: Method) -> None:
-        for stage in method.channel.uplink:
-            if stage.position is Position.LINK and stage.name != name:
-                raise UsageError(f"An upload crosses one link; got {name} and {stage.name}. Leave one of them out.")
-            if stage.on_host:
-                raise UsageError(
-                    f"{stage.name} sends its messages on the host, where {name} cannot lose them. Use drop-outs, or "
-                    "the compiled secagg."
-                )
-        if unbiased and (obstacle := _against_inverse_probability(method)):
-            raise UsageError(f"aggregation must be 'received_mean': {obstacle}.")
-
     # It covers no role, because it changes no array's size.
     return Uplink(
         name,
@@ -127,7 +115,7 @@ def losing(name: str, send: Callable[[Packet, Client], Passage], aggregation: Ag
         pack=pack,
         unpack=over_all_who_sent if unbiased else None,
         metrics=("lost",),
-        check=check,
+        traits=frozenset({Trait.RESCALES} if unbiased else ()),
     )
 
 
@@ -143,16 +131,3 @@ def require_chance(blamed: str, chance: Any, aggregation: Aggregation) -> None:
 def _scaled(payload: dict[Role, Any], factor: Any) -> dict[Role, Any]:
     """Only the change is scaled: a variance or a count of steps means nothing once it is."""
     return {role: trees.scale(tree, factor) if role is Role.DELTA else tree for role, tree in payload.items()}
-
-
-def _against_inverse_probability(method: Method) -> str | None:
-    channel = method.channel
-    if Role.DELTA not in method.uploads:
-        return "inverse probabilities scale a model's change, and this method uploads none"
-    if channel.aggregator is not None or channel.keep_replies:
-        return "inverse probabilities correct a sum, and this server reads the replies one by one"
-    if protecting := [stage.name for stage in channel.uplink if stage.protects]:
-        return f"inverse probabilities would take a change past the bounds of {protecting[0]}"
-    if method.client_state:
-        return "this method's clients keep state, which a scaled change would put out of step with the server's"
-    return None

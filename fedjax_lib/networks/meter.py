@@ -9,19 +9,20 @@ import jax.numpy as jnp
 
 from fedjax_lib.core.base import trees
 from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import Key, Record
+from fedjax_lib.core.base.types import Key, Record, Scalar
 from fedjax_lib.core.exchange.cohort import Cohort
 from fedjax_lib.core.exchange.uplink import Uplink
-from fedjax_lib.core.round.algorithm import Algorithm
-from fedjax_lib.core.round.stages import Stage
+from fedjax_lib.core.round.algorithm import Algorithm, Method
+from fedjax_lib.core.round.context import Round
+from fedjax_lib.core.round.engine import Play
 from fedjax_lib.errors import UsageError
 
 
 class Cost(NamedTuple):
     """How long something takes, and the energy that the clients spend on it."""
 
-    seconds: Any
-    joules: Any
+    seconds: Scalar
+    joules: Scalar
 
 
 class Load(Record):
@@ -83,31 +84,29 @@ def metered(algorithm: Algorithm, network: Network) -> Algorithm:
     parts = [stage.algorithm for stage in algorithm.stages] or [algorithm]
     if network.link is not None and not any(network.link in part.uplink for part in parts):
         raise UsageError(f"{network.name} also loses uploads. Build {algorithm.name} with uplink=[network.link].")
-    if any(isinstance(part.round, _Meter) or "seconds" in getattr(part.method, "metrics", ()) for part in parts):
-        raise _second_clock(algorithm.name)
-    if not algorithm.stages:
-        return _with_meter(algorithm, network)
 
-    def with_meter(stage: Stage) -> Stage:
-        enter = stage.enter and _starting(algorithm.name, lambda left, *rest: stage.enter(_unmetered(left), *rest))  # type: ignore[misc]
-        return dataclasses.replace(stage, algorithm=_with_meter(stage.algorithm, network), enter=enter)
+    def priced(play: Play, round: Round, state: State) -> State:
+        after = round.commit(play(round, state))
+        round.record(**network.cost(load_of(round.cohort, state.round, after.metrics))._asdict())
+        return after
 
-    def round(state: State, cohort: Cohort) -> State:
-        return stages[state.stage].algorithm.round(state, cohort)
+    def with_meter(method: Method) -> Method:
+        if not method.metrics.keys().isdisjoint(Cost._fields):
+            raise UsageError(
+                f"{algorithm.name} keeps its own clock, which already gives the metric seconds. Leave the network out."
+            )
+        return method.extend(metrics=Cost._fields, around=(*method.around, priced))
 
-    stages = tuple(map(with_meter, algorithm.stages))
-    return dataclasses.replace(algorithm, init=_starting(algorithm.name, algorithm.init), round=round, stages=stages)
+    return algorithm.varied(with_meter)
 
 
 def planned_load(cohort: Cohort, round_index: jax.Array) -> Load:
     """The work that is planned for a round, before anything is sent."""
     cohort = cohort.replace(data=cohort.data.at(round_index))
-    participation, train = cohort.participation(round_index), cohort.data.train
-    steps, nothing = participation.steps.astype(float), jnp.zeros(cohort.size)
+    members, train = cohort.participation(round_index), cohort.data.train
+    steps, nothing = members.steps.astype(float), jnp.zeros(cohort.size)
     examples = cohort.work.examples_in(steps, train, train.size_of(cohort.clients))
-    return Load(
-        cohort, participation.keys, participation.asked, participation.responds, steps, examples, nothing, nothing, {}
-    )
+    return Load(cohort, members.keys, members.asked, members.responds, steps, examples, nothing, nothing, {})
 
 
 def load_of(cohort: Cohort, round_index: jax.Array, metrics: dict[str, Any]) -> Load:
@@ -121,50 +120,3 @@ def load_of(cohort: Cohort, round_index: jax.Array, metrics: dict[str, Any]) -> 
         bytes_up=load.responds * trees.safe_divide(metrics["bytes_up"].rounded, load.responds.sum()),
         metrics=metrics,
     )
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Meter:
-    """A round that is priced after it is played. The method never sees the two metrics."""
-
-    play: Callable[[State, Cohort], State]
-    network: Network
-
-    def __call__(self, state: State, cohort: Cohort) -> State:
-        after = self.play(_unmetered(state), cohort)
-        return _showing(after, self.network.cost(load_of(cohort, state.round, after.metrics)))
-
-
-def _with_meter(algorithm: Algorithm, network: Network) -> Algorithm:
-    def remake(change: Callable[[Any], Any]) -> Algorithm:
-        return _with_meter(algorithm.varied(change), network)
-
-    return dataclasses.replace(
-        algorithm,
-        init=_starting(algorithm.name, algorithm.init),
-        round=_Meter(algorithm.round, network),
-        remake=remake if algorithm.method or algorithm.remake else None,
-    )
-
-
-def _starting(name: str, start: Callable[..., State]) -> Callable[..., State]:
-    def at_zero(*arguments: Any, **named: Any) -> State:
-        state = start(*arguments, **named)
-        if not state.metrics.keys().isdisjoint(Cost._fields):
-            raise _second_clock(name)
-        return _showing(state, Cost(0, 0))
-
-    return at_zero
-
-
-def _showing(state: State, cost: Cost) -> State:
-    shown = {name: jnp.zeros((), float) + value for name, value in cost._asdict().items()}
-    return state.replace(metrics={**state.metrics, **shown})
-
-
-def _unmetered(state: State) -> State:
-    return state.replace(metrics={name: value for name, value in state.metrics.items() if name not in Cost._fields})
-
-
-def _second_clock(name: str) -> UsageError:
-    return UsageError(f"{name} keeps its own clock, which already gives the metric seconds. Leave the network out.")

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from fedjax_lib.core.base import trees
 from fedjax_lib.core.base.randomness import Purpose, derive
-from fedjax_lib.core.base.state import State
+from fedjax_lib.core.base.state import Model, State
 from fedjax_lib.core.base.types import Batch, Key, PyTree
 from fedjax_lib.core.data import NOBODY, FederatedData
 from fedjax_lib.core.exchange.cohort import Cohort
@@ -25,7 +25,7 @@ _ASKING, _SENDING, _HANDLING = range(3)
 _MESSAGES_A_CLIENT = 4  # About as many models as a client holds while it trains, which the chunk width allows for.
 
 
-class Outcome(NamedTuple):
+class StepResult(NamedTuple):
     """What a step leaves.
 
     Attributes:
@@ -45,7 +45,7 @@ class Outcome(NamedTuple):
 
 def play_step(
     step: Step, state: State, cohort: Cohort, conditions: Conditions, links: list[Links], key: Key
-) -> Outcome:
+) -> StepResult:
     """Have every live node take `step`. The table in `state` has each node's model, its start and its memory."""
     live, ids = conditions.live, jnp.arange(len(conditions.live), dtype=jnp.int32)
 
@@ -89,7 +89,7 @@ def _handle(
     keys: Key,
     state: State,
     cohort: Cohort,
-) -> Outcome:
+) -> StepResult:
     """Run `handler` for the `active` nodes, block by block, and write back the leaves that it changed."""
 
     def visit(member: tuple[Links, Key], state: State, data: FederatedData, chunked: bool) -> Results:
@@ -109,7 +109,7 @@ def _handle(
         changed = {index: columns[index] for index in kept[1]}
         changed = store(changed, kept, jnp.where(takes_part & ~failed, block.nodes, NOBODY), data, execution)
         columns, rejected = [changed.get(*each) for each in enumerate(columns)], rejected + failed.sum()
-    return Outcome(jax.tree.unflatten(structure, columns), active.sum(), rejected)
+    return StepResult(jax.tree.unflatten(structure, columns), active.sum(), rejected)
 
 
 def _node(
@@ -124,14 +124,14 @@ def _node(
     memory = {name: entry for name, entry in row.items() if name not in (MODEL, START)}
     steps = work.total_steps(data.train, data.train.size_of(node))
     client = Client(node, key, state.round, memory, data, work, steps, chunked)
-    return Node(dict(row[MODEL]), dict(memory), row[START], state.server[INITIAL], client)
+    return Node(row[MODEL], dict(memory), row[START], state.server[INITIAL], client)
 
 
 def _changes(row: dict[str, PyTree], node: Node) -> dict[int, jax.Array]:
     """The leaves in which `node` differs from its `row`, by their index there."""
     if not isinstance(node, Node):
         raise UsageError(f"A step must return the node, as node.replace(model=...) does; got {type(node).__name__}.")
-    after = {**node.memory, MODEL: node.model, START: row[START]}
+    after = {**node.memory, MODEL: Model.of(node.model), START: row[START]}
     old, new = (
         {jax.tree_util.keystr(path): jnp.shape(leaf) for path, leaf in jax.tree.leaves_with_path(each)}
         for each in (row, after)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from fedjax_lib.core.base import trees
+from fedjax_lib.core.base.state import Model
 from fedjax_lib.core.base.types import Key, PyTree, Record
 from fedjax_lib.core.step.client import Client
 from fedjax_lib.errors import UsageError
@@ -25,17 +26,17 @@ class Node(Record):
     """One node, after the round's local training. A step may change its `model` and its `memory`.
 
     Attributes:
-        model: Its "params" and "model_state" now.
+        model: Its model now.
         memory: What else it keeps from step to step and from round to round, by name.
         start: Its model before this round's training.
         initial: The model from which all nodes began.
         client: Its size and its examples, which `send` and `ask` cannot read.
     """
 
-    model: dict[str, PyTree]
+    model: Model
     memory: dict[str, PyTree]
-    start: dict[str, PyTree]
-    initial: dict[str, PyTree]
+    start: Model
+    initial: Model
     client: Client
 
     @property
@@ -53,16 +54,16 @@ class Node(Record):
 
     @property
     def params(self) -> PyTree:
-        return self.model["params"]
+        return self.model.params
 
     @property
     def delta(self) -> PyTree:
         """How far its parameters have moved in this round."""
-        return trees.subtract(self.params, self.start["params"])
+        return trees.subtract(self.params, self.start.params)
 
     def with_params(self, params: PyTree) -> Self:
         """A copy with other parameters."""
-        return self.replace(model={**self.model, "params": params})
+        return self.replace(model=self.model.replace(params=params))
 
     def with_memory(self, **entries: PyTree) -> Self:
         """A copy with some entries of `memory` replaced."""
@@ -127,8 +128,9 @@ class Exchange(Generic[M]):
             raise UsageError(f"kind must be a subclass of peers.Message; got {self.kind!r:.60}.")
 
     @property
-    def metric(self) -> str:
-        return "bytes_" + re.sub(r"(?<=[a-z\d])(?=[A-Z])", "_", self.kind.__name__).lower()
+    def link(self) -> str:
+        """The name under which its bytes are counted."""
+        return re.sub(r"(?<=[a-z\d])(?=[A-Z])", "_", self.kind.__name__).lower()
 
     def message(self, draft: Any, receiver: jax.Array) -> M:
         """What `receiver` gets of a result of `send`."""

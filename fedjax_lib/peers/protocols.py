@@ -14,23 +14,19 @@ from fedjax_lib.core.base.randomness import Purpose, derive
 from fedjax_lib.core.base.state import State
 from fedjax_lib.core.base.types import Key, PyTree, Rate, Scalar
 from fedjax_lib.core.data import FederatedData
-from fedjax_lib.core.exchange.client_side import Memory
-from fedjax_lib.core.exchange.cohort import Cohort
 from fedjax_lib.core.exchange.messages import Reply
 from fedjax_lib.core.exchange.sampling import everyone
-from fedjax_lib.core.exchange.server_side import settle
-from fedjax_lib.core.exchange.traffic import ByteCount
 from fedjax_lib.core.placement.devices import SHARDED, Execution, replicate
 from fedjax_lib.core.round.algorithm import Algorithm
 from fedjax_lib.core.round.averaging import averaging
-from fedjax_lib.core.round.method import Method, Setup
-from fedjax_lib.core.round.preparation import with_preparation
-from fedjax_lib.core.step.client import Client
+from fedjax_lib.core.round.context import Round
+from fedjax_lib.core.round.hooks import Setup
+from fedjax_lib.core.step.client import Client, Memory
 from fedjax_lib.core.step.optimizers import DEFAULT_RATE
 from fedjax_lib.core.step.solver import Local, LocalOptions, local_options
 from fedjax_lib.core.tasks.task import Task
 from fedjax_lib.errors import UsageError
-from fedjax_lib.peers.delivery import INITIAL, MODEL, START, Outcome, play_step
+from fedjax_lib.peers.delivery import INITIAL, MODEL, START, StepResult, play_step
 from fedjax_lib.peers.graphs import Graph
 from fedjax_lib.peers.links import Conditions, Weights, check_weights, shuffled
 from fedjax_lib.peers.nodes import Exchange, Step
@@ -85,47 +81,52 @@ def protocol(
         if data.storage == "host":
             raise UsageError(f"{name} needs all nodes in every round, so the data cannot stay on the host.")
         blocks = jax.tree.map(jnp.asarray, wire(graph, data)) if graph else None
-        traffic = {step.metric: ByteCount.of(0, 0) for step in steps if isinstance(step, Exchange)}
-        blocks, traffic = replicate((blocks, traffic), Execution(data.mesh))
+        blocks = replicate(blocks, Execution(data.mesh))
         setup = Setup(derive(key, Purpose.METHOD), data, state.params, state.model_state)
         clients = state.clients | _first_memory(memory, setup)
-        return state.with_server(**{_GRAPH: blocks}).replace(clients=clients, metrics=state.metrics | traffic)
+        return state.with_server(**{_GRAPH: blocks}).replace(clients=clients)
 
     def reply(local: Local, client: Client) -> tuple[Reply, Memory]:
         return Reply(metrics={"train_loss": local.mean_loss}), {**local.memory, MODEL: local.model}
 
-    def play(method: Method, state: State, cohort: Cohort) -> State:
-        inbox = method.exchange(state, cohort)
-        trained, key = settle(state, state, inbox), cohort.server_key(state.round)
-        rows = len(jax.tree.leaves(state.clients)[0])
+    def play(round: Round, state: State) -> State:
+        before = round.memory
+        inbox = round.exchange(state)
+        trained = round.commit(state)  # Nodes hear each other only once their training is known to count.
+        key = round.key
+        rows = len(jax.tree.leaves(before)[0])
         live = jnp.zeros(rows, bool).at[inbox.repliers].max(trained.metrics["applied"], mode="drop")
         conditions, links = Conditions(live, key, failures, bool(graph and graph.directed)), []
         if graph:
             blocks = state.server[_GRAPH]
             blocks = shuffled(blocks, derive(key, Purpose.SAMPLING), rows) if graph.shuffled else blocks
             links = conditions.open(blocks, weights)
-        table, outcomes = {**trained.clients, START: state.clients[MODEL]}, []
+        table, outcomes = {**trained.clients, START: before[MODEL]}, []
         for index, step in enumerate(steps):
             now = state.replace(clients=table)
-            outcomes.append(play_step(step, now, cohort, conditions, links, derive(key, Purpose.STEPS, index)))
+            outcomes.append(play_step(step, now, round.cohort, conditions, links, derive(key, Purpose.STEPS, index)))
             table = outcomes[-1].table
-        clients = {entry: table[entry] for entry in state.clients}
-        return _with_mean(_counted(trained, steps, outcomes).replace(clients=clients), cohort.data)
+        trained = trained.replace(clients={entry: table[entry] for entry in before})
+        return _with_mean(_counted(round, trained, steps, outcomes), round.cohort.data)
 
     def personal_model(state: State, client: Client) -> PyTree:
-        mean = {"params": state.params, "model_state": state.model_state}
         is_node = (client.id < client.data.participants) & (trees.take(client.data.train.sizes, client.id) > 0)
-        return task.layout.join(**trees.select(is_node, client.memory[MODEL], mean))
+        return task.join(trees.select(is_node, client.memory[MODEL], state.model))
 
     algorithm = base.extend(
         server_state={INITIAL: lambda setup: jax.tree.map(jnp.copy, setup.model)},
         client_state={MODEL: lambda setup: setup.model},
-        metrics=("consensus_distance", "busiest_node_bytes"),
+        metrics=(
+            "consensus_distance",
+            "busiest_node_bytes",
+            *(f"bytes_{step.link}" for step in steps if isinstance(step, Exchange)),
+        ),
         send=lambda state, client: {},
         local_init=lambda message, client: base.local_init({**message, **client.memory[MODEL]}, client),
         reply=reply,
         server_update=lambda state, inbox: state,
         play=play,
+        prepare=prepare,
         global_model=base.global_model if global_model else lambda state: None,
         personal_model=personal_model,
         sampler=everyone(),
@@ -133,7 +134,7 @@ def protocol(
     ).build(name)
     if algorithm.method.uploads != base.uploads:
         raise UsageError(f"terms holds one that needs a server, and {name} has none. Leave it out.")
-    return with_preparation(algorithm, prepare)
+    return algorithm
 
 
 def _check(steps: Sequence[Step], graph: Graph | None, weights: Weights, memory: NodeInitialisers) -> None:
@@ -162,19 +163,16 @@ def _first_memory(memory: NodeInitialisers, setup: Setup) -> dict[str, PyTree]:
     return table() if memory else {}
 
 
-def _counted(state: State, steps: Sequence[Step], outcomes: list[Outcome]) -> State:
-    """`state` with the steps' traffic and failures in its metrics."""
-    traffic: dict[str, PyTree] = {step.metric: ByteCount.of(0, 0) for step in steps if isinstance(step, Exchange)}
-    metrics = state.metrics | traffic
+def _counted(round: Round, state: State, steps: Sequence[Step], outcomes: list[StepResult]) -> State:
+    """`state` after the steps' traffic and failures have been counted."""
+    diverged = state.metrics["diverged"]
     for step, outcome in zip(steps, outcomes, strict=True):
-        metrics["rejected"] += outcome.rejected
-        metrics["diverged"] |= (outcome.rejected > 0) & (outcome.rejected == outcome.handled)
-        for name in {"bytes_up", step.metric} if isinstance(step, Exchange) else ():
-            metrics[name] = jax.tree.map(
-                jnp.add, metrics[name], ByteCount.of(outcome.load.sum() // 2, outcome.bytes_each)
-            )
-    metrics["busiest_node_bytes"] = jnp.max(sum(each.load * float(each.bytes_each) for each in outcomes))
-    return state.replace(metrics=trees.cast_like(metrics, state.metrics))
+        round.record(rejected=outcome.rejected)
+        diverged |= (outcome.rejected > 0) & (outcome.rejected == outcome.handled)
+        if isinstance(step, Exchange):
+            round.over(step.link).transmit("up", outcome.bytes_each, outcome.load.sum() // 2)
+    round.record(busiest_node_bytes=jnp.max(sum(each.load * float(each.bytes_each) for each in outcomes)))
+    return state.with_metrics(diverged=diverged)
 
 
 def _with_mean(state: State, data: FederatedData) -> State:
@@ -183,8 +181,7 @@ def _with_mean(state: State, data: FederatedData) -> State:
     rows = len(jax.tree.leaves(models)[0])
     shares = jnp.pad(sizes > 0, (0, rows - len(sizes))) / data.population
     mean = jax.tree.map(lambda leaf: jnp.tensordot(shares, leaf, 1, precision="highest"), models)
-    apart = jax.vmap(trees.subtract, (0, None))(trees.widen(models["params"]), mean["params"])
-    distance = jnp.sum(shares * jax.vmap(trees.dot)(apart, apart)).astype(state.metrics["consensus_distance"].dtype)
-    old = {"params": state.params, "model_state": state.model_state}
-    mean = trees.select(state.metrics["applied"], trees.cast_like(mean, old), old)
-    return state.replace(**mean, metrics=state.metrics | {"consensus_distance": distance})
+    apart = jax.vmap(trees.subtract, (0, None))(trees.widen(models.params), mean.params)
+    distance = jnp.sum(shares * jax.vmap(trees.dot)(apart, apart))
+    mean = trees.select(state.metrics["applied"], trees.cast_like(mean, state.model), state.model)
+    return state.with_model(mean).with_metrics(consensus_distance=distance)

@@ -16,7 +16,7 @@ from fedjax_lib.core.base import checks, trees
 from fedjax_lib.core.base.state import State
 from fedjax_lib.core.base.types import Key, PyTree, Scalar
 from fedjax_lib.core.exchange.cohort import Cohort
-from fedjax_lib.core.placement.chunk_width import with_width
+from fedjax_lib.core.exchange.server_side import exchange
 from fedjax_lib.core.round.algorithm import Algorithm
 from fedjax_lib.core.tasks.task import Task, masked_mean
 from fedjax_lib.errors import UsageError
@@ -28,8 +28,8 @@ def released_change(algorithm: Algorithm, state: State, cohort: Cohort) -> PyTre
     Under central DP, a cohort of one shows what someone learns who knows all the other clients' changes.
     """
     current = algorithm.at(state)
-    cohort = with_width(cohort.replace(data=cohort.data.at(state.round)), current.task)
-    return current.method.exchange(state, cohort).combined.delta
+    cohort = cohort.replace(data=cohort.data.at(state.round)).with_width(current.task)
+    return exchange(state, cohort, current.method.request).combined.delta
 
 
 def read_label(head_gradient: jax.Array) -> jax.Array:

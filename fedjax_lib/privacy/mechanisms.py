@@ -3,7 +3,6 @@
 import abc
 import dataclasses
 import math
-from functools import partial
 from typing import Any, ClassVar
 
 import jax
@@ -14,13 +13,13 @@ from fedjax_lib.core.base.randomness import Purpose, derive
 from fedjax_lib.core.base.state import State
 from fedjax_lib.core.base.types import Key, PyTree, Scalar
 from fedjax_lib.core.data import FederatedData
+from fedjax_lib.core.exchange.compatibility import Trait
 from fedjax_lib.core.exchange.poisson import poisson
 from fedjax_lib.core.exchange.roles import Payload, Role
 from fedjax_lib.core.exchange.traffic import ByteCount
-from fedjax_lib.core.exchange.uplink import Arrivals, Packet, Position, Uplink
+from fedjax_lib.core.exchange.uplink import Arrivals, Packet, Position, Privacy, Uplink
 from fedjax_lib.core.step.client import Client
 from fedjax_lib.errors import UsageError
-from fedjax_lib.privacy import leaks
 from fedjax_lib.privacy.accounting import Terms
 from fedjax_lib.privacy.budget import Budget, credited_sampling
 from fedjax_lib.privacy.clipping import Clipping
@@ -38,7 +37,7 @@ class Mechanism(abc.ABC):
     clipping: Clipping
     name: ClassVar[str]
     position: ClassVar[Position]
-    trusts_the_server: ClassVar[bool]
+    traits: ClassVar[tuple[Trait, ...]] = ()
     metrics: ClassVar[tuple[str, ...]] = _METRICS
 
     @abc.abstractmethod
@@ -55,18 +54,15 @@ class Mechanism(abc.ABC):
             position=self.position,
             pack=self.pack,
             unpack=self.unpack,
-            hides_replies=self.trusts_the_server,
+            traits=frozenset({Trait.NEEDS_A_DELTA, *self.traits}),
             server_state=self._first_state,
             metrics=self.metrics,
-            check=partial(leaks.check_method, self.name, self.position),
-            audit=partial(leaks.audit, self.name, self.trusts_the_server),
-            secret_sampler=poisson if self.trusts_the_server else None,
-            horizon=self.budget.last_round,
+            privacy=Privacy(self.budget.last_round, poisson if Trait.HIDES_REPLIES in self.traits else None),
             report=self._report,
         )
 
     def _first_state(self, payload: Payload, data: FederatedData) -> dict[str, Any]:
-        leaks.check_payload(self.name, payload)
+        _check_payload(self.name, payload)
         self.budget.check_population(data.participants)
         bound = {"bound": jnp.asarray(self.clipping.first_bound, float)} if self.clipping.adaptive else {}
         return {"ledger": Ledger.blank(data.participants), **bound}
@@ -104,7 +100,7 @@ class Mechanism(abc.ABC):
         self, arrivals: Arrivals, terms: Terms, shares: jax.Array, allowed: jax.Array, mean_vote: Any
     ) -> Arrivals:
         """`arrivals` with the round charged and the bound moved. A round that fails afterwards is charged too."""
-        bound, ledger, tally = self._bound(arrivals.server), arrivals.server["ledger"], arrivals.counts
+        bound, ledger, traffic = self._bound(arrivals.server), arrivals.server["ledger"], arrivals.counts
         if (known := len(ledger.exposure)) != (clients := arrivals.cohort.data.participants):
             raise UsageError(
                 f"The state was made for {known} clients, and the data has {clients}. Call algorithm.init."
@@ -114,16 +110,20 @@ class Mechanism(abc.ABC):
         if self.clipping.adaptive:
             counts = accepted & ~jnp.asarray(arrivals.aborted)
             server["bound"] = jnp.where(counts, self.clipping.next_bound(bound, mean_vote), bound)
-            announced = ByteCount.of(arrivals.participation.asked.sum(), 4)
-            tally = {**tally, "bytes_down": jax.tree.map(jnp.add, tally["bytes_down"], announced)}
+            announced = ByteCount.of(arrivals.members.asked.sum(), 4)
+            traffic = {**traffic, "bytes_down": jax.tree.map(jnp.add, traffic["bytes_down"], announced)}
         metrics = {"clip_bound": bound, "noise_multiplier": terms.noise, "withheld": ~allowed}
-        return arrivals.replace(server=server, accepted=accepted, counts=tally, metrics={**arrivals.metrics, **metrics})
+        return arrivals.replace(
+            server=server, accepted=accepted, counts=traffic, metrics={**arrivals.metrics, **metrics}
+        )
 
 
-class Central(Mechanism):
+class CentralMechanism(Mechanism):
     """Clients clip, and the server adds noise to the sum."""
 
-    name, position, trusts_the_server = "central_dp", Position.CLIP, True
+    name = "central_dp"
+    position = Position.CLIP
+    traits = (Trait.HIDES_REPLIES, Trait.CLIPS_LAST)
 
     def pack(self, packet: Packet, client: Client) -> Packet:
         packet, within = self._clipped(packet, delta := packet.payload[Role.DELTA])
@@ -156,12 +156,10 @@ class Central(Mechanism):
         noised = _noised(arrivals.sums[Role.DELTA], deviation, arrivals.key, 0)
         votes = _noised(jnp.asarray(arrivals.notes.get(_VOTE, 0) / 2), on_votes, arrivals.key, 1)
 
-        shares = arrivals.participation.responds.astype(jnp.int32)
+        shares = arrivals.members.responds.astype(jnp.int32)
         if cohort.repeats:  # Each of a client's k replies is charged k, as together they move the sum k times as far.
             shares *= jnp.zeros(cohort.data.participants, jnp.int32).at[cohort.clients].add(shares)[cohort.clients]
-        shares += (
-            arrivals.participation.asked & ~as_planned
-        )  # A cohort that is used again gives away the round of its draw.
+        shares += arrivals.members.asked & ~as_planned  # A cohort that is used again gives away the round of its draw.
         allowed = self.budget.allows(arrivals.server["ledger"], planned, as_planned)
         arrivals = arrivals.replace(
             sums={Role.DELTA: noised}, weight=size, share=size / cohort.data.participants, accepted=jnp.ones((), bool)
@@ -169,10 +167,11 @@ class Central(Mechanism):
         return self._recorded(arrivals, terms, shares, allowed, votes / size)
 
 
-class Local(Mechanism):
+class LocalMechanism(Mechanism):
     """Each client clips and adds noise, and the server only keeps the record."""
 
-    name, position, trusts_the_server = "local_dp", Position.LOCAL_NOISE, False
+    name = "local_dp"
+    position = Position.LOCAL_NOISE
     metrics = (*_METRICS, "not_finite")
 
     def pack(self, packet: Packet, client: Client) -> Packet:
@@ -194,7 +193,18 @@ class Local(Mechanism):
         allowed = self.budget.allows(arrivals.server["ledger"], terms)
         arrivals = arrivals.replace(share=trees.safe_divide(replies, arrivals.cohort.data.population))
         mean_vote = trees.safe_divide(arrivals.notes.get(_VOTE, 0), replies)
-        return self._recorded(arrivals, terms, arrivals.participation.responds, allowed, mean_vote)
+        return self._recorded(arrivals, terms, arrivals.members.responds, allowed, mean_vote)
+
+
+def _check_payload(name: str, payload: Payload) -> None:
+    if Role.DELTA not in payload:
+        raise UsageError(f"{name} protects a model's change, and this method uploads none. Leave it out.")
+    for path, leaf in jax.tree.leaves_with_path(payload.get(Role.MODEL_STATE)):
+        if trees.is_float(leaf):
+            raise UsageError(
+                f"{name} does not cover the model's untrained state {jax.tree_util.keystr(path)}: it is computed "
+                "from a client's data, and noise would make a variance negative. Use GroupNorm in place of BatchNorm."
+            )
 
 
 def _noised(tree: PyTree, deviation: Scalar, key: Key, release: int) -> PyTree:

@@ -8,7 +8,7 @@ from fedjax_lib.core.base.types import Scalar
 from fedjax_lib.core.exchange.uplink import Uplink
 from fedjax_lib.privacy.budget import Budget
 from fedjax_lib.privacy.clipping import Clipping
-from fedjax_lib.privacy.mechanisms import Central, Local
+from fedjax_lib.privacy.mechanisms import CentralMechanism, LocalMechanism
 
 Factory = TypeVar("Factory", bound=Callable[..., Any])
 
@@ -56,7 +56,7 @@ def central(
     equally, and a round without replies still gets its noise.
     """
     budget = Budget(noise_multiplier, target_epsilon, horizon, delta)
-    return Central(budget, Clipping(clip, adaptive, quantile, clip_rate, vote_noise)).stage()
+    return CentralMechanism(budget, Clipping(clip, adaptive, quantile, clip_rate, vote_noise)).stage()
 
 
 @documenting_settings
@@ -79,4 +79,4 @@ def local(
     Clients count equally. The server sees who takes part, so epsilon is that of the client with the most rounds.
     """
     budget = Budget(noise_multiplier, target_epsilon, horizon, delta)
-    return Local(budget, Clipping(clip, adaptive, quantile, clip_rate, vote_noise)).stage()
+    return LocalMechanism(budget, Clipping(clip, adaptive, quantile, clip_rate, vote_noise)).stage()

@@ -34,7 +34,7 @@ def sum_on_host(protocol: Callable[..., Outcome], arrivals: Arrivals, rows: list
         return total.astype(np.int32), np.bool_(aborted), _count(costs.sent.total() - down), _count(down)
 
     shapes = jax.eval_shape(lambda: (inputs[0], np.False_, _count(0), _count(0)))
-    arguments = inputs, arrivals.participation.asked, arrivals.participation.responds, numbers
+    arguments = inputs, arrivals.members.asked, arrivals.members.responds, numbers
     total, aborted, up, down = jax.pure_callback(run, shapes, *arguments, vmap_method="sequential")
     parts = jnp.split(total, list(itertools.accumulate(each[0].size for each in rows[:-1])))
     return Summed([part.reshape(each.shape[1:]) for part, each in zip(parts, rows, strict=True)], aborted, up, down)

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 
 from fedjax_lib.core.base import trees
 from fedjax_lib.core.base.randomness import Purpose, derive
+from fedjax_lib.core.exchange.compatibility import Trait
 from fedjax_lib.core.exchange.roles import AVERAGED, Role
 from fedjax_lib.core.exchange.traffic import ByteCount
 from fedjax_lib.core.exchange.uplink import Arrivals, Packet, Position, Uplink
-from fedjax_lib.core.round.method import Method
 from fedjax_lib.core.step.client import Client
 from fedjax_lib.errors import UsageError
 from fedjax_lib.secure.encoding import FixedPoint, weighted
@@ -64,17 +64,6 @@ def masking_stage(
             metrics={**arrivals.metrics, "aborted": summed.aborted.astype(float)},
         )
 
-    def check(method: Method) -> None:
-        for stage in method.channel.uplink:
-            if stage.position is Position.COMPRESS:
-                raise UsageError(
-                    f"{name} sends every entry at full width, which would undo {stage.name}. Leave one of them out."
-                )
-            if stage.needs_rows and stage.position is not Position.MASK:
-                raise UsageError(
-                    f"{name} protects single replies, and {stage.name} reads them one by one. Leave one of them out."
-                )
-
     return Uplink(
         name,
         covers=frozenset(Role),
@@ -83,10 +72,8 @@ def masking_stage(
         pack=pack,
         unpack=unpack,
         needs_rows=on_host,
-        hides_replies=True,
-        on_host=on_host,
+        traits=frozenset({Trait.HIDES_REPLIES, Trait.RUNS_ON_THE_HOST} if on_host else {Trait.HIDES_REPLIES}),
         metrics=("out_of_range", "aborted"),
-        check=check,
     )
 
 
@@ -97,7 +84,7 @@ def _with_stand_ins(arrivals: Arrivals) -> Arrivals:
     """
     if not arrivals.secret or arrivals.cohort.faults is None or arrivals.lost is not None:
         return arrivals
-    return arrivals.replace(participation=arrivals.cohort.participation(arrivals.state.round, every_place=True))
+    return arrivals.replace(members=arrivals.cohort.participation(arrivals.state.round, every_place=True))
 
 
 def _sums(summation: Summation, arrivals: Arrivals, name: str) -> tuple[Summed, list[jax.Array]]:
@@ -108,11 +95,11 @@ def _sums(summation: Summation, arrivals: Arrivals, name: str) -> tuple[Summed, 
     encoded, total = (arrivals.note_rows or arrivals.notes)[name], arrivals.notes[name]
     in_vain = ByteCount.of(0, 0)
     if arrivals.lost is not None:
-        heard = arrivals.participation.responds & (arrivals.lost == 0)
+        heard = arrivals.members.responds & (arrivals.lost == 0)
         in_vain = trees.subtract(
             arrivals.counts["bytes_up"], ByteCount.of(heard.sum(), trees.size_in_bytes(total.words))
         )
-        arrivals = arrivals.replace(participation=arrivals.participation.replace(responds=heard))
+        arrivals = arrivals.replace(members=arrivals.members.replace(responds=heard))
     first = summation(arrivals, encoded.words)
     first = first._replace(bytes_up=trees.add(first.bytes_up, in_vain))
     if not encoded.carries:

@@ -37,13 +37,13 @@ def secagg(threshold: Scalar = 2 / 3, clip: Scalar | None = None, bits: int = 20
         library("cryptography")
 
     def as_if_masked(arrivals: Arrivals, words: list[jax.Array]) -> Summed:
-        asked, left = arrivals.participation.asked.sum(), arrivals.participation.responds.sum()
+        asked, left = arrivals.members.asked.sum(), arrivals.members.responds.sum()
         aborted = left < _needed(threshold, asked)
         up, down = pairwise.traffic(asked, left, jnp.where(aborted, 0, left), sum(each.size for each in words))
         return Summed(words, aborted, _bytes(up), _bytes(down))
 
     def masked(arrivals: Arrivals, rows: list[jax.Array]) -> Summed:
-        needed = _needed(threshold, arrivals.participation.asked.sum())
+        needed = _needed(threshold, arrivals.members.asked.sum())
         return sum_on_host(pairwise.pairwise_sum, arrivals, rows, threshold=needed, round=arrivals.state.round)
 
     summation = as_if_masked if compiled else masked
@@ -116,7 +116,7 @@ def dtahe(
         if not checks.is_traced(threshold):
             with jax.ensure_compile_time_eval():
                 require_decryptable(scheme, int(_needed(threshold, arrivals.cohort.size)))
-        return sum_on_host(protocol, arrivals, rows, threshold=_needed(threshold, arrivals.participation.asked.sum()))
+        return sum_on_host(protocol, arrivals, rows, threshold=_needed(threshold, arrivals.members.asked.sum()))
 
     return masking_stage("dtahe", FixedPoint(clip, bits), summation, room=scheme.room, on_host=True)
 

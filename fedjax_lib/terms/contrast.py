@@ -5,10 +5,9 @@ import jax.numpy as jnp
 
 from fedjax_lib.core.base import checks
 from fedjax_lib.core.base.types import Scalar
-from fedjax_lib.core.exchange.client_side import Memory
 from fedjax_lib.core.exchange.messages import Reply
-from fedjax_lib.core.round.method import Method, StatefulTerm
-from fedjax_lib.core.step.client import Client
+from fedjax_lib.core.round.algorithm import Method, StatefulTerm
+from fedjax_lib.core.step.client import Client, Memory
 from fedjax_lib.core.step.solver import Local, Objective
 from fedjax_lib.terms.formulas import two_way_contrast
 

@@ -8,15 +8,15 @@ import jax
 import jax.numpy as jnp
 
 from fedjax_lib.core.base import checks, trees
-from fedjax_lib.core.base.state import State
+from fedjax_lib.core.base.state import Model, State
 from fedjax_lib.core.base.types import Batch, PyTree, Scalar
-from fedjax_lib.core.exchange.client_side import Memory
 from fedjax_lib.core.exchange.inbox import Inbox
 from fedjax_lib.core.exchange.messages import Reply
 from fedjax_lib.core.exchange.roles import Role
-from fedjax_lib.core.round.method import Method, Setup, StatefulTerm
-from fedjax_lib.core.round.opening import with_opening
-from fedjax_lib.core.step.client import Client
+from fedjax_lib.core.round.algorithm import Method, StatefulTerm
+from fedjax_lib.core.round.context import Round
+from fedjax_lib.core.round.hooks import Message, Setup
+from fedjax_lib.core.step.client import Client, Memory
 from fedjax_lib.core.step.solver import Local, Objective
 from fedjax_lib.core.tasks.task import Task, labels_of
 from fedjax_lib.terms.formulas import prototype_contrast
@@ -70,7 +70,7 @@ def _keeping_prototypes(weighting: PrototypeWeighting, method: Method) -> Method
         return {"means": jnp.zeros((classes, width)), "known": jnp.zeros(classes, bool)}
 
     def report(model: dict[str, PyTree], client: Client) -> tuple[jax.Array, jax.Array]:
-        sums, counts = _class_sums(task, task.layout.join(model["params"], model["model_state"]), client)
+        sums, counts = _class_sums(task, task.join(model), client)
         if weighting == "examples":
             return sums, counts
         return trees.safe_divide(sums, counts[:, None]), jnp.minimum(counts, 1)
@@ -90,19 +90,29 @@ def _keeping_prototypes(weighting: PrototypeWeighting, method: Method) -> Method
         updated = method.server_update(state, inbox.replace(combined=combined, replies=replies))
         return updated.with_server(prototypes=averaged(state, *inbox.combined.statistics[1]))
 
-    keeping = method.extend(
+    def ask_for_prototypes(round: Round, state: State) -> State:
+        def send(state: State, client: Client) -> Message:
+            return {name: part for name, part in round.method.send(state, client).items() if name != "prototypes"}
+
+        def answer(message: Message, client: Client) -> tuple[Reply, Memory]:
+            return Reply(statistics=report(Model.of(message), client)), {}
+
+        inbox = round.ask(state, answer, send, required=False)
+        found = averaged(state, *inbox.combined.statistics)
+        return state.with_server(prototypes=trees.select(inbox.accepted, found, state.server["prototypes"]))
+
+    def play(round: Round, state: State) -> State:
+        if not round.has_architectures:  # Each of several has prototypes of its own, from its first round on.
+            state = round.when(~state.server["prototypes"]["known"].any(), ask_for_prototypes, state)
+        return method.play(round, state)
+
+    return method.extend(
         server_state={"prototypes": no_prototypes},
         broadcast=("prototypes",),
         uploads=(Role.STATISTICS,),
         reply=reply,
         server_update=server_update,
-    )
-    return with_opening(
-        keeping,
-        "prototypes",
-        needed=lambda state: ~state.server["prototypes"]["known"].any(),
-        respond=lambda message, client: Reply(statistics=report(message, client)),
-        fill=lambda state, inbox: averaged(state, *inbox.combined.statistics),
+        play=play,
     )
 
 
@@ -121,5 +131,5 @@ def _class_sums(task: Task, model: PyTree, client: Client) -> tuple[jax.Array, j
 def _table_shape(task: Task, model: PyTree, batch: Batch) -> tuple[int, int]:
     """The number of classes and of features. A single logit stands for two classes."""
     labels_of(batch)
-    logits, features = (jax.eval_shape(function, model, batch) for function in (task.predict, task.features))  # type: ignore[arg-type]
+    logits, features = task.shapes_of("predict", model, batch), task.shapes_of("features", model, batch)
     return max(2, math.prod(logits.shape[1:])), math.prod(features.shape[1:])

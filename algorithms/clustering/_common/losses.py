@@ -5,8 +5,8 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.algorithms.clustering._common.stack import Model
 from fedjax_lib.core.base import trees
+from fedjax_lib.core.base.state import Model
 from fedjax_lib.core.base.types import Batch, Key
 from fedjax_lib.core.evaluation.passes import BATCH_ROWS
 from fedjax_lib.core.step.client import Client
@@ -23,7 +23,7 @@ def losses_of(task: Task, models: Model, complete: Callable[[Model], Model] = la
         def loss(model: Model) -> jax.Array:
             # A choice has no gradient, so none of this work need be differentiated.
             model, rows = jax.lax.stop_gradient((complete(model), batch))
-            values, weights = task.scores(task.layout.join(**model), rows, key)["loss"]
+            values, weights = task.scores(task.join(model), rows, key)["loss"]
             return jnp.sum(values * (weights > 0) * rows.get("example_weight", 1))
 
         return jax.vmap(loss)(models)

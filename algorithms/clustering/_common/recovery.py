@@ -13,8 +13,7 @@ from fedjax_lib.core.base.state import State
 from fedjax_lib.core.base.types import Batch
 from fedjax_lib.core.data import FederatedData
 from fedjax_lib.core.evaluation.evaluate import evaluate
-from fedjax_lib.core.round.algorithm import Algorithm
-from fedjax_lib.core.round.method import Method
+from fedjax_lib.core.round.algorithm import Algorithm, Method
 from fedjax_lib.core.step.client import Client
 from fedjax_lib.errors import UsageError
 

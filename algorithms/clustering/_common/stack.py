@@ -7,15 +7,13 @@ import jax.numpy as jnp
 
 from fedjax_lib.algorithms.clustering._common.recovery import ClusterOf, Recovery
 from fedjax_lib.core.base import trees
-from fedjax_lib.core.base.state import State
+from fedjax_lib.core.base.state import Model, State
 from fedjax_lib.core.base.types import PyTree
 from fedjax_lib.core.exchange.inbox import Inbox
 from fedjax_lib.core.exchange.messages import Reply
-from fedjax_lib.core.round.method import Method, Setup
+from fedjax_lib.core.round.algorithm import Method
+from fedjax_lib.core.round.hooks import Message, Setup
 from fedjax_lib.core.step.client import Client
-
-Model = dict[str, PyTree]
-"""Its "params" and "model_state"."""
 
 UNLABELLED = -1
 
@@ -33,11 +31,11 @@ def stacked(base: Method, first_models: Callable[[Setup], Model], cluster_of: Cl
 
     def server_model(setup: Setup) -> tuple[PyTree, PyTree]:
         models = first_models(setup)
-        return models["params"], models["model_state"]
+        return models.params, models.model_state
 
     def start_optimizers(setup: Setup) -> PyTree:
         start = base.server_state["optimizer"]
-        return jax.vmap(lambda params: start(setup.replace(params=params)))(first_models(setup)["params"])
+        return jax.vmap(lambda params: start(setup.replace(params=params)))(first_models(setup).params)
 
     def server_update(state: State, inbox: Inbox) -> State:
         def update(own: PyTree, combined: Reply, has_replies: jax.Array) -> PyTree:
@@ -48,7 +46,7 @@ def stacked(base: Method, first_models: Callable[[Setup], Model], cluster_of: Cl
         return state.replace(metrics={**state.metrics, "clusters": heard.sum()})
 
     def personal_model(state: State, client: Client) -> PyTree:
-        return base.task.layout.join(**trees.take(models_of(state), cluster_of(state, client)))
+        return base.task.join(trees.take(state.model, cluster_of(state, client)))
 
     return base.extend(
         server_model=server_model,
@@ -66,28 +64,24 @@ def copies(count: int) -> Callable[[Setup], Model]:
     return lambda setup: jax.tree.map(lambda leaf: jax.lax.broadcast(leaf, (count,)), setup.model)
 
 
-def models_of(state: State) -> Model:
-    return {"params": state.params, "model_state": state.model_state}
-
-
 def label_of(state: State, client: Client) -> jax.Array:
     """The client's cluster in the server's "labels"."""
     return trees.take(state.server["labels"], client.id)
 
 
-def labelled_model(state: State, client: Client) -> Model:
+def labelled_model(state: State, client: Client) -> Message:
     """The message of a server that knows each client's cluster: that model alone."""
-    return trees.take(models_of(state), jnp.maximum(label_of(state, client), 0))
+    return {**trees.take(state.model, jnp.maximum(label_of(state, client), 0))}
 
 
 def trained(state: State) -> dict[str, PyTree]:
     """What a server's update changes: the model and its optimiser."""
-    return {**models_of(state), "optimizer": state.server["optimizer"]}
+    return {**state.model, "optimizer": state.server["optimizer"]}
 
 
 def with_trained(state: State, parts: dict[str, PyTree]) -> State:
     state = state.with_server(optimizer=parts["optimizer"])
-    return state.replace(params=parts["params"], model_state=parts["model_state"])
+    return state.with_model(Model.of(parts))
 
 
 def updated(base: Method, own: dict[str, PyTree], state: State, inbox: Inbox) -> dict[str, PyTree]:

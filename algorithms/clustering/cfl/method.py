@@ -11,7 +11,6 @@ from fedjax_lib.algorithms.clustering._common.stack import (
     copies,
     label_of,
     labelled_model,
-    models_of,
     stacked,
     trained,
     with_trained,
@@ -27,7 +26,7 @@ from fedjax_lib.core.exchange.messages import Reply, Weighting
 from fedjax_lib.core.exchange.sampling import everyone
 from fedjax_lib.core.round.algorithm import Algorithm
 from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.method import Setup
+from fedjax_lib.core.round.hooks import Setup
 from fedjax_lib.core.round.tuning import tunable
 from fedjax_lib.core.step.client import Client
 from fedjax_lib.core.step.optimizers import DEFAULT_RATE
@@ -97,7 +96,7 @@ def cfl(
 
     def cluster_of(state: State, client: Client) -> jax.Array:
         def choose(_: jax.Array) -> jax.Array:
-            losses = training_losses(losses_of(task, models_of(state)), max_clusters, client)
+            losses = training_losses(losses_of(task, state.model), max_clusters, client)
             return lowest(losses, among=jnp.array(slots) <= state.server["labels"].max())
 
         return when(label_of(state, client) == UNLABELLED, choose, label_of(state, client))

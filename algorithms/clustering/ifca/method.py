@@ -8,22 +8,21 @@ import jax
 import jax.numpy as jnp
 
 from fedjax_lib.algorithms.clustering._common.losses import Losses, losses_of, lowest, training_losses
-from fedjax_lib.algorithms.clustering._common.stack import Model, models_of, stacked
+from fedjax_lib.algorithms.clustering._common.stack import stacked
 from fedjax_lib.algorithms.clustering.ifca.restarts import with_restarts
 from fedjax_lib.algorithms.clustering.ifca.shared_body import completed, heads_of, with_shared_body
 from fedjax_lib.core.base import checks, trees
 from fedjax_lib.core.base.randomness import Purpose, derive
-from fedjax_lib.core.base.state import State
+from fedjax_lib.core.base.state import Model, State
 from fedjax_lib.core.base.types import Batch, PyTree, Rate
-from fedjax_lib.core.exchange.client_side import Memory
 from fedjax_lib.core.exchange.inbox import Inbox
 from fedjax_lib.core.exchange.messages import Reply, Weighting
 from fedjax_lib.core.exchange.roles import Role
 from fedjax_lib.core.round.algorithm import Algorithm
 from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.method import Setup
+from fedjax_lib.core.round.hooks import Message, Setup
 from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.client import Client
+from fedjax_lib.core.step.client import Client, Memory
 from fedjax_lib.core.step.optimizers import DEFAULT_RATE
 from fedjax_lib.core.step.solver import Local
 from fedjax_lib.core.tasks.task import Task
@@ -77,25 +76,25 @@ def ifca(
         keys = (derive(setup.key, Purpose.MODEL, index) for index in range(1, clusters))
         others = [task.layout.split(task.init(key, setup.data.sample())) for key in keys]
         params, model_state = jax.tree.map(lambda *each: jnp.stack(each), (setup.params, setup.model_state), *others)
-        models = {"params": params, "model_state": model_state}
+        models = Model(params, model_state)
         return heads_of(task, setup, models) if share_body else models
 
-    def send(state: State, client: Client) -> dict[str, PyTree]:
-        return {"models": models_of(state), "body": state.server["body"] if share_body else None}
+    def send(state: State, client: Client) -> Message:
+        return {"models": state.model, "body": state.server["body"] if share_body else None}
 
-    def losses(message: dict[str, PyTree]) -> Losses:
+    def losses(message: Message) -> Losses:
         return losses_of(task, message["models"], partial(completed, message["body"]))
 
-    def model(message: dict[str, PyTree], cluster: jax.Array) -> Model:
+    def model(message: Message, cluster: jax.Array) -> Model:
         return completed(message["body"], trees.take(message["models"], cluster))
 
-    def start(message: dict[str, PyTree], client: Client, mean_losses: jax.Array) -> Local:
+    def start(message: Message, client: Client, mean_losses: jax.Array) -> Local:
         cluster = lowest(mean_losses)
         rest = {name: part for name, part in message.items() if name not in ("models", "body")}
         local = base.local_init({**rest, **model(message, cluster)}, client)
         return local.with_scratch(cluster=cluster, first_loss=mean_losses[cluster])
 
-    def local_init(message: dict[str, PyTree], client: Client) -> Local:
+    def local_init(message: Message, client: Client) -> Local:
         if client.data is None:
             return start(message, client, jnp.zeros(clusters)).with_scratch(offer=message)
         return start(message, client, training_losses(losses(message), clusters, client))
@@ -120,7 +119,7 @@ def ifca(
         return jnp.where(client.size > 0, choice, state.server["most_chosen"])
 
     def personal_model(state: State, client: Client) -> PyTree:
-        return task.layout.join(**model(send(state, client), cluster_of(state, client)))
+        return task.join(model(send(state, client), cluster_of(state, client)))
 
     stack = stacked(base, first_models, cluster_of)
     stack = with_shared_body(stack, base) if share_body else stack
@@ -145,6 +144,6 @@ def ifca(
         personal_model=personal_model,
     )
     algorithm = (with_restarts(method, restarts, restart_rounds) if restarts else method).build("ifca")
-    if algorithm.method.play is not None:
+    if algorithm.method.has_own_round:
         raise UsageError("terms has one that consults clients on the server's model, and ifca has several. Remove it.")
     return algorithm

@@ -7,11 +7,11 @@ from fedjax_lib.core.base.branches import when
 from fedjax_lib.core.base.randomness import Purpose, derive
 from fedjax_lib.core.base.state import State
 from fedjax_lib.core.base.types import PyTree
-from fedjax_lib.core.exchange.client_side import Memory
 from fedjax_lib.core.exchange.inbox import Inbox
 from fedjax_lib.core.exchange.messages import Reply
-from fedjax_lib.core.round.method import Method, Setup
-from fedjax_lib.core.step.client import Client
+from fedjax_lib.core.round.algorithm import Method
+from fedjax_lib.core.round.hooks import Setup
+from fedjax_lib.core.step.client import Client, Memory
 from fedjax_lib.core.step.solver import Local
 
 

@@ -1,11 +1,12 @@
 """Clusters that differ only in their heads. The stack has None for the body's weights, and the body for the head's."""
 
-from fedjax_lib.algorithms.clustering._common.stack import Model, updated
+from fedjax_lib.algorithms.clustering._common.stack import updated
 from fedjax_lib.core.base import parts
-from fedjax_lib.core.base.state import State
+from fedjax_lib.core.base.state import Model, State
 from fedjax_lib.core.base.types import PyTree
 from fedjax_lib.core.exchange.inbox import Inbox
-from fedjax_lib.core.round.method import Method, Setup
+from fedjax_lib.core.round.algorithm import Method
+from fedjax_lib.core.round.hooks import Setup
 from fedjax_lib.core.tasks.task import Task
 
 
@@ -16,16 +17,15 @@ def with_shared_body(stack: Method, base: Method) -> Method:
         return parts.without(setup.model, heads_of(base.task, setup, setup.model))
 
     def start_optimizer(setup: Setup) -> PyTree:
-        return base.server_state["optimizer"](setup.replace(params=first_body(setup)["params"]))
+        return base.server_state["optimizer"](setup.replace(params=first_body(setup).params))
 
     def server_update(state: State, inbox: Inbox) -> State:
         body = {**state.server["body"], "optimizer": state.server["body_optimizer"]}
         everyone = inbox.combined.replace(delta=parts.within(inbox.combined.delta, body["params"]))
         body = updated(base, body, state, inbox.replace(combined=everyone))
         heads = inbox.by_cluster.replace(delta=parts.within(inbox.by_cluster.delta, state.params), model_state=None)
-        optimizer = body.pop("optimizer")
         state = stack.server_update(state, inbox.replace(by_cluster=heads))
-        return state.with_server(body=body, body_optimizer=optimizer)
+        return state.with_server(body=Model.of(body), body_optimizer=body["optimizer"])
 
     return stack.extend(
         server_state={"body": first_body, "body_optimizer": start_optimizer}, server_update=server_update
@@ -34,8 +34,8 @@ def with_shared_body(stack: Method, base: Method) -> Method:
 
 def heads_of(task: Task, setup: Setup, models: Model) -> Model:
     """The heads of a stack of models, or of one."""
-    in_head = task.in_head(task.layout.join(**setup.model), setup.data.sample())
-    return {"params": parts.only(models["params"], in_head), "model_state": None}
+    in_head = task.in_head(task.join(setup.model), setup.data.sample())
+    return Model(parts.only(models.params, in_head))
 
 
 def completed(body: Model | None, own: Model) -> Model:

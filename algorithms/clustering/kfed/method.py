@@ -1,7 +1,8 @@
 """k-FED. Dennis, Li and Smith, Heterogeneity for the Win: One-Shot Federated Clustering, arXiv 2103.00697."""
 
 import dataclasses
-from typing import Any, Literal, Unpack
+from functools import partial
+from typing import Literal, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -13,22 +14,18 @@ from fedjax_lib.core.base import checks, trees
 from fedjax_lib.core.base.branches import when
 from fedjax_lib.core.base.state import State
 from fedjax_lib.core.base.types import PyTree, Rate
-from fedjax_lib.core.exchange.client_side import Memory
 from fedjax_lib.core.exchange.cohort import Cohort
 from fedjax_lib.core.exchange.messages import Channel, Reply, Weighting
 from fedjax_lib.core.exchange.roles import Role
-from fedjax_lib.core.exchange.server_side import exchange
 from fedjax_lib.core.round.algorithm import Algorithm
 from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.method import Method, Setup
+from fedjax_lib.core.round.context import Round
+from fedjax_lib.core.round.hooks import Setup
 from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.client import Client
+from fedjax_lib.core.step.client import Client, Memory
 from fedjax_lib.core.step.optimizers import DEFAULT_RATE
 from fedjax_lib.core.tasks.task import Task
 from fedjax_lib.errors import UsageError
-
-_FOUND = ("labels", "anchors", "anchored")
-_COUNTED = ("bytes_up", "dropouts", "rejected")
 
 
 @tunable("learning_rate")
@@ -92,37 +89,30 @@ def kfed(
         wire_bytes = jnp.count_nonzero(centres.sizes) * (trees.size_in_bytes(centres) // local_clusters)
         return Reply(statistics=centres, wire_bytes=wire_bytes), {}
 
-    def label(method: Method, state: State, asked: Cohort) -> tuple[dict[str, PyTree], dict[str, Any]]:
-        """The server's findings once `asked` have sent their centres, and what that exchange counted."""
-        stages = [stage for stage in method.channel.uplink if Role.STATISTICS in stage.covers]
-        channel = Channel("uniform", uplink=stages, keep_replies=True)
-        inbox = exchange(state.replace(clients={}), asked, lambda *_: {}, send_centres, channel)
-        received, known = inbox.replies.statistics, state.server["anchored"]  # type: ignore[union-attr]
+    def label(late: jax.Array, round: Round, state: State) -> State:
+        """The state once the `late` members, or at first everyone, have sent their centres."""
+        known = state.server["anchored"]
+        asked = round.cohort.only(late)
+        asked = _with_everyone(asked, ~known) if survey == "everyone" else asked
+        require_centres(clusters, asked.size * local_clusters)
+        uplink = [transform for transform in round.method.channel.uplink if Role.STATISTICS in transform.covers]
+        surveying = round.with_cohort(asked).extend(channel=Channel("uniform", uplink=uplink, keep_replies=True))
+        inbox = surveying.ask(state, send_centres, required=False)
+        round.record(dropouts=inbox.counts["dropouts"], rejected=inbox.counts["rejected"])  # They will not train.
+
+        received = inbox.rows.statistics
         anchors = jnp.where(known, state.server["anchors"], choose_anchors(received, clusters, refine=refine))
         labels = trees.put(state.server["labels"], inbox.repliers, jax.vmap(main_cluster, (0, None))(received, anchors))
-        found = {"labels": labels, "anchors": anchors, "anchored": jnp.ones((), bool)}
-        enough = known | (jnp.count_nonzero(received.sizes) >= clusters)
-        return trees.select(enough, found, _found(state)), {name: inbox.counts[name] for name in _COUNTED}
+        found = state.with_server(labels=labels, anchors=anchors, anchored=jnp.ones((), bool))
+        return trees.select(known | (jnp.count_nonzero(received.sizes) >= clusters), found, state)
 
-    def play(method: Method, state: State, cohort: Cohort) -> State:
-        def unlabelled(state: State) -> jax.Array:
-            return trees.take(state.server["labels"], cohort.clients) == UNLABELLED
+    def play(round: Round, state: State) -> State:
+        def labelled(state: State) -> jax.Array:
+            return trees.take(state.server["labels"], round.cohort.clients) != UNLABELLED
 
-        late = cohort.participation(state.round).asked & unlabelled(state)
-
-        def ask(_: PyTree) -> PyTree:
-            asked = cohort.replace(present=late)
-            asked = _with_everyone(asked, ~state.server["anchored"]) if survey == "everyone" else asked
-            require_centres(clusters, asked.size * local_clusters)
-            return label(method, state, asked)
-
-        nothing = trees.zeros_like({name: state.metrics[name] for name in _COUNTED})
-        found, counted = when(late.any(), ask, (_found(state), nothing))
-        surveyed = state.with_server(**found)
-        after = method.play_once(surveyed, cohort.replace(present=cohort.present & ~unlabelled(surveyed)))
-        metrics = after.metrics | trees.add({name: after.metrics[name] for name in _COUNTED}, counted)
-        metrics["diverged"] |= (metrics["rejected"] > 0) & (metrics["replies"] == 0)
-        return after.with_server(**trees.select(metrics["applied"], found, _found(state))).replace(metrics=metrics)
+        late = round.members.asked & ~labelled(state)
+        state = round.when(late.any(), partial(label, late), state)
+        return round.with_cohort(round.cohort.only(labelled(state))).train(state)
 
     def membership(state: State, client: Client, reply: Reply) -> jax.Array:
         return jax.nn.one_hot(label_of(state, client), clusters)
@@ -139,10 +129,6 @@ def kfed(
         send=labelled_model,
         play=play,
     ).build("kfed")
-
-
-def _found(state: State) -> dict[str, PyTree]:
-    return {name: state.server[name] for name in _FOUND}
 
 
 def _with_everyone(cohort: Cohort, all_present: jax.Array) -> Cohort:

@@ -12,23 +12,21 @@ from fedjax_lib.algorithms.continual.glfc.exemplars import INFERENCE_ROWS, Exemp
 from fedjax_lib.algorithms.continual.glfc.proxy_server import with_proxy
 from fedjax_lib.core.base import checks, trees
 from fedjax_lib.core.base.branches import when
-from fedjax_lib.core.base.state import State
+from fedjax_lib.core.base.state import Model, State
 from fedjax_lib.core.base.types import Batch, PyTree, Rate, Scalar
 from fedjax_lib.core.data import NOBODY
-from fedjax_lib.core.exchange.client_side import Memory
 from fedjax_lib.core.exchange.cohort import Cohort
 from fedjax_lib.core.exchange.inbox import Inbox
 from fedjax_lib.core.exchange.messages import Channel, Reply, Weighting
 from fedjax_lib.core.exchange.roles import Role
-from fedjax_lib.core.exchange.server_side import exchange, settle
-from fedjax_lib.core.exchange.uplink import Position, Uplink
-from fedjax_lib.core.placement.map_clients import store
+from fedjax_lib.core.exchange.uplink import Position
 from fedjax_lib.core.round.algorithm import Algorithm
 from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.method import Method, Setup
+from fedjax_lib.core.round.context import Round
+from fedjax_lib.core.round.hooks import Message, Setup
 from fedjax_lib.core.round.tuning import tunable
 from fedjax_lib.core.step import views
-from fedjax_lib.core.step.client import Client
+from fedjax_lib.core.step.client import Client, Memory
 from fedjax_lib.core.step.optimizers import DEFAULT_RATE
 from fedjax_lib.core.step.solver import Local, Objective
 from fedjax_lib.core.tasks.task import Task, labels_of
@@ -139,9 +137,9 @@ def glfc(
             raise UsageError('watchers="everyone" needs all the data on the devices. Use watchers="cohort".')
         return Exemplars.none(memory_size, len(setup.model_state["active"]))
 
-    def watch(message: dict[str, PyTree], client: Client) -> tuple[jax.Array, Memory]:
+    def watch(message: Message, client: Client) -> tuple[jax.Array, Memory]:
         """Whether the client detects a new task, and its next memory."""
-        model, memory = task.layout.join(message["params"], message["model_state"]), client.memory
+        model, memory = task.join(Model.of(message)), client.memory
         model, visited = jax.lax.stop_gradient(model), memory["visited"]
         if boundaries is None:
             entropy = mean_entropy(task, model, client)
@@ -153,7 +151,7 @@ def glfc(
         exemplars = when(detected, lambda old: remember(old, task, model, before), memory["exemplars"])
         return detected, {"exemplars": exemplars, "entropy": entropy, "visited": client.round}
 
-    def local_init(message: dict[str, PyTree], client: Client) -> Local:
+    def local_init(message: Message, client: Client) -> Local:
         return base.local_init(message, client).with_scratch(old_model=message["previous"])
 
     def train(local: Local, client: Client) -> Local:
@@ -177,21 +175,19 @@ def glfc(
         state = state.replace(metrics={**state.metrics, "detections": detections})
         return state.with_server(previous=previous, announced=announced, best=base.global_model(state))
 
-    def play(method: Method, state: State, cohort: Cohort) -> State:
-        watching, bystanders = _everyone(state, cohort) if watchers == "everyone" else (cohort, None)
-        masks = [stage for stage in method.channel.uplink if stage.position is Position.MASK]
-        census, grown = _introduce_classes(state, watching, masks)
-        inbox = method.exchange(grown, cohort)
-        if bystanders is None:
-            return settle(state, method.server_update(grown, inbox), census, inbox)
-        aside = exchange(grown, bystanders, base.send, lambda *visit: (Reply(), watch(*visit)[1]), Channel("uniform"))
-        state = settle(state, method.server_update(grown, inbox), census, aside, inbox)
-        writers = jnp.where(state.metrics["applied"], aside.repliers, NOBODY)
-        return state.replace(clients=store(state.clients, aside.memory, writers, cohort.data, cohort.execution))
+    def play(round: Round, state: State) -> State:
+        if watchers == "cohort":
+            return round.train(_introduce_classes(round, state))
+        everyone, bystanders = _everyone(round)
+        state = _introduce_classes(round.with_cohort(everyone), state)
+        aside = round.with_cohort(bystanders).extend(channel=Channel("uniform"))
+        trained = round.train(state)
+        aside.ask(state, lambda message, client: (Reply(), watch(message, client)[1]), base.send)
+        return trained
 
     method = base.extend(
         server_state={
-            **dict.fromkeys(("best", "previous"), lambda setup: task.layout.join(**setup.model)),
+            **dict.fromkeys(("best", "previous"), lambda setup: task.join(setup.model)),
             "announced": lambda setup: setup.model_state["active"],
         },
         client_state={
@@ -218,24 +214,24 @@ def _is_news(model_state: PyTree, server: dict[str, PyTree]) -> jax.Array:
     return jnp.any(model_state["active"] != server["announced"])
 
 
-def _everyone(state: State, cohort: Cohort) -> tuple[Cohort, Cohort]:
-    """All clients, and those of them that `cohort` leaves out. A round in which nobody answers involves neither."""
-    participation, clients = cohort.participation(state.round), jnp.arange(cohort.data.num_clients, dtype=jnp.int32)
-    present = jnp.broadcast_to(participation.responds.any(), clients.shape)
-    everyone = cohort.replace(clients=clients, present=present, faults=None, quorum=0)
-    return everyone, everyone.replace(
-        present=present & ~jnp.isin(clients, jnp.where(participation.asked, participation.clients, NOBODY))
-    )
+def _everyone(round: Round) -> tuple[Cohort, Cohort]:
+    """All clients, and those of them that the cohort leaves out. A round in which nobody answers involves neither."""
+    members = round.members
+    clients = jnp.arange(round.cohort.data.num_clients, dtype=jnp.int32)
+    present = jnp.broadcast_to(members.responds.any(), clients.shape)
+    everyone = round.cohort.replace(clients=clients, present=present, faults=None, quorum=0)
+    return everyone, everyone.only(~jnp.isin(clients, jnp.where(members.asked, members.clients, NOBODY)))
 
 
-def _introduce_classes(state: State, cohort: Cohort, masks: Sequence[Uplink]) -> tuple[Inbox, State]:
+def _introduce_classes(round: Round, state: State) -> State:
     """Ask which classes the clients hold, and unmask their outputs."""
     active = state.model_state["active"]
 
-    def held_classes(message: PyTree, client: Client) -> tuple[Reply, Memory]:
+    def held_classes(message: Message, client: Client) -> tuple[Reply, Memory]:
         positions = jnp.minimum(jnp.arange(client.data.train.largest), client.size - 1)
         labels = labels_of(views.prepared(client, views.stored(client, positions)))
         return Reply(statistics=jnp.zeros(active.shape, jnp.int32).at[labels].max(1)), {}
 
-    census = exchange(state, cohort, lambda *_: {}, held_classes, Channel("uniform", uplink=masks))
-    return census, state.replace(model_state={**state.model_state, "active": active | (census.combined.statistics > 0)})
+    masks = [transform for transform in round.method.channel.uplink if transform.position is Position.MASK]
+    census = round.extend(channel=Channel("uniform", uplink=masks)).ask(state, held_classes)
+    return state.replace(model_state={**state.model_state, "active": active | (census.combined.statistics > 0)})

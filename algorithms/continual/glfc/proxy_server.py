@@ -16,14 +16,14 @@ from fedjax_lib.core.base.randomness import Purpose, derive
 from fedjax_lib.core.base.state import State
 from fedjax_lib.core.base.types import Batch, Key, PyTree, Rate, Record, Scalar
 from fedjax_lib.core.data import FederatedData
-from fedjax_lib.core.exchange.client_side import Memory
-from fedjax_lib.core.exchange.cohort import Cohort
 from fedjax_lib.core.exchange.inbox import Inbox
 from fedjax_lib.core.exchange.messages import Reply
-from fedjax_lib.core.exchange.traffic import ByteCount
-from fedjax_lib.core.round.method import Method, Setup
+from fedjax_lib.core.exchange.roles import Role
+from fedjax_lib.core.round.algorithm import Method
+from fedjax_lib.core.round.hooks import Setup
 from fedjax_lib.core.step import views
-from fedjax_lib.core.step.client import Client
+from fedjax_lib.core.step.client import Client, Memory
+from fedjax_lib.core.step.optimizers import rate_at
 from fedjax_lib.core.step.solver import Local
 from fedjax_lib.core.tasks.task import Task, labels_of
 from fedjax_lib.errors import UsageError
@@ -45,7 +45,7 @@ def prototypes(
     def loss(x: jax.Array, key: Key) -> jax.Array:
         features = task.infer("features", model, {**batch, "x": x})
         features += (noise * spread * jax.random.normal(key, spread.shape)).reshape(features.shape)
-        return binary_cross_entropy(task.head(model, features, batch), one_hot(batch, active), active).sum()  # type: ignore[misc]
+        return binary_cross_entropy(task.from_features(model, features, batch), one_hot(batch, active), active).sum()
 
     def descend(step: jax.Array, x: jax.Array) -> jax.Array:
         return trees.add(x, jax.grad(loss)(x, derive(client.key, Purpose.METHOD, step)), -rate)
@@ -68,7 +68,7 @@ class Rebuilt(Record):
 
     def renewed(self, encoder: Encoder, inbox: Inbox, iterations: int, key: Key) -> "Rebuilt":
         """The samples of this round's gradients, if any came. Every client's first goes before anyone's second."""
-        replies, by_id = inbox.replies.statistics, jnp.argsort(inbox.cohort.clients)  # type: ignore[union-attr]
+        replies, by_id = inbox.rows.statistics, jnp.argsort(inbox.cohort.clients)
         gradients, counts = jax.lax.stop_gradient(replies["gradients"]), replies["prototypes"][by_id]
         sent = jnp.arange(len(self.labels))[:, None] < counts
         turns, senders = jnp.nonzero(sent, size=len(self.labels))
@@ -110,8 +110,8 @@ def with_proxy(
         return Encoder.of(seed, data.sample()["x"][0], len(model["active"]), task.convolution)
 
     def reply(local: Local, client: Client) -> tuple[Reply, Memory]:
-        rate = (learning_rate(client.round) if callable(learning_rate) else learning_rate) / 10
-        model, rate, spread = jax.lax.stop_gradient((task.layout.join(**local.model), rate, noise))
+        rate = rate_at(learning_rate, 1, client.round) / 10
+        model, rate, spread = jax.lax.stop_gradient((task.join(local.model), rate, noise))
         encoder = encoder_of(local.received["encoder_seed"], model, client.data)
         places = min(capacity, len(model["active"]))
 
@@ -122,7 +122,12 @@ def with_proxy(
         blank = jax.tree.map(lambda leaf: jnp.zeros((places, *leaf.shape), leaf.dtype), encoder.params)
         encoded = when(local.scratch["detected"], encode, {"gradients": blank, "prototypes": jnp.int32(0)})
         reply, memory = method.reply(local, client)
-        return reply.replace(statistics={**reply.statistics, **encoded}), memory
+        statistics = {**reply.statistics, **encoded}
+        # A reply has room for many gradients, and only those that it holds count as sent.
+        size = trees.size_in_bytes({**statistics, "gradients": None}) + encoded["prototypes"] * trees.size_in_bytes(
+            encoder.params
+        )
+        return reply.replace(statistics=statistics, wire_bytes={Role.STATISTICS: size}), memory
 
     def server_update(state: State, inbox: Inbox) -> State:
         before, arrived = state.server, inbox.combined.statistics["prototypes"]
@@ -136,15 +141,6 @@ def with_proxy(
         state = state.replace(metrics={**state.metrics, "proxy_accuracy": score, "prototypes": arrived})
         return state.with_server(rebuilt=rebuilt, best=best, best_score=best_score)
 
-    def play(whole: Method, state: State, cohort: Cohort) -> State:
-        """A reply has room for many gradients, and only those that it holds count as sent."""
-        model, repliers = method.global_model(state), cohort.participation(state.round).responds.sum()
-        size = trees.size_in_bytes(encoder_of(state.server["encoder_seed"], model, cohort.data).params)
-        state = method.play(whole, state, cohort)  # type: ignore[misc]
-        unsent = ByteCount.of(repliers * min(capacity, len(model["active"])) - state.metrics["prototypes"], size)
-        bytes_up = jax.tree.map(jnp.subtract, state.metrics["bytes_up"], unsent)
-        return state.replace(metrics={**state.metrics, "bytes_up": bytes_up})
-
     return method.extend(
         server_state={
             "encoder_seed": lambda setup: jax.random.bits(setup.key, dtype=jnp.uint32),
@@ -156,5 +152,4 @@ def with_proxy(
         channel=dataclasses.replace(method.channel, keep_replies=True),
         reply=reply,
         server_update=server_update,
-        play=play,
     )

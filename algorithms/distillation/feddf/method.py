@@ -15,13 +15,12 @@ from fedjax_lib.algorithms.distillation.feddf.targets import Curriculum
 from fedjax_lib.algorithms.distillation.feddf.teachers import DropWorst
 from fedjax_lib.core.base import checks
 from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import Rate, Scalar
+from fedjax_lib.core.base.types import Key, Rate, Scalar
 from fedjax_lib.core.data import FederatedData
 from fedjax_lib.core.exchange.messages import Weighting
-from fedjax_lib.core.round.algorithm import Algorithm
+from fedjax_lib.core.round.algorithm import Algorithm, Method, mixed
 from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.method import Method
-from fedjax_lib.core.round.mixed_models import Group, Tasks, as_tasks, mix
+from fedjax_lib.core.round.mixed_models import Group, Tasks, as_tasks
 from fedjax_lib.core.round.tuning import tunable
 from fedjax_lib.core.step.optimizers import DEFAULT_RATE
 from fedjax_lib.core.tasks.task import Task
@@ -120,11 +119,16 @@ def feddf(
     def method_of(task: Task) -> Method:
         task.require("predict")
         base = uploading_rounded(averaging(task, learning_rate, weighting=weighting, **options))
-        return base.extend(channel=base.channel.keeping(), metrics=("teachers", "distillation_steps"))
+        base = base.extend(
+            channel=base.channel.keeping(), metrics=("teachers", "distillation_steps"), prepare=add_examples
+        )
+        if len(tasks) > 1:
+            return base.extend(play=lambda round, state: round.joined(fuse(round.exchanges(state))))
+        return base.extend(server_update=lambda state, inbox: fuse([Group(base, state, inbox)])[0])
 
     def choose_teachers(groups: Sequence[Group]) -> tuple[Sequence[Group], jax.Array]:
         """The groups without their dropped replies, and each member's weight as a teacher."""
-        kept = jnp.stack([group.inbox.weights > 0 for group in groups]).any(axis=0)
+        kept = jnp.stack([group.inbox.usable for group in groups]).any(axis=0)
         if not scores_teachers:
             return groups, kept
         scores = teachers.accuracies(groups, groups[0].state.server["validation"])
@@ -155,7 +159,7 @@ def feddf(
             for state, (params, model_state) in zip(states, models, strict=True)
         ]
 
-    def add_examples(state: State, data: FederatedData) -> State:
+    def add_examples(state: State, data: FederatedData, key: Key) -> State:
         output_shape(tasks, data.sample())
         held = server_data.validation_examples(validation, data)
         if scores_teachers and held is None:
@@ -165,4 +169,4 @@ def feddf(
         inputs = None if distillation_steps == 0 else server_data.pool_examples(pool, held, data)
         return state.with_server(**server_data.placed({"pool": inputs, "validation": held}, data))
 
-    return mix("feddf", [method_of(task) for task in tasks], fuse, assignment=assignment, prepare=add_examples)
+    return mixed("feddf", [method_of(task) for task in tasks], assignment)

@@ -16,7 +16,7 @@ from fedjax_lib.core.base.randomness import Purpose, derive
 from fedjax_lib.core.base.types import Batch, Key, PyTree, Record, Scalar
 from fedjax_lib.core.tasks.task import Task, as_logits
 
-Model = tuple[PyTree, PyTree]
+Weights = tuple[PyTree, PyTree]
 """Parameters and model state."""
 Lesson = Callable[[jax.Array], tuple[Batch, jax.Array]]
 """From a step's index to its batch, and the ensemble's probabilities for that batch."""
@@ -33,7 +33,7 @@ class Student(Record):
 class Checkpoint(Record):
     """A student's best model so far, its validation accuracy, and the steps that it had then taken."""
 
-    model: Model
+    model: Weights
     accuracy: jax.Array
     steps: jax.Array
 
@@ -61,20 +61,20 @@ class Distillation:
         return self.temperature**2 * divergence(target, as_logits(outputs) / self.temperature).mean()
 
     def run(
-        self, models: Sequence[Model], lesson: Lesson, key: Key, wanted: jax.Array
-    ) -> tuple[list[Model], jax.Array]:
+        self, models: Sequence[Weights], lesson: Lesson, key: Key, wanted: jax.Array
+    ) -> tuple[list[Weights], jax.Array]:
         """The models after all the steps, and their number; none are taken unless `wanted`."""
         taken = jnp.where(wanted, self.steps, 0)
         students = repeat(taken, self.steps, lambda i, now: self._step(now, lesson, key, i), _enrol(models))
         return _as_models(students, models), taken
 
     def run_validated(
-        self, models: Sequence[Model], lesson: Lesson, key: Key, wanted: jax.Array, stopping: Stopping
-    ) -> tuple[list[Model], jax.Array]:
+        self, models: Sequence[Weights], lesson: Lesson, key: Key, wanted: jax.Array, stopping: Stopping
+    ) -> tuple[list[Weights], jax.Array]:
         """Each model's best checkpoint, and the steps taken until the last student ran out of patience."""
         score, every, patience, start_competes = stopping
 
-        def checkpoint(task: Task, model: Model, taken: jax.Array) -> Checkpoint:
+        def checkpoint(task: Task, model: Weights, taken: jax.Array) -> Checkpoint:
             return Checkpoint(model, score(task, task.layout.join(*model)), taken)
 
         def is_patient(best: Checkpoint, taken: jax.Array) -> jax.Array:
@@ -121,9 +121,9 @@ class Distillation:
         return list(map(step, self.tasks, students))
 
 
-def _enrol(models: Sequence[Model]) -> list[Student]:
+def _enrol(models: Sequence[Weights]) -> list[Student]:
     return [Student(trees.widen(params), model_state, ADAM.init(trees.widen(params))) for params, model_state in models]
 
 
-def _as_models(students: Sequence[Student], like: Sequence[Model]) -> list[Model]:
+def _as_models(students: Sequence[Student], like: Sequence[Weights]) -> list[Weights]:
     return trees.cast_like([(student.params, student.model_state) for student in students], list(like))

@@ -62,7 +62,7 @@ def _ask(groups: Sequence[Group], question: Question, inputs: Batch, weights: ja
             return Results(stacked=answer) if weight is None else Results(summed=trees.scale(answer, weight))
 
         # Arrays reach the devices as arguments: `shard_map` cannot index one that it closes over.
-        state, costs = group.state.replace(server={"inputs": inputs}), (inbox.weights > 0).astype(jnp.int32)
+        state, costs = group.state.replace(server={"inputs": inputs}), inbox.usable.astype(jnp.int32)
         results = map_clients(visit, (inbox.replies, weights), costs, None, state, cohort.data, cohort.execution)
         return results._replace(kept=None)
 

@@ -21,15 +21,14 @@ from fedjax_lib.core.base import checks
 from fedjax_lib.core.base.randomness import Purpose, derive
 from fedjax_lib.core.base.state import State
 from fedjax_lib.core.base.types import Batch, PyTree, Rate, Scalar
-from fedjax_lib.core.exchange.client_side import Memory
 from fedjax_lib.core.exchange.inbox import Inbox
 from fedjax_lib.core.exchange.messages import Reply, Weighting
 from fedjax_lib.core.exchange.roles import Role
 from fedjax_lib.core.round.algorithm import Algorithm
 from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.method import Setup
+from fedjax_lib.core.round.hooks import Message, Setup
 from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.client import Client
+from fedjax_lib.core.step.client import Client, Memory
 from fedjax_lib.core.step.solver import Local, LossTerm, Objective
 from fedjax_lib.core.tasks import filters
 from fedjax_lib.core.tasks.task import Task, as_logits, labels_of, masked_mean
@@ -133,7 +132,7 @@ def fedgen(
     def no_prior(setup: Setup) -> jax.Array:
         return jnp.zeros(classes_and_features([task], setup.data.sample())[0], float)
 
-    def local_init(message: dict[str, PyTree], client: Client) -> Local:
+    def local_init(message: Message, client: Client) -> Local:
         return base.local_init(message, client).with_scratch(seen=jnp.zeros_like(message["prior"], jnp.int32))
 
     def step(local: Local, batch: Batch) -> Local:

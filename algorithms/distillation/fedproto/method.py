@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Literal, Unpack
 
 import jax
@@ -13,17 +14,17 @@ from fedjax_lib.algorithms.distillation.fedproto.prototypes import ClassSums, Pr
 from fedjax_lib.core.base import checks
 from fedjax_lib.core.base.randomness import Purpose, derive
 from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import Batch, PyTree, Rate, Scalar
-from fedjax_lib.core.exchange.client_side import Memory
+from fedjax_lib.core.base.types import Batch, Rate, Scalar
 from fedjax_lib.core.exchange.messages import Reply
 from fedjax_lib.core.exchange.roles import Role
 from fedjax_lib.core.exchange.uplink import Uplink
-from fedjax_lib.core.round.algorithm import Algorithm
+from fedjax_lib.core.round.algorithm import Algorithm, Method, mixed
 from fedjax_lib.core.round.averaging import averaging
-from fedjax_lib.core.round.method import Method, Setup
-from fedjax_lib.core.round.mixed_models import Group, Tasks, as_tasks, mix
+from fedjax_lib.core.round.context import Round
+from fedjax_lib.core.round.hooks import Message, Setup
+from fedjax_lib.core.round.mixed_models import Tasks, as_tasks
 from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.client import Client
+from fedjax_lib.core.step.client import Client, Memory
 from fedjax_lib.core.step.solver import Local, LocalOptions, LossTerm, Objective
 from fedjax_lib.core.tasks.task import Task, labels_of
 from fedjax_lib.core.transforms.newcomers import catching_up
@@ -97,7 +98,7 @@ def fedproto(
         task.require("predict", "features")
         base = averaging(task, learning_rate, prototype_distance(lam), uplink=uplink, **options)
 
-        def local_init(message: dict[str, PyTree], client: Client) -> Local:
+        def local_init(message: Message, client: Client) -> Local:
             return base.local_init({**message, **client.memory["model"]}, client)
 
         def reply(local: Local, client: Client) -> tuple[Reply, Memory]:
@@ -107,33 +108,41 @@ def fedproto(
             return reply, {"model": local.model, "held": local.memory["held"] | (own.counts > 0)}
 
         def personal_model(state: State, client: Client) -> PrototypeModel:
-            network = task.layout.join(**client.memory["model"])
+            network = task.join(client.memory["model"])
             return PrototypeModel(network, state.server["prototypes"].among(client.memory["held"]))
 
         method = dataclasses.replace(base, uploads=frozenset()).extend(
             client_state={"model": lambda setup: setup.model, "held": lambda setup: no_prototypes(setup).valid},
+            server_state={"prototypes": no_prototypes},
+            shared=("prototypes",),
             uploads=(Role.STATISTICS,),
             send=lambda state, client: {"prototypes": state.server["prototypes"]},
             local_init=local_init,
             reply=reply,
+            server_update=lambda state, inbox: _with_sums(state, inbox.combined.statistics),
+            play=_play_together if len(tasks) > 1 else base.play,
+            scored_by=by_prototypes,
             global_model=lambda state: None,
             personal_model=personal_model,
         )
         return _summing_last_epoch(method) if embeddings == "last_epoch" else method
 
-    methods, shared = [method_of(task) for task in tasks], {"prototypes": no_prototypes}
-    algorithm = mix("fedproto", methods, _fuse, assignment=assignment, shared=shared, scored_by=by_prototypes)
-    return catching_up(algorithm, lambda _, memory: memory["held"].any(), new_client_epochs, new_client_batch_size)
+    newcomers = partial(catching_up, lambda _, memory: memory["held"].any(), new_client_epochs, new_client_batch_size)
+    return mixed("fedproto", [method_of(task) for task in tasks], assignment).varied(newcomers)
 
 
-def _fuse(groups: Sequence[Group]) -> list[State]:
-    sums = jax.tree.map(lambda *parts: sum(parts), *(group.inbox.combined.statistics for group in groups))
-    prototypes = groups[0].state.server["prototypes"].updated(sums)
-    return [group.state.with_server(prototypes=prototypes) for group in groups]
+def _with_sums(state: State, sums: ClassSums) -> State:
+    return state.with_server(prototypes=state.server["prototypes"].updated(sums))
+
+
+def _play_together(round: Round, state: State) -> State:
+    """Clients of all architectures share the prototypes."""
+    each = [group.inbox.combined.statistics for group in round.exchanges(state)]
+    return _with_sums(state, jax.tree.map(lambda *sums: sum(sums), *each))
 
 
 def _sums_after_training(task: Task, local: Local, client: Client) -> ClassSums:
-    model, prototypes = task.layout.join(**local.model), local.received["prototypes"]
+    model, prototypes = task.join(local.model), local.received["prototypes"]
 
     def add_batch(sums: ClassSums, batch: Batch) -> ClassSums:
         return sums.adding(task.infer("features", model, batch), memberships(batch, len(sums.counts)))
@@ -146,7 +155,7 @@ def _summing_last_epoch(method: Method) -> Method:
     """`method`, with the features of the last epoch's steps summed in `scratch["sums"]`."""
     task = method.task
 
-    def local_init(message: dict[str, PyTree], client: Client) -> Local:
+    def local_init(message: Message, client: Client) -> Local:
         data, work = client.data, client.work
         first = 0 if data is None else client.steps - work.batches_per_epoch(data.train, client.size)
         sums = ClassSums.empty(message["prototypes"])
@@ -156,7 +165,7 @@ def _summing_last_epoch(method: Method) -> Method:
         key, seen = derive(local.key, Purpose.STEPS, local.steps), batch
         if task.augment is not None:
             seen = {**task.augment(batch, derive(key, Purpose.AUGMENTATION)), "mask": batch["mask"]}
-        features, sums = task.forward(task.layout.join(**local.model), seen, key).features, local.scratch["sums"]
+        features, sums = task.forward(task.join(local.model), seen, key).features, local.scratch["sums"]
         counted = memberships(seen, len(sums.counts)) * (local.steps >= local.scratch["first_counted"])
         return method.step(local.with_scratch(sums=sums.adding(features, counted)), batch)
 

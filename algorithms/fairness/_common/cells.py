@@ -10,7 +10,7 @@ from fedjax_lib.core.base import trees
 from fedjax_lib.core.base.types import Batch, PyTree
 from fedjax_lib.core.evaluation.groups import group_of
 from fedjax_lib.core.evaluation.passes import BATCH_ROWS
-from fedjax_lib.core.round.method import Method
+from fedjax_lib.core.round.algorithm import Method
 from fedjax_lib.core.step.client import Client
 from fedjax_lib.core.step.solver import Local
 from fedjax_lib.core.tasks.task import labels_of

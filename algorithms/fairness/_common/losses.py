@@ -7,14 +7,16 @@ import jax
 import jax.numpy as jnp
 
 from fedjax_lib.algorithms.fairness._common.cells import Grid, cell_sums
-from fedjax_lib.algorithms.fairness._common.weighting import answers, ask, one_by_one
+from fedjax_lib.algorithms.fairness._common.weighting import one_by_one
 from fedjax_lib.core.base import checks, trees
 from fedjax_lib.core.base.state import State
 from fedjax_lib.core.base.types import Batch, PyTree
-from fedjax_lib.core.exchange.cohort import Cohort
 from fedjax_lib.core.exchange.inbox import Inbox
-from fedjax_lib.core.round.method import Method
-from fedjax_lib.core.step.client import Client
+from fedjax_lib.core.exchange.messages import Reply
+from fedjax_lib.core.round.algorithm import Method
+from fedjax_lib.core.round.context import Round
+from fedjax_lib.core.round.hooks import Message
+from fedjax_lib.core.step.client import Client, Memory
 from fedjax_lib.core.tasks.task import Task
 
 LocalWork = Literal["steps", "full_gradient"]
@@ -34,16 +36,18 @@ def loss_before_training(task: Task, model: PyTree, client: Client) -> jax.Array
     return trees.safe_divide(loss_sums(task, model, client, (1, 1)).sum(), client.size)
 
 
-def ask_losses(
-    method: Method, state: State, cohort: Cohort, form: Callable[[jax.Array], jax.Array] = jnp.asarray
-) -> tuple[Inbox, jax.Array]:
-    """The exchange in which each member reports `form(F_k(w))`, and those reports.
+def ask_losses(round: Round, state: State, form: Callable[[jax.Array], jax.Array] = jnp.asarray) -> Inbox:
+    """The question to which each member answers `form(F_k(w))`, as its statistics.
 
-    It comes before training, so that the server knows the weights and can sum the models as they arrive.
+    It comes before training, so that the server knows the weights and can sum the models as they arrive. The model's
+    bytes count once, with the training.
     """
-    model, channel = method.global_model(state), one_by_one(method.channel)
-    inbox = ask(state, cohort, channel, lambda client: (form(loss_before_training(method.task, model, client)), {}))
-    return inbox, answers(inbox)
+    model = round.method.global_model(state)
+
+    def answer(_: Message, client: Client) -> tuple[Reply, Memory]:
+        return Reply(statistics=form(loss_before_training(round.method.task, model, client))), {}
+
+    return one_by_one(round).ask(state, answer)
 
 
 def tilted(prior: jax.Array, exponents: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -10,7 +10,7 @@ from fedjax_lib.core.base import checks, trees
 from fedjax_lib.core.base.state import State
 from fedjax_lib.core.base.types import PyTree
 from fedjax_lib.core.exchange.inbox import Inbox
-from fedjax_lib.core.round.method import Method
+from fedjax_lib.core.round.algorithm import Method
 
 Iterate = Literal["mean", "last"]
 
@@ -29,17 +29,14 @@ def with_running_mean(method: Method, publish: Iterate) -> Method:
     """
     checks.choice("publish", publish, get_args(Iterate))
 
-    def model_of(state: State) -> dict[str, PyTree]:
-        return {"params": state.params, "model_state": state.model_state}
-
     def server_update(state: State, inbox: Inbox) -> State:
         state = method.server_update(state, inbox)
         mean, count = state.server["mean"], state.server["iterates"] + 1
-        mean = trees.add(mean, trees.subtract(trees.widen(model_of(state)), mean), 1 / count)
+        mean = trees.add(mean, trees.subtract(trees.widen(state.model), mean), 1 / count)
         return state.with_server(mean=mean, iterates=count)
 
     def mean_model(state: State) -> PyTree:
-        return method.global_model(state.replace(**trees.cast_like(state.server["mean"], model_of(state))))
+        return method.global_model(state.with_model(trees.cast_like(state.server["mean"], state.model)))
 
     return method.extend(
         server_state={"mean": lambda setup: trees.widen(setup.model), "iterates": lambda setup: setup.round},

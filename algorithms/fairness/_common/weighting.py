@@ -1,77 +1,30 @@
 """What the rounds of the fair methods share: questions beside training, and weights that the server chooses."""
 
-import dataclasses
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
 
 from fedjax_lib.core.base import trees
-from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import PyTree
-from fedjax_lib.core.exchange.client_side import Memory
-from fedjax_lib.core.exchange.cohort import Cohort
+from fedjax_lib.core.exchange.compatibility import Trait
 from fedjax_lib.core.exchange.inbox import Inbox
-from fedjax_lib.core.exchange.messages import Channel, Reply
-from fedjax_lib.core.exchange.server_side import exchange
-from fedjax_lib.core.exchange.uplink import Position
-from fedjax_lib.core.round.averaging import Options
-from fedjax_lib.core.round.method import Method
-from fedjax_lib.core.step.client import Client
-from fedjax_lib.errors import UsageError
-
-NEGLIGIBLE = 1e-12
-"""In place of a weight of 0, which the engine would take for no reply at all."""
+from fedjax_lib.core.exchange.roles import Role
+from fedjax_lib.core.round.algorithm import Method
+from fedjax_lib.core.round.context import Round
 
 
-def refuse_unsound(name: str, options: Options, steered_by: str, *, needs_only_sums: bool = False) -> None:
-    """Refuse the parts whose promise would be void, because of what clients report beside their models."""
-    if (aggregator := options.get("aggregator")) is not None:
-        raise UsageError(
-            f"aggregator must be left out: {name} weighs clients by {steered_by}. {aggregator.name} would discard "
-            "those weights, and cannot check such reports."
-        )
-    for stage in options.get("uplink", ()):
-        if stage.hides_replies and not needs_only_sums:
-            raise UsageError(
-                f"{stage.name} shows the server only sums, and {name} reads {steered_by}, client by client. "
-                "Leave it out."
-            )
-        if stage.protects and stage.position is not Position.MASK:
-            raise UsageError(
-                f"{stage.name} accounts for one release a round with fixed weights, and {name} weighs clients by "
-                f"{steered_by}. Leave it out."
-            )
+def steered(method: Method, *, needs_only_sums: bool = False) -> Method:
+    """`method`, declared to weigh clients by what they report, which voids the promise of some other parts."""
+    traits = [Trait.WEIGHS_BY_REPORTS] if needs_only_sums else [Trait.WEIGHS_BY_REPORTS, Trait.READS_REPLIES]
+    return method.extend(uploads=(Role.STATISTICS,), channel=method.channel.having(*traits))
 
 
-def ask(
-    state: State,
-    cohort: Cohort,
-    channel: Channel,
-    answer: Callable[[Client], tuple[PyTree, Memory]],
-    message: PyTree = None,
-) -> Inbox:
-    """An exchange in which each client gives statistics, and any entries of its memory that it changes.
-
-    `answer` may read the round's training message, whose bytes count once, with the training. `message` is
-    whatever else it reads.
-    """
-
-    def respond(_: PyTree, client: Client) -> tuple[Reply, Memory]:
-        statistics, noted = answer(client)
-        return Reply(statistics=statistics), client.memory | noted
-
-    return exchange(state, cohort, lambda *_: {"question": message}, respond, channel)
+def one_by_one(round: Round) -> Round:
+    """The view of the round in which the server gets each member's answer."""
+    return round.extend(channel=round.method.channel.replace(keep_replies=True))
 
 
-def one_by_one(channel: Channel) -> Channel:
-    return dataclasses.replace(channel, keep_replies=True)
-
-
-def answers(inbox: Inbox) -> PyTree:
-    """The statistics with one row a member, from a channel that keeps them."""
-    assert inbox.replies is not None
-    return inbox.replies.statistics
+def weighing_clients(round: Round, weights: jax.Array) -> Round:
+    """The view of the round with one weight a client. A client of weight 0 still replies."""
+    return round.extend(channel=round.method.channel.replace(weighting=weights, hears_weightless=True))
 
 
 def by_client(inbox: Inbox, rows: jax.Array) -> jax.Array:
@@ -79,15 +32,9 @@ def by_client(inbox: Inbox, rows: jax.Array) -> jax.Array:
     return trees.put(jnp.zeros((inbox.cohort.data.num_clients, *rows.shape[1:]), rows.dtype), inbox.repliers, rows)
 
 
-def weighing_clients(method: Method, weights: jax.Array) -> Method:
-    """`method`, with one weight a client for this round's replies."""
-    channel = dataclasses.replace(method.channel, weighting=jnp.maximum(weights, NEGLIGIBLE))
-    return dataclasses.replace(method, channel=channel)
-
-
 def stretched(inbox: Inbox, factor: jax.Array) -> Inbox:
     """The inbox with its combined change multiplied."""
-    return inbox.replace(combined=inbox.combined.replace(delta=trees.scale(inbox.combined.delta, factor)))
+    return inbox.with_combined(delta=trees.scale(inbox.combined.delta, factor))
 
 
 def to_population(inbox: Inbox) -> jax.Array:

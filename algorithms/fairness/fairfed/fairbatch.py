@@ -9,7 +9,7 @@ from fedjax_lib.core.base import trees
 from fedjax_lib.core.base.branches import when
 from fedjax_lib.core.base.randomness import Purpose, derive
 from fedjax_lib.core.base.types import Batch, Key, Scalar
-from fedjax_lib.core.round.method import Method
+from fedjax_lib.core.round.algorithm import Method
 from fedjax_lib.core.step.client import Client
 from fedjax_lib.core.step.solver import Local
 
@@ -30,7 +30,7 @@ def with_fairbatch(method: Method, step_size: Scalar, equalised_odds: bool) -> M
 
         def step(local: Local, batch: Batch) -> Local:
             def adjust(shift: jax.Array) -> jax.Array:
-                sums = loss_sums(task, task.layout.join(**jax.lax.stop_gradient(local.model)), client, _GRID)
+                sums = loss_sums(task, task.join(jax.lax.stop_gradient(local.model)), client, _GRID)
                 return next_shift(shift, counts, sums, step_size, equalised_odds).astype(shift.dtype)
 
             shift = when(local.steps % per_epoch == 0, adjust, local.memory["lam_shift"])

@@ -12,7 +12,8 @@ from fedjax_lib.core.base import trees
 from fedjax_lib.core.base.state import State
 from fedjax_lib.core.base.types import Batch, Key, PyTree, Scalar
 from fedjax_lib.core.evaluation.groups import group_of
-from fedjax_lib.core.round.method import Method
+from fedjax_lib.core.round.algorithm import Method
+from fedjax_lib.core.round.hooks import Message
 from fedjax_lib.core.step.client import Client
 from fedjax_lib.core.step.solver import Local
 from fedjax_lib.core.tasks.task import Forward, Layout, Task
@@ -80,7 +81,7 @@ def with_fairrep(method: Method, keep: Scalar) -> Method:
         own = jnp.where(client.size > 0, offsets_of(client, keep), model_state[1])
         return model_state[0], own.astype(model_state[1].dtype)
 
-    def local_init(message: dict[str, PyTree], client: Client) -> Local:
+    def local_init(message: Message, client: Client) -> Local:
         return method.local_init({**message, "model_state": own_state(message["model_state"], client)}, client)
 
     def personal_model(state: State, client: Client) -> PyTree:

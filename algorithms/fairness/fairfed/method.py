@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from fedjax_lib.algorithms.fairness._common.cells import weighing_cells
-from fedjax_lib.algorithms.fairness._common.weighting import NEGLIGIBLE, refuse_unsound, stretched
+from fedjax_lib.algorithms.fairness._common.weighting import steered, stretched
 from fedjax_lib.algorithms.fairness.fairfed.fairbatch import with_fairbatch
 from fedjax_lib.algorithms.fairness.fairfed.fairrep import with_fairrep, with_offsets
 from fedjax_lib.algorithms.fairness.fairfed.survey import cell_counts, gap_of, no_counts, no_standing, survey
@@ -15,22 +15,19 @@ from fedjax_lib.core.base import checks, trees
 from fedjax_lib.core.base.state import State
 from fedjax_lib.core.base.types import Rate, Scalar
 from fedjax_lib.core.evaluation.groups import CRITERIA, Criterion
-from fedjax_lib.core.exchange.client_side import Memory
-from fedjax_lib.core.exchange.cohort import Cohort
 from fedjax_lib.core.exchange.inbox import Inbox
 from fedjax_lib.core.exchange.messages import Reply
-from fedjax_lib.core.exchange.roles import Role
-from fedjax_lib.core.exchange.server_side import settle
 from fedjax_lib.core.round.algorithm import Algorithm
 from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.method import Method
+from fedjax_lib.core.round.context import Round
 from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.client import Client
+from fedjax_lib.core.step.client import Client, Memory
 from fedjax_lib.core.step.optimizers import DEFAULT_RATE
 from fedjax_lib.core.step.solver import Local
 from fedjax_lib.core.tasks.task import Task
 
 Debias = Literal["none", "reweight", "pooled_reweight", "fairbatch", "fairrep"]
+_LEAST_WEIGHT = 1e-12  # So a cohort whose weights have all reached 0 is averaged by its examples.
 
 
 @tunable("learning_rate")
@@ -80,7 +77,7 @@ def fairfed(
     checks.number("fairbatch_step", fairbatch_step, at_least=0, at_most=1)
     checks.number("fairrep_keep", fairrep_keep, at_least=0, at_most=1)
     plain = averaging(with_offsets(task) if debias == "fairrep" else task, learning_rate, **options)
-    refuse_unsound("fairfed", options, "the disparities that they report", needs_only_sums=True)
+    plain = steered(plain, needs_only_sums=True)
     base = {
         "none": plain,
         "reweight": weighing_cells(plain, lambda local: independence_weights(cell_counts(local.memory["counts"]))),
@@ -96,25 +93,20 @@ def fairfed(
         excess = standing.defined * (gap_of(memory["counts"], standing, criterion) - standing.mean_gap)
         weight = share + memory["weight_shift"] - beta * excess
         weight = jnp.maximum(weight, 0) if clip_weights else weight
-        sent = weight + NEGLIGIBLE * share  # So a cohort without any weight is averaged by its examples.
+        sent = weight + _LEAST_WEIGHT * share
         delta = trees.scale(reply.delta, trees.safe_divide(sent, share))  # The channel multiplies by the share.
         return reply.replace(delta=delta, statistics=sent), {**memory, "weight_shift": weight - share}
 
     def server_update(state: State, inbox: Inbox) -> State:
         return base.server_update(state, stretched(inbox, trees.safe_divide(inbox.share, inbox.combined.statistics)))
 
-    def play(method: Method, state: State, cohort: Cohort) -> State:
-        surveyed, census, gaps = survey(method, state, cohort, criterion, pools_cells)
-        inbox, standing = method.exchange(surveyed, cohort), surveyed.server["standing"]
-        disparity = jnp.where(standing.defined | ~census.accepted, standing.disparity, jnp.nan)
-        proposed = method.server_update(surveyed, inbox).replace(metrics={**state.metrics, "disparity": disparity})
-        return settle(state, proposed, census, gaps, inbox)
+    def play(round: Round, state: State) -> State:
+        return round.train(state.with_server(standing=survey(round, state, criterion, pools_cells)))
 
     return base.extend(
         server_state={"standing": partial(no_standing, pools_cells)},
         client_state={"counts": partial(no_counts, base.task), "weight_shift": lambda _: 0.0},
         broadcast=("standing",),
-        uploads=(Role.STATISTICS,),
         metrics=("disparity",),
         reply=reply,
         server_update=server_update,

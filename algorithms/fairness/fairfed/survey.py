@@ -4,18 +4,15 @@ import jax
 import jax.numpy as jnp
 
 from fedjax_lib.algorithms.fairness._common.cells import cell_sums
-from fedjax_lib.algorithms.fairness._common.weighting import ask
 from fedjax_lib.core.base import trees
 from fedjax_lib.core.base.state import State
 from fedjax_lib.core.base.types import PyTree, Record
 from fedjax_lib.core.evaluation.groups import Criterion, count_groups, difference, favoured_and_eligible
 from fedjax_lib.core.evaluation.metrics import class_outcomes
-from fedjax_lib.core.exchange.client_side import Memory
-from fedjax_lib.core.exchange.cohort import Cohort
-from fedjax_lib.core.exchange.inbox import Inbox
-from fedjax_lib.core.placement.map_clients import store
-from fedjax_lib.core.round.method import Method, Setup
-from fedjax_lib.core.step.client import Client
+from fedjax_lib.core.exchange.messages import Reply
+from fedjax_lib.core.round.context import Round
+from fedjax_lib.core.round.hooks import Message, Setup
+from fedjax_lib.core.step.client import Client, Memory
 from fedjax_lib.core.tasks.task import Task
 from fedjax_lib.errors import UsageError
 
@@ -43,26 +40,23 @@ class Standing(Record):
         return cls(*difference(*sums["rates"]), accuracy, jnp.zeros(()), sums.get("cells"))
 
 
-def survey(
-    method: Method, state: State, cohort: Cohort, criterion: Criterion, pools_cells: bool
-) -> tuple[State, Inbox, Inbox]:
-    """The state in which the cohort remembers its "counts" and the server has their "standing", and both inboxes."""
+def survey(round: Round, state: State, criterion: Criterion, pools_cells: bool) -> Standing:
+    """The cohort's standing. Its members remember their "counts"."""
 
-    def count(client: Client) -> tuple[PyTree, Memory]:
-        model = method.personal_model(state, client) if method.personal_model else method.global_model(state)
-        counts = cell_sums(client, (2, 1), lambda batch: class_outcomes(method.task, model, batch))[:, 0]
-        return _sums(counts, criterion, pools_cells), {"counts": counts}
+    def count(_: Message, client: Client) -> tuple[Reply, Memory]:
+        model = round.method.unadapted_model(state, client)
+        counts = cell_sums(client, (2, 1), lambda batch: class_outcomes(round.method.task, model, batch))[:, 0]
+        return Reply(statistics=_sums(counts, criterion, pools_cells)), {"counts": counts}
 
-    census = ask(state, cohort, method.channel, count)
+    census = round.ask(state, count)
     standing = Standing.of(census.combined.statistics)
-    # Only this entry is taken, so that the rest of the clients' table is not copied.
-    counts = store(state.clients, census.memory, census.repliers, cohort.data, cohort.execution)["counts"]
-    counted = state.replace(clients={**state.clients, "counts": counts})
-    gaps = ask(
-        counted, cohort, method.channel, lambda client: (gap_of(client.memory["counts"], standing, criterion), {})
-    )
-    mean_gap = trees.safe_divide(gaps.combined.statistics, gaps.counts["replies"])
-    return counted.with_server(standing=standing.replace(mean_gap=mean_gap)), census, gaps
+    round.record(disparity=jnp.where(standing.defined | ~census.accepted, standing.disparity, jnp.nan))
+
+    def compare(_: Message, client: Client) -> tuple[Reply, Memory]:
+        return Reply(statistics=gap_of(client.memory["counts"], standing, criterion)), {}
+
+    gaps = round.ask(state, compare)
+    return standing.replace(mean_gap=trees.safe_divide(gaps.combined.statistics, gaps.counts["replies"]))
 
 
 def gap_of(counts: jax.Array, pooled: Standing, criterion: Criterion) -> jax.Array:
@@ -78,7 +72,7 @@ def cell_counts(counts: jax.Array) -> jax.Array:
 def no_counts(task: Task, setup: Setup) -> jax.Array:
     """A client's first `class_outcomes` by group, after refusing a problem that is not binary."""
     groups, sample = count_groups(setup.data, "fairfed"), setup.data.sample()
-    classes = jax.eval_shape(lambda: class_outcomes(task, task.layout.join(**setup.model), sample)).shape[-1]
+    classes = jax.eval_shape(lambda: class_outcomes(task, task.join(setup.model), sample)).shape[-1]
     if (groups, classes) != (2, 2):
         raise UsageError(
             f"fairfed needs two sensitive groups and two classes; got {groups} and {classes}. Merge some, or use gdrfa."

@@ -7,27 +7,26 @@ from typing import Literal, Unpack
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.algorithms.fairness._common import weighting as exchanges
 from fedjax_lib.algorithms.fairness._common.cells import weighing_cells
 from fedjax_lib.algorithms.fairness._common.losses import loss_sums, tilted
 from fedjax_lib.algorithms.fairness._common.minimax import Iterate, project, with_running_mean
-from fedjax_lib.algorithms.fairness.gdrfa.mixture import Mixture, check_axes, first_mixture
+from fedjax_lib.algorithms.fairness._common.weighting import one_by_one, steered, to_population, weighing_clients
+from fedjax_lib.algorithms.fairness.gdrfa.mixture import GroupMixture, check_axes, first_mixture
 from fedjax_lib.core.base import checks, trees
 from fedjax_lib.core.base.randomness import permute
-from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import Batch, Key, PyTree, Rate, Scalar
-from fedjax_lib.core.exchange.client_side import Memory
+from fedjax_lib.core.base.state import Model, State
+from fedjax_lib.core.base.types import Batch, Key, Rate, Scalar
 from fedjax_lib.core.exchange.cohort import Cohort
 from fedjax_lib.core.exchange.inbox import Inbox
 from fedjax_lib.core.exchange.messages import Reply
 from fedjax_lib.core.exchange.roles import Role
 from fedjax_lib.core.exchange.sampling import Sampler, Sampling
-from fedjax_lib.core.exchange.server_side import settle
-from fedjax_lib.core.round.algorithm import Algorithm
+from fedjax_lib.core.round.algorithm import Algorithm, Method
 from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.method import Method
+from fedjax_lib.core.round.context import Round
+from fedjax_lib.core.round.hooks import Message
 from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.client import Client
+from fedjax_lib.core.step.client import Client, Memory
 from fedjax_lib.core.step.optimizers import DEFAULT_RATE
 from fedjax_lib.core.step.solver import Local
 from fedjax_lib.core.tasks.task import Task
@@ -73,40 +72,36 @@ def gdrfa(
     checks.number("floor", floor, at_least=0, at_most=1)
     checks.choice("ascent", ascent, ("projected", "mirror"))
     base = with_running_mean(averaging(task, learning_rate, weighting="uniform", **options), publish)
-    base = _with_snapshot(weighing_cells(base, lambda local: local.received["example_weights"]))
-    exchanges.refuse_unsound("gdrfa", options, "the counts and losses that they report")
+    base = steered(_with_snapshot(weighing_cells(base, lambda local: local.received["example_weights"])))
 
-    def send(state: State, client: Client) -> dict[str, PyTree]:
+    def send(state: State, client: Client) -> Message:
         return {**base.send(state, client), "example_weights": state.server["mixture"].example_weights(client.id)}
 
-    def climb(mixture: Mixture, step: jax.Array) -> Mixture:
+    def climb(mixture: GroupMixture, step: jax.Array) -> GroupMixture:
         alive = mixture.sizes > 0
         lam = project(mixture.lam + step, alive) if ascent == "projected" else tilted(mixture.lam, step)[0]
         return mixture.replace(lam=(1 - floor) * lam + floor * alive / alive.sum())
 
-    def play(method: Method, state: State, cohort: Cohort) -> State:
-        mixture, (moment_key, poll_key) = state.server["mixture"], jax.random.split(cohort.server_key(state.round))
-        is_everyone = cohort.size == cohort.data.participants
-        training = exchanges.weighing_clients(method, mixture.chances) if is_everyone else method
-        inbox = training.exchange(state.with_server(moment=jax.random.uniform(moment_key)), cohort)
-        proposed = method.server_update(state, inbox)
+    def play(round: Round, state: State) -> State:
+        mixture = state.server["mixture"]
+        moment_key, poll_key = jax.random.split(round.key)
+        is_everyone = round.cohort.size == round.cohort.data.participants
+        training = weighing_clients(round, mixture.chances) if is_everyone else round
+        inbox = training.exchange(state.with_server(moment=jax.random.uniform(moment_key)))
+        updated = round.update(state, inbox)
 
-        snapshot = task.layout.join(trees.add(state.params, inbox.combined.auxiliary), proposed.model_state)
-        poll = exchanges.ask(
-            state,
-            _uniform_cohort(inbox, poll_key),
-            exchanges.one_by_one(method.channel),
-            lambda client: (loss_sums(task, snapshot, client, mixture.grid), {}),
-            message=snapshot,
-        )
-        losses = exchanges.to_population(poll) * mixture.group_means(poll.repliers, exchanges.answers(poll))
+        def answer(snapshot: Model, client: Client) -> tuple[Reply, Memory]:
+            return Reply(statistics=loss_sums(task, task.join(snapshot), client, mixture.grid)), {}
+
+        snapshot = Model(trees.add(state.params, inbox.combined.auxiliary), updated.model_state)
+        polling = one_by_one(round).with_cohort(_uniform_cohort(inbox, poll_key))
+        poll = polling.ask(state, answer, lambda *_: snapshot, required=False)  # Training stands without it.
+        losses = to_population(poll) * mixture.group_means(poll.repliers, poll.rows.statistics)
         steps = trees.safe_divide(inbox.counts["steps"], inbox.counts["replies"] + inbox.counts["rejected"])
-        proposed = proposed.with_server(mixture=climb(mixture, steps * gamma * losses))
-        return settle(state, proposed, poll.replace(accepted=inbox.accepted), inbox)  # Training stands without a poll.
+        return updated.with_server(mixture=climb(mixture, steps * gamma * losses))
 
     return base.extend(
         server_state={"mixture": partial(first_mixture, task, axes)},
-        uploads=(Role.STATISTICS,),
         sampler=Sampler("gdrfa's mixture", _draw, repeats=True),
         send=send,
         play=play,

@@ -7,22 +7,24 @@ import jax
 import jax.numpy as jnp
 
 from fedjax_lib.algorithms.fairness._common.cells import Grid, cell_sums, ones
-from fedjax_lib.algorithms.fairness._common.weighting import answers, ask
 from fedjax_lib.core.base import checks, trees
 from fedjax_lib.core.base.indexing import add_at
 from fedjax_lib.core.base.state import State
 from fedjax_lib.core.base.types import Record
 from fedjax_lib.core.evaluation.groups import count_groups
+from fedjax_lib.core.exchange.client_side import Request
 from fedjax_lib.core.exchange.cohort import make_cohort
-from fedjax_lib.core.exchange.messages import Channel
-from fedjax_lib.core.round.method import Setup
+from fedjax_lib.core.exchange.messages import Channel, Reply
+from fedjax_lib.core.exchange.server_side import exchange
+from fedjax_lib.core.round.hooks import Message, Setup
+from fedjax_lib.core.step.client import Client, Memory
 from fedjax_lib.core.tasks.task import Task, as_logits
 from fedjax_lib.errors import UsageError
 
 Axis = Literal["client", "sensitive", "label"]
 
 
-class Mixture(Record):
+class GroupMixture(Record):
     """Its arrays have the axes client, sensitive group and label. One that does not divide the groups has length 1.
 
     Attributes:
@@ -36,7 +38,7 @@ class Mixture(Record):
     lam: jax.Array
 
     @classmethod
-    def of(cls, counts: jax.Array, by_client: bool) -> "Mixture":
+    def of(cls, counts: jax.Array, by_client: bool) -> "GroupMixture":
         """The mixture that is the pooled data."""
         sizes = counts if by_client else counts.sum(axis=0, keepdims=True)
         return cls(counts, sizes, sizes / sizes.sum())
@@ -71,7 +73,7 @@ def check_axes(groups: Sequence[str]) -> tuple[str, ...]:
     return axes
 
 
-def first_mixture(task: Task, axes: tuple[str, ...], setup: Setup) -> Mixture:
+def first_mixture(task: Task, axes: tuple[str, ...], setup: Setup) -> GroupMixture:
     """Ask every client, once, how many examples it has in each cell."""
     data = setup.data
     if data.storage == "host":
@@ -81,13 +83,17 @@ def first_mixture(task: Task, axes: tuple[str, ...], setup: Setup) -> Mixture:
     groups = count_groups(data, 'groups="sensitive"') if "sensitive" in axes else 1
     grid = groups, _count_classes(task, setup) if "label" in axes else 1
     everyone = make_cohort(data, jnp.arange(data.num_clients), key=setup.key)
+
+    def count(_: Message, client: Client) -> tuple[Reply, Memory]:
+        return Reply(statistics=cell_sums(client, grid, ones)), {}
+
     blank = State(None, None, {}, {}, setup.round, {})
-    census = ask(blank, everyone, Channel(keep_replies=True), lambda client: (cell_sums(client, grid, ones), {}))
-    return Mixture.of(answers(census), "client" in axes)
+    census = exchange(blank, everyone, Request(lambda *_: {}, count, Channel(keep_replies=True)))
+    return GroupMixture.of(census.rows.statistics, "client" in axes)
 
 
 def _count_classes(task: Task, setup: Setup) -> int:
-    sample, model = setup.data.sample(), task.layout.join(**setup.model)
+    sample, model = setup.data.sample(), task.join(setup.model)
     if task.predict is None or "y" not in sample or trees.is_float(sample["y"]):
         raise UsageError('groups="label" needs a classifier and whole-number labels. Try groups="client".')
     return jax.eval_shape(lambda: as_logits(task.infer("predict", model, sample))).shape[-1]

@@ -4,7 +4,6 @@ import dataclasses
 from functools import partial
 from typing import Literal, Unpack, get_args
 
-import jax
 import jax.numpy as jnp
 
 from fedjax_lib.algorithms.matching._common import read_chain
@@ -12,20 +11,19 @@ from fedjax_lib.algorithms.matching.fedma.bbp_map import Popularity, Prior
 from fedjax_lib.algorithms.matching.fedma.fusion import fuse_hidden, fuse_output
 from fedjax_lib.algorithms.matching.fedma.growth import growable
 from fedjax_lib.algorithms.matching.fedma.passes import Pass
-from fedjax_lib.algorithms.matching.fedma.retraining import retraining, upload, with_true_traffic
+from fedjax_lib.algorithms.matching.fedma.retraining import layer_bytes, retraining, upload
 from fedjax_lib.core.base import checks, trees
 from fedjax_lib.core.base.randomness import Purpose, derive
 from fedjax_lib.core.base.state import State
 from fedjax_lib.core.base.types import PyTree, Rate, Scalar
-from fedjax_lib.core.exchange.cohort import Cohort
 from fedjax_lib.core.exchange.inbox import Inbox
 from fedjax_lib.core.exchange.messages import Channel
 from fedjax_lib.core.exchange.roles import Role
 from fedjax_lib.core.exchange.sampling import everyone
-from fedjax_lib.core.exchange.server_side import settle
 from fedjax_lib.core.round.algorithm import Algorithm
 from fedjax_lib.core.round.averaging import averaging
-from fedjax_lib.core.round.method import Method, Setup
+from fedjax_lib.core.round.context import Round
+from fedjax_lib.core.round.hooks import Message, Setup
 from fedjax_lib.core.round.tuning import tunable
 from fedjax_lib.core.step.client import Client, Work
 from fedjax_lib.core.step.optimizers import DEFAULT_RATE
@@ -109,14 +107,15 @@ def fedma(
         checks.count("head_epochs", head_epochs)
 
     task = growable(local_solver(task, learning_rate, **options).task, spare_units)
+    task.refuse_frozen_part("fedma", "it reorders the units of every layer")
     middle_solver = local_solver(task, learning_rate, **middle_options)
     head_solver = local_solver(task, learning_rate if head_learning_rate is None else head_learning_rate, **options)
 
     def start(setup: Setup) -> tuple[PyTree, Pass]:
-        chain = read_chain(task, task.layout.join(**setup.model), setup.data.sample())
+        chain = read_chain(task, task.join(setup.model), setup.data.sample())
         return Pass.first(chain, setup.params, setup.data.participants, spare_units)
 
-    def send(state: State, client: Client) -> dict[str, PyTree]:
+    def send(state: State, client: Client) -> Message:
         current: Pass = state.server["current"]
         params = current.sliced(state.params, client.id)
         if independent_init:
@@ -126,7 +125,7 @@ def fedma(
 
     def fuse(index: int, state: State, inbox: Inbox) -> State:
         current: Pass = state.server["current"]
-        replies, replied = trees.take((inbox.replies, inbox.weights > 0), jnp.argsort(inbox.cohort.clients))
+        replies, replied = trees.take((inbox.rows, inbox.usable), jnp.argsort(inbox.cohort.clients))
         if index == len(current.fused):
             head = fuse_output(replies.auxiliary, replied, replies.statistics * (head_weighting == "classes"))
             params = current.chain.join([*current.fused, head], state.params)
@@ -139,23 +138,28 @@ def fedma(
         fused, matching = fuse_hidden(replies.auxiliary, replied, slots, prior, sweeps, posterior_mean, key)
         return state.with_server(current=current.after_hidden(index, fused, matching, replied))
 
-    def play_layer(method: Method, index: int, cohort: Cohort, state: State) -> State:
+    def play_layer(index: int, round: Round, state: State) -> State:
         current: Pass = state.server["current"]
         is_head = index == len(current.fused)
-        hooks = retraining(head_solver if is_head else middle_solver if index else method.solver, current.chain, index)
+        solver = head_solver if is_head else middle_solver if index else round.method.solver
+        cohort = round.cohort.only(trees.take(current.members, round.cohort.clients))
         if is_head and head_epochs is not None:
-            cohort = cohort.replace(work=Work(cohort.work.batch_size, head_epochs))
-        cohort = cohort.replace(present=cohort.present & trees.take(current.members, cohort.clients))
-        inbox = method.extend(reply=partial(upload, task, index), **hooks).exchange(state, cohort)
-        inbox = with_true_traffic(inbox, current, index, independent_init)
-        return settle(state, fuse(index, state, inbox), inbox)
+            cohort = cohort.replace(work=Work(cohort.work.batch_size, head_epochs), own_work=None)
+        round = round.with_cohort(cohort)
+        hooks = retraining(solver, current.chain, index)
+        inbox = round.extend(reply=partial(upload, task, index), **hooks).without_traffic().exchange(state)
+        itemsize = inbox.combined.auxiliary.kernels[0].dtype.itemsize
+        down, up = layer_bytes(current, index, itemsize, independent_init)
+        round.transmit("down", down, round.members.asked)
+        round.transmit("up", up + trees.size_in_bytes(inbox.combined.statistics), round.members.responds)
+        return fuse(index, state, inbox)
 
-    def play(method: Method, state: State, cohort: Cohort) -> State:
+    def play(round: Round, state: State) -> State:
         current: Pass = state.server["current"]
-        rounds = [partial(play_layer, method, index, cohort) for index in range(len(current.chain.layers))]
-        played = jax.lax.switch(current.layer, rounds, state)
-        metrics = {**played.metrics, "layer": current.layer, **played.server["current"].growth()}
-        return played.replace(metrics=trees.cast_like(metrics, played.metrics))
+        layers = [partial(play_layer, index) for index in range(len(current.chain.layers))]
+        state = round.commit(round.switch(current.layer, layers, state))
+        round.record(layer=current.layer, **state.server["current"].growth())
+        return state
 
     method = dataclasses.replace(averaging(task, learning_rate, **options), server_state={}, uploads=frozenset())
     blank_batch = {"blank_batch": lambda setup: trees.zeros_like(setup.data.sample())} if independent_init else {}

@@ -12,11 +12,9 @@ from fedjax_lib.algorithms.matching.fedma.passes import Pass
 from fedjax_lib.core.base import trees
 from fedjax_lib.core.base.state import State
 from fedjax_lib.core.base.types import Batch, Key, PyTree
-from fedjax_lib.core.exchange.client_side import Memory
-from fedjax_lib.core.exchange.inbox import Inbox
 from fedjax_lib.core.exchange.messages import Reply
-from fedjax_lib.core.exchange.traffic import ByteCount
-from fedjax_lib.core.step.client import Client
+from fedjax_lib.core.round.hooks import Message
+from fedjax_lib.core.step.client import Client, Memory
 from fedjax_lib.core.step.solver import Local, Solver
 from fedjax_lib.core.tasks.task import Task
 
@@ -27,7 +25,7 @@ def retraining(solver: Solver, chain: Chain, index: int) -> dict[str, Any]:
         return {"solver": solver, "local_init": solver.start, "step": solver.step}
     solver = _freezing(solver, chain, index)
 
-    def send(state: State, client: Client) -> dict[str, PyTree]:
+    def send(state: State, client: Client) -> Message:
         current: Pass = state.server["current"]
         layers = current.below_own(index, client.memory["layers"][index - 1 :], client.id)
         active = current.matchings[index - 1].active
@@ -52,28 +50,18 @@ def upload(task: Task, index: int, local: Local, client: Client) -> tuple[Reply,
     return reply, {"layers": [*client.memory["layers"][:index], *layers[index + 1 :]]}
 
 
-def with_true_traffic(inbox: Inbox, current: Pass, index: int, fresh: bool) -> Inbox:
-    """Count what would travel: no empty slots, and only the newest fused layer with the client's assignment.
+def layer_bytes(current: Pass, index: int, itemsize: int, fresh: bool) -> tuple[jax.Array, jax.Array]:
+    """What would travel down and up: no empty slots, and only the newest fused layer with the client's assignment.
 
     If clients draw `fresh` initial models, the very first round sends nothing.
     """
-    layers, answered = current.chain.layers, inbox.counts["replies"] + inbox.counts["rejected"]
-    asked = answered + inbox.counts["dropouts"]
+    layers = current.chain.layers
     widths = [1, *(matching.active.sum() for matching in current.matchings)]
-    itemsize = inbox.combined.auxiliary.kernels[0].dtype.itemsize
     up = itemsize * layers[index].size(layers[index].width, widths[index])
-    if index == 0:
-        down = itemsize * current.chain.size([layer.width for layer in layers[:-1]])
-        asked = jnp.where(fresh & (current.finished == 0), 0, asked)
-    else:
-        down = itemsize * layers[index - 1].size(widths[index], widths[index - 1]) + 4 * layers[index - 1].width
-    up += trees.size_in_bytes(inbox.combined.statistics)
-    sent = {"bytes_down": (asked, down), "bytes_up": (answered, up)}
-    return inbox.replace(counts=inbox.counts | {name: _byte_count(*pair) for name, pair in sent.items()})
-
-
-def _byte_count(messages: jax.Array, bytes_each: Any) -> ByteCount:
-    return jax.tree.map(jnp.multiply, ByteCount.of(messages, 1), ByteCount.of(bytes_each, 1))
+    if index > 0:
+        return itemsize * layers[index - 1].size(widths[index], widths[index - 1]) + 4 * layers[index - 1].width, up
+    down = itemsize * current.chain.size([layer.width for layer in layers[:-1]])
+    return jnp.where(fresh & (current.finished == 0), 0, down), up
 
 
 def _freezing(solver: Solver, chain: Chain, index: int) -> Solver:

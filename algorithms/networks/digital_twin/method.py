@@ -17,19 +17,17 @@ from fedjax_lib.algorithms.topologies._common import Edges
 from fedjax_lib.core.base import checks, trees
 from fedjax_lib.core.base.randomness import Purpose, derive, permute
 from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import PyTree, Rate, Scalar, T
-from fedjax_lib.core.exchange.client_side import Memory
-from fedjax_lib.core.exchange.cohort import Cohort
+from fedjax_lib.core.base.types import Rate, Scalar, T
+from fedjax_lib.core.exchange.compatibility import Trait
 from fedjax_lib.core.exchange.inbox import Inbox
 from fedjax_lib.core.exchange.messages import Reply
 from fedjax_lib.core.exchange.sampling import everyone
-from fedjax_lib.core.exchange.server_side import settle
-from fedjax_lib.core.exchange.traffic import ByteCount
 from fedjax_lib.core.round.algorithm import Algorithm
 from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.method import Method, Setup
+from fedjax_lib.core.round.context import Round
+from fedjax_lib.core.round.hooks import Message, Setup
 from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.client import Client
+from fedjax_lib.core.step.client import Client, Memory
 from fedjax_lib.core.step.optimizers import DEFAULT_RATE
 from fedjax_lib.core.step.solver import Local
 from fedjax_lib.core.step.views import prepared, stored, view
@@ -91,8 +89,6 @@ def digital_twin(
         checks.number("frequencies", frequency, above=0)
     if ddpg and association != "ddpg":
         raise UsageError(f"ddpg must be left out: the association {association!r} has no agents.")
-    if options.get("uplink"):
-        raise UsageError("uplink must be left out: a twin runs on its station, so its reply crosses no link.")
     placing = Association(association, batch_fraction, _from_table("ddpg", MADDPG, ddpg))
     judges, constants = (
         Producers(stations, producers, votes, tolerance, margin),
@@ -105,30 +101,26 @@ def digital_twin(
         return Allocation(twins % stations, jnp.ones(len(twins)), jnp.full(stations, 1 / stations))
 
     def nothing_judged(setup: Setup) -> Judged:
-        models = Edges(stations).copies(task.layout.join(**setup.model))
+        models = Edges(stations).copies(task.join(setup.model))
         examples, elected = jnp.zeros(stations, jnp.int32), jnp.zeros(producers, jnp.int32)
         return Judged(setup.round, models, examples, elected, jnp.zeros((producers, stations), bool))
 
-    def send(state: State, client: Client) -> dict[str, PyTree]:
+    def send(state: State, client: Client) -> Message:
         return {**base.send(state, client), "fraction": trees.take(state.server["allocation"].fractions, client.id)}
 
     def membership(state: State, client: Client, reply: Reply) -> jax.Array:
         return trees.take(state.server["allocation"].stations, client.id) == jnp.arange(stations)
 
     def reply(local: Local, client: Client) -> tuple[Reply, Memory]:
-        # Metrics are averaged over examples, so this one gives back the steps that were really taken.
         reply, memory = base.reply(local, client)
-        return reply.replace(metrics={**reply.metrics, "steps": trees.safe_divide(local.steps, client.size)}), memory
+        return reply.replace(steps=local.steps), memory
 
-    def associate(state: State, cohort: Cohort) -> State:
-        """The state with the round's allocation, its time, and the agents after their practice."""
-        if cohort.work.steps is not None:
-            raise UsageError("digital_twin decides a twin's work by its batch fraction. Give epochs, and not steps.")
-        sizes = (
-            cohort.participation(state.round).asked
-            * cohort.data.train.size_of(cohort.clients)
-            * (cohort.work.epochs or 1)
-        )
+    def associate(round: Round, state: State) -> State:
+        """The state with the round's allocation, and the agents after their practice."""
+        cohort = round.cohort
+        if cohort.work.steps is not None or cohort.own_work is not None:
+            raise UsageError("digital_twin decides a twin's work by its batch fraction. Give epochs, the same for all.")
+        sizes = round.members.asked * cohort.data.train.size_of(cohort.clients) * (cohort.work.epochs or 1)
         network = Network(
             Conditions(1e9 * jnp.asarray(frequencies, float), state.server["gains"]),
             jnp.zeros(cohort.data.participants, sizes.dtype).at[cohort.clients].add(sizes).astype(float),
@@ -136,11 +128,11 @@ def digital_twin(
             8 * trees.size_in_bytes((state.params, state.model_state)),
             constants,
         )
-        practice_key, conditions_key, rule_key = jax.random.split(cohort.server_key(state.round), 3)
+        practice_key, conditions_key, rule_key = jax.random.split(round.key, 3)
         team, conditions = placing.practise(state.server["team"], network, practice_key), network.draw(conditions_key)
         allocation = placing.allocate(team, network, conditions, network.loads(state.server["allocation"]), rule_key)
-        time = {"seconds": network.seconds(conditions, allocation), "cost": network.cost(conditions, allocation)}
-        return state.with_server(team=team, allocation=allocation).replace(metrics=state.metrics | time)
+        round.record(seconds=network.seconds(conditions, allocation), cost=network.cost(conditions, allocation))
+        return state.with_server(team=team, allocation=allocation)
 
     def judge(state: State, inbox: Inbox) -> Judged:
         means, heard = inbox.by_cluster, inbox.cluster_weights > 0
@@ -151,28 +143,22 @@ def digital_twin(
         examples = trees.cast_like(inbox.cluster_weights, state.server["judged"].examples)
         return Judged(state.round + 1, models, examples, state.server["chain"].producers, verdicts)
 
-    def play(method: Method, state: State, cohort: Cohort) -> State:
-        planned = associate(state, cohort)
-        inbox = method.exchange(planned, cohort)
-        judged = judge(planned, inbox)
+    def play(round: Round, state: State) -> State:
+        state = associate(round, state)
+        inbox = round.without_traffic().exchange(state)  # A twin runs on its station.
+        judged = judge(state, inbox)
+        senders = jnp.sum(judged.examples > 0)
+        size = trees.size_in_bytes(state.model)
+        round.over("station_macro").transmit("down", size, senders)
+        round.over("station_macro").transmit("up", size, senders)
+        round.over("station_station").transmit("up", size, senders * (stations - 1))
+        round.record(accepted_models=judged.accepted.sum(), rejected_models=senders - judged.accepted.sum())
+
         means = jax.vmap(trees.select)(judged.accepted, inbox.by_cluster, trees.zeros_like(inbox.by_cluster))
         mean = trees.mean_of_rows(means, judged.accepted * inbox.cluster_weights)
         combined = mean.replace(statistics=inbox.combined.statistics, metrics=inbox.combined.metrics)
-        proposed = trees.select(
-            judged.accepted.any(), method.server_update(planned, inbox.replace(combined=combined)), planned
-        )
-        proposed = proposed.with_server(judged=judged, chain=judges.reward(state.server["chain"], judged.accepted))
-        senders, size = jnp.sum(judged.examples > 0), trees.size_in_bytes((state.params, state.model_state))
-        tally = {
-            "steps": inbox.combined.metrics["steps"] * inbox.examples,
-            "accepted_models": judged.accepted.sum(),
-            "rejected_models": senders - judged.accepted.sum(),
-            "bytes_down": ByteCount.of(senders, size),
-            "bytes_up": ByteCount.of(senders * stations, size),
-            "bytes_station_macro": ByteCount.of(2 * senders, size),
-            "bytes_station_station": ByteCount.of(senders * (stations - 1), size),
-        }
-        return settle(state, proposed, inbox.replace(counts=inbox.counts | tally))
+        state = trees.select(judged.accepted.any(), round.update(state, inbox.replace(combined=combined)), state)
+        return state.with_server(judged=judged, chain=judges.reward(state.server["chain"], judged.accepted))
 
     return base.extend(
         server_state={
@@ -192,7 +178,7 @@ def digital_twin(
             "bytes_station_macro",
             "bytes_station_station",
         ),
-        channel=dataclasses.replace(base.channel, membership=membership),
+        channel=base.channel.replace(membership=membership).having(Trait.HAS_NO_UPLINK),
         send=send,
         train=lambda local, client: _part_of(client, local.received["fraction"]).train(base.step, local),
         reply=reply,

@@ -9,7 +9,8 @@ import optax
 
 from fedjax_lib.core.base import checks, trees
 from fedjax_lib.core.base.types import Batch, PyTree, Rate, Scalar
-from fedjax_lib.core.round.method import Method
+from fedjax_lib.core.round.algorithm import Method
+from fedjax_lib.core.round.hooks import Message
 from fedjax_lib.core.step.client import Client
 from fedjax_lib.core.step.optimizers import rate_at
 from fedjax_lib.core.step.solver import Local, LocalOptions
@@ -55,7 +56,7 @@ def anchored(
     This is the exact minimiser of `<g, u> + ||u - v||^2 / (2 lr) + s / 2 ||u - z||^2`.
     """
 
-    def local_init(message: dict[str, PyTree], client: Client) -> Local:
+    def local_init(message: Message, client: Client) -> Local:
         local = base.solver.start(message, client, model=client.memory["personal"])
         target, strength = anchor(message, local.params)
         pull = jnp.asarray(rate(client.round) * strength, float)

@@ -15,10 +15,11 @@ from jax.extend.core import Var
 from fedjax_lib.algorithms.distillation._common import cross_entropy, output_shape
 from fedjax_lib.core.base import parts, trees
 from fedjax_lib.core.base.randomness import Purpose, derive
+from fedjax_lib.core.base.state import Model
 from fedjax_lib.core.base.types import Batch, Key, PyTree
 from fedjax_lib.core.data import FederatedData
 from fedjax_lib.core.kernels.rewrite import Values, needed
-from fedjax_lib.core.round.method import Method
+from fedjax_lib.core.round.algorithm import Method
 from fedjax_lib.core.step.client import Work
 from fedjax_lib.core.tasks import filters
 from fedjax_lib.core.tasks.layers import Anatomy
@@ -92,27 +93,29 @@ def two_copies(task: Task, wiring: Wiring, penalty: Penalty | None = None) -> Ta
     loss is the sum of the outputs' cross-entropies, and the prediction the log of their mean softmax.
     """
     task.require("predict")
+    task.refuse_frozen_part("A model of two copies", "it blends the copies layer by layer")
 
     def init(key: Key, batch: Batch) -> PyTree:
-        shared, other = (_as_dict(task.layout.split(task.init(k, batch))) for k in (key, derive(key, Purpose.PERSONAL)))
+        shared, other = (task.split(task.init(each, batch)) for each in (key, derive(key, Purpose.PERSONAL)))
         anatomy = Anatomy(task, other, batch)
         private = parts.only(other, anatomy.mask(wiring.doubled.choose(anatomy)))
-        params, model_state = ({"shared": shared[name], "private": private[name]} for name in ("params", "model_state"))
+        params = {"shared": shared.params, "private": private.params}
+        model_state = {"shared": shared.model_state, "private": private.model_state}
         shape = wiring.logits_shape
         return {**params, "mixing": shape and jnp.full((len(anatomy.layers), *shape), _FIRST_LOGIT)}, model_state
 
     def passes(model: PyTree, batch: Batch, key: Key | None) -> list[Forward]:
         """The shared path's, and then the private path's if the model has one."""
 
-        def run(own: dict[str, PyTree], batch: Batch) -> Any:
-            whole = task.layout.join(**own)
+        def run(own: Model, batch: Batch) -> PyTree:
+            whole = task.join(own)
             return Forward(None, outputs=task.predict(whole, batch)) if key is None else task.loss(whole, batch, key)  # type: ignore[arg-type,misc]
 
         def blends(layers: int) -> Sequence[Blend]:
             return wiring.blends(layers, model[0]["mixing"], None if key is None else derive(key, Purpose.METHOD))
 
         shared, private = _copy(model, "shared"), _copy(model, "private")
-        if not jax.tree.leaves(private["params"]):
+        if not jax.tree.leaves(private.params):
             return [run(shared, batch)]
         return _side_by_side(run, Anatomy(task, shared, batch), parts.filled(private, shared), blends)
 
@@ -183,9 +186,5 @@ def _pooled(logits: list[jax.Array]) -> jax.Array:
     return logits[0] if len(logits) == 1 else jnp.logaddexp(*map(jax.nn.log_softmax, logits)) - jnp.log(2)
 
 
-def _copy(model: PyTree, name: str) -> dict[str, PyTree]:
-    return _as_dict([part[name] for part in model])
-
-
-def _as_dict(model: Sequence[PyTree]) -> dict[str, PyTree]:
-    return {"params": model[0], "model_state": model[1]}
+def _copy(model: PyTree, name: str) -> Model:
+    return Model(*(part[name] for part in model))

@@ -55,7 +55,7 @@ class Candidates(NamedTuple):
 
 def _validation_totals(task: Task, model: dict[str, PyTree], client: Client) -> dict[str, jax.Array]:
     def totals(batch: Batch) -> dict[str, jax.Array]:
-        scores = task.scores(task.layout.join(**model), batch, client.key)
+        scores = task.scores(task.join(model), batch, client.key)
         return {name: jnp.sum(values * weights) for name, (values, weights) in scores.items()}
 
     data = client.data

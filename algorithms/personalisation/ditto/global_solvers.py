@@ -5,8 +5,7 @@ from typing import Any
 
 from fedjax_lib.core.base import checks
 from fedjax_lib.core.base.types import Rate
-from fedjax_lib.core.round.algorithm import Algorithm
-from fedjax_lib.core.round.method import Method
+from fedjax_lib.core.round.algorithm import Algorithm, Method
 from fedjax_lib.core.tasks.task import Task
 from fedjax_lib.errors import UsageError
 

@@ -13,13 +13,12 @@ from fedjax_lib.core.base import checks, trees
 from fedjax_lib.core.base.randomness import Purpose, derive
 from fedjax_lib.core.base.state import State
 from fedjax_lib.core.base.types import Batch, PyTree, Rate, Scalar
-from fedjax_lib.core.exchange.client_side import Memory
 from fedjax_lib.core.exchange.messages import Reply, Weighting
-from fedjax_lib.core.round.algorithm import Algorithm
+from fedjax_lib.core.round.algorithm import Algorithm, Method
 from fedjax_lib.core.round.averaging import ClientOptions
-from fedjax_lib.core.round.method import Method, Setup
+from fedjax_lib.core.round.hooks import Message, Setup
 from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.client import Client, Work
+from fedjax_lib.core.step.client import Client, Memory, Work
 from fedjax_lib.core.step.optimizers import DEFAULT_RATE, Optimizer
 from fedjax_lib.core.step.solver import Local, Solver, local_options, local_solver, proximal
 from fedjax_lib.core.tasks.task import Task
@@ -120,7 +119,7 @@ def _with_personal_models(method: Method, solver: Solver, lams: Candidates, gree
         models, trained = kept.map(lambda lam: (setup.model, jnp.zeros((), bool)))
         return {"models": models, "trained": trained, "choice": jnp.int32(kept.middle)}
 
-    def local_init(message: dict[str, PyTree], client: Client) -> Local:
+    def local_init(message: Message, client: Client) -> Local:
         own = client.replace(key=derive(client.key, Purpose.PERSONAL))
         tracks = kept.map(lambda lam, model: solver.start(message, own, model), client.memory["personal"]["models"])
         return method.local_init(message, client).with_scratch(personal=tracks)
@@ -162,7 +161,7 @@ def _with_personal_models(method: Method, solver: Solver, lams: Candidates, gree
     def personal_model(state: State, client: Client) -> PyTree:
         memory = client.memory["personal"]
         model, trained = kept.pick((memory["models"], memory["trained"]), memory["choice"])
-        return trees.select(trained, task.layout.join(**model), method.global_model(state))
+        return trees.select(trained, task.join(model), method.global_model(state))
 
     return method.extend(
         client_state={"personal": first_memory},

@@ -13,10 +13,9 @@ from fedjax_lib.core.base.state import State
 from fedjax_lib.core.base.types import Batch, Key, PyTree, Rate, Scalar
 from fedjax_lib.core.data import FederatedData
 from fedjax_lib.core.exchange.messages import Reply, Weighting
-from fedjax_lib.core.round.algorithm import Algorithm
+from fedjax_lib.core.round.algorithm import Algorithm, Method, Stage, staged
 from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.method import Method, Setup
-from fedjax_lib.core.round.stages import Stage, staged
+from fedjax_lib.core.round.hooks import Message, Setup
 from fedjax_lib.core.round.tuning import tunable
 from fedjax_lib.core.step.adaptation import PartSolver, adaptation_work
 from fedjax_lib.core.step.client import Client, Work
@@ -124,12 +123,12 @@ def _tuning(base: Method, has_examples: bool, private: Part, work: Work | None, 
     def solver(local: Local) -> PartSolver:
         return PartSolver(base.solver, local.memory["private"])
 
-    def local_init(message: dict[str, PyTree], client: Client) -> Local:
+    def local_init(message: Message, client: Client) -> Local:
         local = base.local_init(message, client)
         return solver(local).restart(local)
 
     def no_covariance(setup: Setup) -> jax.Array:
-        size = task.infer("features", task.layout.join(**setup.model), setup.data.sample()).size
+        size = task.infer("features", task.join(setup.model), setup.data.sample()).size
         return jnp.zeros((size, size), float)
 
     alone = base.extend(
@@ -144,7 +143,7 @@ def _tuning(base: Method, has_examples: bool, private: Part, work: Work | None, 
             "federated": lambda setup: setup.model,
             **({"covariance": no_covariance} if has_examples else {}),
         },
-        global_model=lambda state: task.layout.join(**state.server["federated"]),
+        global_model=lambda state: task.join(state.server["federated"]),
     )
     return method.build("fedhealth")
 

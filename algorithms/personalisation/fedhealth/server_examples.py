@@ -4,15 +4,13 @@ from typing import Unpack
 
 import jax.numpy as jnp
 
-from fedjax_lib.algorithms.baselines.centralized import centralized
+from fedjax_lib.algorithms.baselines.centralized import centralized, train_at_the_server
 from fedjax_lib.core.base import checks
 from fedjax_lib.core.base.state import State
 from fedjax_lib.core.base.types import Key, Rate
 from fedjax_lib.core.data import FederatedData
-from fedjax_lib.core.exchange.cohort import Cohort
 from fedjax_lib.core.round.algorithm import Algorithm
-from fedjax_lib.core.round.method import Method
-from fedjax_lib.core.round.preparation import with_preparation
+from fedjax_lib.core.round.context import Round
 from fedjax_lib.core.step.solver import LocalOptions
 from fedjax_lib.core.tasks.task import Task
 from fedjax_lib.errors import UsageError
@@ -27,11 +25,10 @@ def at_the_server(data: FederatedData) -> FederatedData:
 
 def server_training(task: Task, learning_rate: Rate, **options: Unpack[LocalOptions]) -> Algorithm:
     """`centralized` on the server's examples alone."""
-    plain = centralized(task, learning_rate, **options).method
 
-    def play(method: Method, state: State, cohort: Cohort) -> State:
-        alone = cohort.pooled(state.round).replace(data=at_the_server(cohort.data), present=jnp.ones(1, bool))
-        return plain.play(method, state, alone)
+    def play(round: Round, state: State) -> State:
+        alone = round.cohort.pooled(state.round).replace(present=jnp.ones(1, bool))  # It waits for no client.
+        return train_at_the_server(round.with_cohort(alone), state, at_the_server(round.cohort.data))
 
     def require_examples(state: State, data: FederatedData, key: Key) -> State:
         if not checks.is_traced(data.train.offsets) and data.train.offsets[-1] == data.train.num_examples:
@@ -41,4 +38,6 @@ def server_training(task: Task, learning_rate: Rate, **options: Unpack[LocalOpti
             )
         return state
 
-    return with_preparation(plain.extend(play=play).build("centralized"), require_examples)
+    return centralized(task, learning_rate, **options).varied(
+        lambda method: method.extend(play=play, prepare=require_examples)
+    )

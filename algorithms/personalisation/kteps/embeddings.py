@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from fedjax_lib.core.base import parts, trees
 from fedjax_lib.core.base.state import State
 from fedjax_lib.core.base.types import Batch, PyTree
-from fedjax_lib.core.exchange.client_side import Memory
 from fedjax_lib.core.exchange.inbox import Inbox
 from fedjax_lib.core.exchange.messages import Reply
-from fedjax_lib.core.round.method import Method, Setup
-from fedjax_lib.core.step.client import Client
+from fedjax_lib.core.round.algorithm import Method
+from fedjax_lib.core.round.hooks import Message, Setup
+from fedjax_lib.core.step.client import Client, Memory
 from fedjax_lib.core.step.solver import Local
 from fedjax_lib.core.tasks.layers import path_of
 from fedjax_lib.errors import UsageError
@@ -70,11 +70,11 @@ def projecting(method: Method, rank: int | None, dropped: int) -> Method:
     if rank is None:
         return method.extend(server_model=first_model)
 
-    def send(state: State, client: Client) -> dict[str, PyTree]:
+    def send(state: State, client: Client) -> Message:
         message = method.send(state, client)
         return {**message, "params": _with_table(message["params"], state.server["factors"])}
 
-    def local_init(message: dict[str, PyTree], client: Client) -> Local:
+    def local_init(message: Message, client: Client) -> Local:
         params = jax.tree.map(lambda x: x.table if _is_factors(x) else x, message["params"], is_leaf=_is_factors)
         return method.local_init({**message, "params": params}, client)
 
@@ -106,7 +106,7 @@ def measuring_exposure(method: Method) -> Method:
     1 gives the client's vocabulary away, and 0.5 says nothing. It is taken before any uplink stage.
     """
 
-    def local_init(message: dict[str, PyTree], client: Client) -> Local:
+    def local_init(message: Message, client: Client) -> Local:
         local = method.local_init(message, client)
         return local.with_scratch(used=jnp.zeros(len(table_of(local.params)), bool))
 

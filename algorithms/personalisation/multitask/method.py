@@ -1,5 +1,6 @@
 """Multi-task learning with learned relations. Our reading of Smith et al., arXiv 1705.10467."""
 
+from functools import partial
 from typing import Unpack
 
 import jax
@@ -16,7 +17,7 @@ from fedjax_lib.core.exchange.inbox import Inbox
 from fedjax_lib.core.exchange.messages import Reply
 from fedjax_lib.core.round.algorithm import Algorithm
 from fedjax_lib.core.round.averaging import ClientOptions, averaging
-from fedjax_lib.core.round.method import Setup
+from fedjax_lib.core.round.hooks import Message, Setup
 from fedjax_lib.core.round.tuning import tunable
 from fedjax_lib.core.step.client import Client
 from fedjax_lib.core.step.optimizers import DEFAULT_RATE
@@ -71,7 +72,7 @@ def multitask(
         shares, strength = state.server["relations"].pull_on(client)
         return {"params": _mix(shares, state.server["models"]), "strength": strength}
 
-    def send(state: State, client: Client) -> dict[str, PyTree]:
+    def send(state: State, client: Client) -> Message:
         return {**base.send(state, client), **anchor_of(state, client.id)}
 
     def server_update(state: State, inbox: Inbox) -> State:
@@ -94,7 +95,7 @@ def multitask(
         server_update=server_update,
         global_model=lambda state: None,
     )
-    return remembering(method.build("multitask"), Adaptation(adaptation_steps, adaptation_batch_size))
+    return method.build("multitask").varied(partial(remembering, Adaptation(adaptation_steps, adaptation_batch_size)))
 
 
 def _mix(shares: jax.Array, models: PyTree) -> PyTree:

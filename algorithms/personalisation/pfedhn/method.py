@@ -14,15 +14,14 @@ from fedjax_lib.algorithms.personalisation.pfedhn.unrolled import replying_exact
 from fedjax_lib.core.base import checks, parts, trees
 from fedjax_lib.core.base.state import State
 from fedjax_lib.core.base.types import PyTree, Rate, Scalar
-from fedjax_lib.core.exchange.client_side import Memory
 from fedjax_lib.core.exchange.messages import Channel, Reply
-from fedjax_lib.core.round.algorithm import Algorithm
+from fedjax_lib.core.exchange.uplink import Uplink
+from fedjax_lib.core.round.algorithm import Algorithm, Method, mixed
 from fedjax_lib.core.round.averaging import averaging
-from fedjax_lib.core.round.method import Method, Setup
+from fedjax_lib.core.round.hooks import Message, Setup
 from fedjax_lib.core.round.mixed_models import Tasks, as_tasks
-from fedjax_lib.core.round.one_server import serve
 from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.client import Client, Work
+from fedjax_lib.core.step.client import Client, Memory, Work
 from fedjax_lib.core.step.solver import Local
 from fedjax_lib.core.tasks import filters
 from fedjax_lib.core.tasks.task import Task
@@ -44,6 +43,7 @@ class HyperOptions(TypedDict, total=False):
     hypernetwork: Hypernetwork | None
     move_all_embeddings: bool
     assignment: Sequence[int]
+    uplink: Sequence[Uplink]
     new_client_rounds: int
     new_client_steps: int
     new_client_batch_size: int
@@ -143,6 +143,7 @@ def with_hypernetwork(
     new_client_steps: int = 50,
     new_client_batch_size: int = 64,
     new_client_server_rate: Rate | None = None,
+    uplink: Sequence[Uplink] = (),
 ) -> Algorithm:
     """The algorithm in which a hypernetwork generates what the servers of `methods` would hold and send.
 
@@ -163,6 +164,7 @@ def with_hypernetwork(
         new_client_steps: Its local steps in each of them.
         new_client_batch_size: The batch size of those steps.
         new_client_server_rate: The step size of its embedding; by default the server's.
+        uplink: Transforms that each reply passes on its way. The server reads the replies one by one.
     """
     descent = Descent(server_learning_rate, server_momentum, server_weight_decay, server_clip_norm)
     server = HyperServer(hypernetwork or mlp_hypernetwork(hidden), descent, move_all_embeddings)
@@ -196,11 +198,14 @@ def with_hypernetwork(
                 network, weights = network.for_one(weights, index)
             embedding, memory = admission.embedding_and_memory(method, network, weights, state, client)
             message = {"params": network.apply(weights, embedding)}
-            return method.task.layout.join(**method.local_init(message, client.replace(memory=memory)).model)
+            return method.task.join(method.local_init(message, client.replace(memory=memory)).model)
 
         return dataclasses.replace(method, server_state={}).extend(
             server_model=server_model,
-            channel=Channel("uniform", keep_replies=True),
+            server_state=server_state,
+            shared=tuple(server_state),
+            channel=Channel("uniform", uplink=uplink).keeping(),
+            play=server.play,
             send=lambda state, client: {"params": own(server.model_of(state, client.id), index)},
             server_update=server.update,
             global_model=lambda state: None,
@@ -212,8 +217,7 @@ def with_hypernetwork(
         "trained": lambda setup: jnp.zeros(setup.data.num_clients, bool),
         "gradient_norm": lambda setup: jnp.zeros(()),
     }
-    all_served = [served(*each) for each in enumerate(methods)]
-    return serve(name, all_served, server.play, server_state=server_state, assignment=assignment)
+    return mixed(name, [served(*each) for each in enumerate(methods)], assignment)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -244,7 +248,7 @@ def _generated_part(method: Method, setup: Setup) -> PyTree:
 def _keeping_momentum(method: Method) -> Method:
     """`method`, whose clients keep the momentum of their private parameters."""
 
-    def local_init(message: dict[str, PyTree], client: Client) -> Local:
+    def local_init(message: Message, client: Client) -> Local:
         local = method.local_init(message, client)
         trace = parts.filled(client.memory["momentum"], trees.zeros_like(local.params))
         return local.replace(optimizer=optax.tree.set(local.optimizer, trace=trace))
@@ -254,6 +258,6 @@ def _keeping_momentum(method: Method) -> Method:
         return reply, {**memory, "momentum": parts.within(trace, client.memory["momentum"])}
 
     def at_rest(setup: Setup) -> PyTree:
-        return trees.zeros_like(method.client_state["private"](setup)["params"])
+        return trees.zeros_like(method.client_state["private"](setup).params)
 
     return method.extend(client_state={"momentum": at_rest}, local_init=local_init, reply=reply)

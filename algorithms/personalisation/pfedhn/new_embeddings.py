@@ -11,9 +11,8 @@ from fedjax_lib.core.base.loops import most, repeat
 from fedjax_lib.core.base.randomness import Purpose, derive
 from fedjax_lib.core.base.state import State
 from fedjax_lib.core.base.types import PyTree
-from fedjax_lib.core.exchange.client_side import Memory
-from fedjax_lib.core.round.method import Method
-from fedjax_lib.core.step.client import Client, Work
+from fedjax_lib.core.round.algorithm import Method
+from fedjax_lib.core.step.client import Client, Memory, Work
 from fedjax_lib.models.hypernetwork import Hypernetwork
 
 _Progress = tuple[jax.Array, jax.Array, Memory]

@@ -15,9 +15,8 @@ from fedjax_lib.core.base import checks, parts, trees
 from fedjax_lib.core.base.indexing import add_at
 from fedjax_lib.core.base.state import State
 from fedjax_lib.core.base.types import PyTree, Rate, Scalar
-from fedjax_lib.core.exchange.cohort import Cohort
 from fedjax_lib.core.exchange.inbox import Inbox
-from fedjax_lib.core.round.one_server import Gather
+from fedjax_lib.core.round.context import Round
 from fedjax_lib.core.step.optimizers import rate_at
 from fedjax_lib.models.hypernetwork import Hypernetwork, LowRank
 
@@ -75,13 +74,13 @@ class HyperServer:
             return trees.take(generated.models, jnp.argmax(generated.clients == client))
         return self.network.apply(state.params["hypernetwork"], trees.take(state.params["embeddings"], client))
 
-    def play(self, state: State, cohort: Cohort, gather: Gather) -> State:
-        embeddings = trees.take(state.params["embeddings"], cohort.clients)
-        generated = Generated(cohort.clients, self.network.generate(state.params["hypernetwork"], embeddings))
-        inboxes, settle = gather(state.with_server(generated=generated))
-        proposed, for_heads = self._propose(state, *inboxes)
-        settled = settle(proposed)
-        return self._move_heads(settled, for_heads, state.round, settled.metrics["applied"])
+    def play(self, round: Round, state: State) -> State:
+        clients = round.cohort.clients
+        models = self.network.generate(state.params["hypernetwork"], trees.take(state.params["embeddings"], clients))
+        groups = round.exchanges(state.with_server(generated=Generated(clients, models)))
+        proposed, for_heads = self._propose(state, *(group.inbox for group in groups))
+        committed = round.commit(proposed)
+        return self._move_heads(committed, for_heads, state.round, committed.metrics["applied"])
 
     def update(self, state: State, inbox: Inbox) -> State:
         """The whole server update, for a round of your own."""
@@ -90,11 +89,11 @@ class HyperServer:
     def _propose(self, state: State, *inboxes: Inbox) -> tuple[State, LowRank | None]:
         """The state with all but the heads moved, and their gradient.
 
-        They wait until the round is known to count, and `settle` checks the gradient's norm in their place.
+        They wait until the round is known to count, which checks the gradient's norm in their place.
         """
         params, velocity, clients = dict(state.params), dict(state.server["velocity"]), inboxes[0].cohort.clients
         weights, table = jnp.sum(jnp.stack([inbox.weights for inbox in inboxes]), axis=0), params["embeddings"]
-        deltas = tuple(inbox.replies.delta for inbox in inboxes)  # type: ignore[union-attr]
+        deltas = tuple(inbox.rows.delta for inbox in inboxes)
         for_network, for_rows, for_heads = self.network.pull_back(
             params["hypernetwork"],
             trees.take(table, clients),

@@ -12,10 +12,9 @@ import jax.numpy as jnp
 from fedjax_lib.core.base import trees
 from fedjax_lib.core.base.loops import varying
 from fedjax_lib.core.base.types import Batch, PyTree, Rate, Scalar
-from fedjax_lib.core.exchange.client_side import Memory
 from fedjax_lib.core.exchange.messages import Reply
-from fedjax_lib.core.round.method import Method
-from fedjax_lib.core.step.client import Client
+from fedjax_lib.core.round.algorithm import Method
+from fedjax_lib.core.step.client import Client, Memory
 from fedjax_lib.core.step.optimizers import rate_at
 from fedjax_lib.core.step.solver import Local
 

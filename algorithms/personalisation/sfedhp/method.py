@@ -9,22 +9,18 @@ import jax.numpy as jnp
 from fedjax_lib.algorithms.personalisation._common.personal_models import Adaptation, remembering
 from fedjax_lib.algorithms.personalisation._common.proximal import require_stable, towards
 from fedjax_lib.algorithms.personalisation.sfedhp.sparsity import pruned, smooth_l1, sparse_bytes
-from fedjax_lib.algorithms.topologies._common import LINKS, Edges, with_cloud_traffic
+from fedjax_lib.algorithms.topologies._common import LINKS, Edges
 from fedjax_lib.core.base import checks, trees
-from fedjax_lib.core.base.branches import when
 from fedjax_lib.core.base.state import State
 from fedjax_lib.core.base.types import PyTree, Rate, Record, Scalar
-from fedjax_lib.core.exchange.client_side import Memory
-from fedjax_lib.core.exchange.cohort import Cohort
 from fedjax_lib.core.exchange.inbox import Inbox
 from fedjax_lib.core.exchange.messages import Reply, Weighting
-from fedjax_lib.core.exchange.server_side import settle
-from fedjax_lib.core.exchange.traffic import ByteCount
 from fedjax_lib.core.round.algorithm import Algorithm
 from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.method import Method, Setup
+from fedjax_lib.core.round.context import Round
+from fedjax_lib.core.round.hooks import Message, Setup
 from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.client import Client
+from fedjax_lib.core.step.client import Client, Memory
 from fedjax_lib.core.step.optimizers import DefaultRate, rate_at
 from fedjax_lib.core.step.solver import Local, proximal
 from fedjax_lib.core.tasks.task import Task
@@ -32,7 +28,7 @@ from fedjax_lib.core.tasks.task import Task
 _CLIENT_RATE = DefaultRate(0.02)
 
 
-class Edge(Record):
+class EdgeServer(Record):
     """An edge server: its personal model, its copy of the cloud's, and whether it has had a reply since it got that."""
 
     personal: PyTree
@@ -102,14 +98,14 @@ def sfedhp(
     base = averaging(task, learning_rate, proximal(lam), *penalties, weighting=weighting, **options)
     as_sent = partial(pruned, threshold=threshold)
 
-    def initial_edges(setup: Setup) -> Edge:
-        return tier.copies(Edge(setup.params, setup.params, jnp.zeros((), bool)))
+    def initial_edges(setup: Setup) -> EdgeServer:
+        return tier.copies(EdgeServer(setup.params, setup.params, jnp.zeros((), bool)))
 
-    def send(state: State, client: Client) -> dict[str, PyTree]:
+    def send(state: State, client: Client) -> Message:
         personal = trees.take(state.server["edges"].personal, tier.of(client.id))
         return {**base.send(state, client), "params": as_sent(personal)}
 
-    def local_init(message: dict[str, PyTree], client: Client) -> Local:
+    def local_init(message: Message, client: Client) -> Local:
         return base.solver.start(message, client, model=client.memory["personal"])
 
     def reply(local: Local, client: Client) -> tuple[Reply, Memory]:
@@ -117,51 +113,47 @@ def sfedhp(
         reply, memory = base.reply(local.replace(params=sparse), client)
         return reply.replace(wire_bytes=sparse_bytes(sparse) + trees.size_in_bytes(reply.model_state)), memory
 
-    def edge_update(edge: Edge, delta: PyTree, heard: jax.Array, rate: Scalar) -> Edge:
+    def edge_update(edge: EdgeServer, delta: PyTree, heard: jax.Array, rate: Scalar) -> EdgeServer:
         clients_mean = trees.add(as_sent(edge.personal), delta)
         personal = towards(edge.copy, clients_mean, lam / (lam + edge_lam))
         copy = towards(edge.copy, personal, rate * edge_lam)
         copy = trees.add(copy, jax.grad(smooth_l1)(edge.copy, rho), -rate * edge_gamma)
-        return trees.select(heard, Edge(personal, copy, jnp.ones((), bool)), edge)
+        return trees.select(heard, EdgeServer(personal, copy, jnp.ones((), bool)), edge)
 
-    def cloud_update(inbox: Inbox, carry: tuple[State, PyTree]) -> tuple[State, PyTree]:
-        """The state after the cloud's turn, and the bytes from and to the cloud."""
-        state = carry[0]
-        held: Edge = state.server["edges"]
+    def message_bytes(message: Message, client: Client) -> jax.Array:
+        return sparse_bytes(message["params"]) + trees.size_in_bytes({**message, "params": None})
+
+    def cloud_turn(inbox: Inbox, round: Round, state: State) -> State:
+        held: EdgeServer = state.server["edges"]
         uploads = as_sent(held.copy)
         delta = trees.subtract(trees.mean_of_rows(uploads, held.active), state.params)
-        state = base.server_update(state, inbox.replace(combined=inbox.combined.replace(delta=delta)))
+        state = base.server_update(state, inbox.with_combined(delta=delta))
         download = as_sent(state.params)
-        sizes = jnp.full(edges, sparse_bytes(download)), jax.vmap(sparse_bytes)(uploads) * held.active
-        restarted = Edge(held.personal, tier.copies(download), jnp.zeros_like(held.active))
-        return state.with_server(edges=restarted), tuple(map(ByteCount.total, sizes))
+        round.transmit("up", jax.vmap(sparse_bytes)(uploads), held.active)
+        round.transmit("down", sparse_bytes(download), edges)
+        return state.with_server(edges=EdgeServer(held.personal, tier.copies(download), jnp.zeros_like(held.active)))
 
     def server_update(state: State, inbox: Inbox) -> State:
         rate = rate_at(edge_learning_rate, options.get("learning_rate_decay", 1.0), state.round)
         update = jax.vmap(partial(edge_update, rate=rate))
         updated = update(state.server["edges"], inbox.by_cluster.delta, inbox.cluster_weights > 0)
-        state = state.with_server(edges=updated, turn=(state.server["turn"] + 1) % edge_rounds)
-        # The clients' table stays outside the branch, which would copy it.
-        due, silence = inbox.accepted & (state.server["turn"] == 0), (ByteCount.of(0, 0),) * 2
-        after, traffic = when(due, partial(cloud_update, inbox), (state.replace(clients=None), silence))
-        return after.replace(clients=state.clients, metrics=state.metrics | with_cloud_traffic(inbox.counts, *traffic))
+        return state.with_server(edges=updated, turn=(state.server["turn"] + 1) % edge_rounds)
 
-    def play(method: Method, state: State, cohort: Cohort) -> State:
-        inbox = method.exchange(state, cohort)
-        saved = trees.size_in_bytes(state.params) - jax.vmap(sparse_bytes)(as_sent(state.server["edges"].personal))
-        unsent = ByteCount.total(jnp.where(cohort.participation(state.round).asked, saved[tier.of(cohort.clients)], 0))
-        inbox = inbox.replace(counts={**inbox.counts, "bytes_down": trees.subtract(inbox.counts["bytes_down"], unsent)})
-        proposed = method.server_update(state, inbox)
-        return settle(state, proposed, inbox.replace(counts={name: proposed.metrics[name] for name in inbox.counts}))
+    def play(round: Round, state: State) -> State:
+        inbox = round.over("client_edge").exchange(state)
+        state = round.update(state, inbox)
+        is_due = inbox.accepted & (state.server["turn"] == 0)
+        return round.over("edge_cloud").when(is_due, partial(cloud_turn, inbox), state)
 
     algorithm = base.extend(
         server_state={"edges": initial_edges, "turn": lambda setup: setup.round},
         metrics=LINKS,
         channel=tier.gathering(base.channel),
         send=send,
+        message_bytes=message_bytes,
         local_init=local_init,
         reply=reply,
         server_update=server_update,
         play=play,
     ).build("sfedhp")
-    return remembering(algorithm, Adaptation(adaptation_steps, adaptation_batch_size))
+    return algorithm.varied(partial(remembering, Adaptation(adaptation_steps, adaptation_batch_size)))

@@ -16,17 +16,14 @@ from fedjax_lib.core.base import checks
 from fedjax_lib.core.base.loops import varying
 from fedjax_lib.core.base.randomness import Purpose, derive
 from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import Batch, PyTree, Rate, Scalar
-from fedjax_lib.core.exchange.client_side import Memory
-from fedjax_lib.core.exchange.cohort import Cohort
+from fedjax_lib.core.base.types import Batch, Rate, Scalar
 from fedjax_lib.core.exchange.messages import Reply
 from fedjax_lib.core.exchange.sampling import everyone
-from fedjax_lib.core.exchange.server_side import settle
-from fedjax_lib.core.exchange.traffic import ByteCount
-from fedjax_lib.core.round.algorithm import Algorithm
-from fedjax_lib.core.round.method import Method
+from fedjax_lib.core.round.algorithm import Algorithm, Method
+from fedjax_lib.core.round.context import Round
+from fedjax_lib.core.round.hooks import Message
 from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.client import Client
+from fedjax_lib.core.step.client import Client, Memory
 from fedjax_lib.core.step.optimizers import Optimizer
 from fedjax_lib.core.step.solver import Local
 from fedjax_lib.core.tasks.task import Task
@@ -84,7 +81,7 @@ def vertical_rl(
         joint, learning_rate, optimizer=optimizer, learning_rate_decay=learning_rate_decay
     ).method
 
-    def local_init(message: dict[str, PyTree], client: Client) -> Local:
+    def local_init(message: Message, client: Client) -> Local:
         return base.local_init(message, client).with_scratch(played=jnp.zeros((), jnp.int32))
 
     def step(local: Local, batch: Batch) -> Local:
@@ -99,17 +96,16 @@ def vertical_rl(
 
     def reply(local: Local, client: Client) -> tuple[Reply, Memory]:
         reply, memory = base.reply(local, client)
-        return reply.replace(statistics=(reply.statistics, local.scratch["played"])), memory
+        return reply, {**memory, "played": local.scratch["played"]}
 
-    def play_round(method: Method, state: State, cohort: Cohort) -> State:
-        if cohort.faults is not None:
+    def play_round(round: Round, state: State) -> State:
+        if round.cohort.faults is not None:
             raise UsageError("vertical_rl needs every agent at every step. Leave out drop-outs and stragglers.")
-        inbox = method.exchange(state, cohort.pooled(state.round))
-        optimizers, played = inbox.combined.statistics
-        traffic = ByteCount.of(played, team.policy.draws * jax.dtypes.canonicalize_dtype(float).itemsize)
-        tally = {**inbox.counts, "bytes_down": traffic, "bytes_up": traffic}
-        inbox = inbox.replace(combined=inbox.combined.replace(statistics=optimizers), counts=tally)
-        return settle(state, method.server_update(state, inbox), inbox)
+        inbox, kept = round.train_pooled(state)
+        size = team.policy.draws * jax.dtypes.canonicalize_dtype(float).itemsize
+        round.transmit("up", size, inbox.accepted * kept["played"])
+        round.transmit("down", size, inbox.accepted * kept["played"])
+        return round.update(state, inbox).with_server(solver=kept["solver"])
 
     hooks = base.extend(local_init=local_init, step=step, reply=reply, play=play_round, sampler=everyone())
     return hooks.build("vertical_rl")

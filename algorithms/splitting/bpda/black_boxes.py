@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,17 +10,13 @@ import numpy as np
 
 from fedjax_lib.algorithms.splitting.bpda.probes import in_batches
 from fedjax_lib.algorithms.splitting.bpda.target_party import target_examples
-from fedjax_lib.core.base import trees
-from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import Batch, PyTree
+from fedjax_lib.core.base import frozen, trees
+from fedjax_lib.core.base.state import Model, State
+from fedjax_lib.core.base.types import Batch
 from fedjax_lib.core.data import FederatedData
-from fedjax_lib.core.exchange.client_side import Memory
-from fedjax_lib.core.exchange.cohort import Cohort
-from fedjax_lib.core.exchange.inbox import Inbox
 from fedjax_lib.core.exchange.messages import Channel, Reply
-from fedjax_lib.core.exchange.server_side import exchange
-from fedjax_lib.core.exchange.traffic import ByteCount
-from fedjax_lib.core.step.client import Client
+from fedjax_lib.core.round.context import Round
+from fedjax_lib.core.step.client import Client, Memory
 from fedjax_lib.core.tasks.task import Task, as_logits, labels_of
 from fedjax_lib.errors import UsageError
 
@@ -31,38 +27,47 @@ _MOST_ROWS = 512
 _ROUNDING = 0.02
 
 
-def answer_of(task: Task, model: dict[str, PyTree], x: jax.Array, votes: bool) -> jax.Array:
-    """How a source with this "params" and "model_state" counts for each input."""
-    logits = task.infer("predict", task.layout.join(**model), {"x": x, "mask": jnp.ones(len(x), bool)})
+class Answers(NamedTuple):
+    """The mean of the sources' usable answers, and how many those are."""
+
+    mean: jax.Array
+    count: jax.Array
+
+
+def answer_of(task: Task, model: Model, x: jax.Array, votes: bool) -> jax.Array:
+    """How a source with this model counts for each input."""
+    logits = task.infer("predict", task.join(model), {"x": x, "mask": jnp.ones(len(x), bool)})
     return _counted(jax.nn.softmax(as_logits(logits)), votes)
 
 
-def ask_clients(task: Task, votes: bool, state: State, cohort: Cohort, x: jax.Array) -> Inbox:
-    """The cohort's answers to `x`. Their mean is the inbox's `combined.auxiliary`."""
+def ask_clients(task: Task, votes: bool, round: Round, state: State, x: jax.Array) -> Answers:
+    """The cohort's answers to `x`."""
 
-    def respond(x: jax.Array, client: Client) -> tuple[Reply, Memory]:
-        model, rows = client.memory["model"], min(len(x), _MOST_ROWS)
+    def answer(x: jax.Array, client: Client) -> tuple[Reply, Memory]:
+        model = client.memory["model"]
+        rows = min(len(x), _MOST_ROWS)
         return Reply(auxiliary=in_batches(lambda _, batch: answer_of(task, model, batch, votes), x, rows)), {}
 
-    return exchange(state.with_server(probes=x), cohort, _send_probes, respond, Channel("uniform"))
+    uniformly = round.extend(channel=Channel("uniform"))
+    inbox = uniformly.ask(state.with_server(probes=x), answer, lambda state, _: state.server["probes"])
+    round.record(**{name: inbox.counts[name] for name in ("rejected", "dropouts", "stragglers")})
+    return Answers(inbox.combined.auxiliary, inbox.counts["replies"])
 
 
-def ask_functions(queries: Sequence[Query], votes: bool, state: State, cohort: Cohort, x: jax.Array) -> Inbox:
+def ask_functions(queries: Sequence[Query], votes: bool, round: Round, state: State, x: jax.Array) -> Answers:
     """Likewise the answers of the user's functions, which run on the host. One that is not finite is left out."""
-    if cohort.faults is not None or cohort.quorum > 1:
+    if round.cohort.faults is not None or round.cohort.quorum > 1:
         raise UsageError("The sources are query functions, not clients, so there can be no faults and no quorum.")
     shape = jax.ShapeDtypeStruct((len(queries), len(x), len(state.server["label_shares"])), x.dtype)
     on_host = partial(_query_all, queries, shape)
     answers = _counted(jax.pure_callback(on_host, shape, jax.lax.stop_gradient(x), vmap_method="sequential"), votes)
     finite = jax.vmap(trees.all_finite)(answers)
     mean = trees.safe_divide(jnp.sum(answers, axis=0, where=finite[:, None, None]), finite.sum())
-    tally = {
-        "replies": finite.sum(),
-        "rejected": jnp.sum(~finite),
-        "bytes_down": ByteCount.of(len(queries), trees.size_in_bytes(x)),
-        "bytes_up": ByteCount.of(len(queries), trees.size_in_bytes(mean)),
-    }
-    return Inbox(Reply(auxiliary=mean), cohort=cohort, weights=cohort.present, accepted=finite.any(), counts=tally)
+    round.transmit("down", trees.size_in_bytes(x), len(queries))
+    round.transmit("up", trees.size_in_bytes(mean), len(queries))
+    round.record(rejected=jnp.sum(~finite, dtype=jnp.int32))
+    round.require(finite.any())
+    return Answers(mean, finite.sum(dtype=jnp.int32))
 
 
 def accuracy_of_clients(task: Task, votes: bool, state: State, data: FederatedData) -> jax.Array:
@@ -76,11 +81,8 @@ def accuracy_of_clients(task: Task, votes: bool, state: State, data: FederatedDa
         chosen = jnp.sum(answers, axis=0, where=trained[:, None, None]).argmax(axis=1)
         return hits + jnp.array([jnp.sum(batch["mask"] & (chosen == labels_of(batch))), batch["mask"].sum()])
 
-    return jnp.divide(*target.visit(add_hits, jnp.zeros(2, int), _MOST_ROWS))
-
-
-def _send_probes(state: State, client: Client) -> jax.Array:
-    return state.server["probes"]
+    with frozen.holding(state.frozen):
+        return jnp.divide(*target.visit(add_hits, jnp.zeros(2, int), _MOST_ROWS))
 
 
 def _counted(probabilities: jax.Array, votes: bool) -> jax.Array:

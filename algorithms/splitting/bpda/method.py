@@ -1,6 +1,5 @@
 """BPDA. Black-box Probe for Unsupervised Domain Adaptation without Model Transferring, arXiv 2107.10174."""
 
-import dataclasses
 from collections.abc import Sequence
 from functools import partial
 from typing import Unpack
@@ -20,9 +19,7 @@ from fedjax_lib.core.base.state import State
 from fedjax_lib.core.base.types import Key, Rate, Scalar
 from fedjax_lib.core.data import FederatedData, Split
 from fedjax_lib.core.exchange.sampling import everyone
-from fedjax_lib.core.round.algorithm import Algorithm
-from fedjax_lib.core.round.preparation import with_preparation
-from fedjax_lib.core.round.stages import Stage, staged
+from fedjax_lib.core.round.algorithm import Algorithm, Stage, staged
 from fedjax_lib.core.round.tuning import tunable
 from fedjax_lib.core.step.optimizers import DEFAULT_RATE, DefaultRate
 from fedjax_lib.core.step.solver import LocalOptions
@@ -82,7 +79,7 @@ def bpda(
         adversarial_step_size: How far one step moves an input.
         adversarial_radius: How far all steps may move it.
     """
-    sources = local(task, learning_rate, **options).method.extend(sampler=everyone()).build("bpda")
+    sources = local(task, learning_rate, **options).method
     if not isinstance(queries, Sequence) or not all(map(callable, queries)):
         raise UsageError(f"queries must be a list of functions, one a source; got {queries!r:.60}.")
     if queries and (unused := [*["learning_rate"] * (not isinstance(learning_rate, DefaultRate)), *options]):
@@ -113,7 +110,7 @@ def bpda(
         return state.with_server(public=public_inputs(public, public_examples, data, derive(key, Purpose.SERVER)))
 
     method = probing(needing_no_labels(task), ask, dat, distillation_rate, refinement_rate)
-    adapting = with_preparation(method.extend(sampler=everyone(), report=report).build("bpda"), add_public)
+    adapting = method.extend(sampler=everyone(), report=report, prepare=add_public).build("bpda")
     if queries:
         return adapting
 
@@ -124,8 +121,8 @@ def bpda(
     def start_adapting(state: State, data: FederatedData, key: Key) -> State:
         return adapting.init(key, data).replace(clients=state.clients)
 
-    stages = Stage(with_preparation(sources, refuse_early), source_rounds), Stage(adapting, enter=start_adapting)
-    return dataclasses.replace(staged("bpda", stages), sampler=everyone())
+    training = sources.extend(sampler=everyone(), prepare=refuse_early).build("bpda")
+    return staged("bpda", [Stage(training, source_rounds), Stage(adapting, enter=start_adapting)])
 
 
 def _has_target(split: Split, data: FederatedData) -> bool:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from fedjax_lib.algorithms.distillation._common import classes_and_features
 from fedjax_lib.algorithms.splitting.bpda import target_party
+from fedjax_lib.algorithms.splitting.bpda.black_boxes import Answers
 from fedjax_lib.algorithms.splitting.bpda.probes import Perturbation, discrepancy, in_batches
 from fedjax_lib.core.base.branches import when
 from fedjax_lib.core.base.randomness import Purpose, derive
@@ -15,15 +16,14 @@ from fedjax_lib.core.base.state import State
 from fedjax_lib.core.base.types import PyTree, Scalar
 from fedjax_lib.core.data import FederatedData
 from fedjax_lib.core.exchange.cohort import Cohort
-from fedjax_lib.core.exchange.inbox import Inbox
-from fedjax_lib.core.exchange.server_side import settle
-from fedjax_lib.core.exchange.traffic import ByteCount
+from fedjax_lib.core.round.algorithm import Method
 from fedjax_lib.core.round.averaging import averaging
-from fedjax_lib.core.round.method import Method, Setup
+from fedjax_lib.core.round.context import Round
+from fedjax_lib.core.round.hooks import Setup
 from fedjax_lib.core.tasks.task import Task
 
-Ask = Callable[[State, Cohort, jax.Array], Inbox]
-"""Queries the sources about some inputs. The mean of their answers is the inbox's `combined.auxiliary`."""
+Ask = Callable[[Round, State, jax.Array], Answers]
+"""Queries the sources about some inputs."""
 
 
 def probing(task: Task, ask: Ask, dat: Perturbation, distillation_rate: Scalar, refinement_rate: Scalar) -> Method:
@@ -45,24 +45,22 @@ def probing(task: Task, ask: Ask, dat: Perturbation, distillation_rate: Scalar, 
 
         return in_batches(move, public, rows)
 
-    def distil(method: Method, cohort: Cohort, sources: PyTree, state: State) -> State:
-        move = partial(towards_the_target, method.global_model(state), cohort, cohort.server_key(state.round))
+    def distil(round: Round, state: State) -> State:
+        move = partial(towards_the_target, round.method.global_model(state), round.cohort, round.key)
         x = when(state.server["step"] > 0, move, state.server["public"])
-        asked = ask(state.replace(clients=sources), cohort, x)
-        answers = asked.combined.auxiliary
-        proposed, own = _train(method.extend(step=distilling.step), state, cohort, target_party.answered(x, answers))
-        shares = jax.nn.one_hot(answers.argmax(axis=1), answers.shape[1]).mean(axis=0)
-        counts = {"steps": own.counts["steps"], "queries": asked.counts["replies"] * len(x)}
-        asked = asked.replace(combined=own.combined, counts=asked.counts | counts)
-        return settle(state, proposed.with_server(label_shares=shares), own, asked)
+        answers = ask(round, state, x)
+        state = _train(round.extend(step=distilling.step), state, target_party.answered(x, answers.mean))
+        # The replies of such a round are the sources', and not the target's own.
+        round.record(queries=answers.count * len(x), replies=answers.count - round.counts["replies"])
+        chosen = jax.nn.one_hot(answers.mean.argmax(axis=1), answers.mean.shape[1])
+        return state.with_server(label_shares=chosen.mean(axis=0))
 
-    def refine(method: Method, cohort: Cohort, state: State) -> State:
-        return settle(state, *_train(method, state, cohort, target_party.target_examples(cohort.data)))
+    def refine(round: Round, state: State) -> State:
+        return _train(round, state, target_party.target_examples(round.cohort.data))
 
-    def play(method: Method, state: State, cohort: Cohort) -> State:
-        distils, sources = state.server["step"] % 2 == 0, state.clients  # The target has no row in their table.
-        state = when(distils, partial(distil, method, cohort, sources), state.replace(clients={}))
-        return when(~distils, partial(refine, method, cohort), state).replace(clients=sources)
+    def play(round: Round, state: State) -> State:
+        distils = state.server["step"] % 2 == 0
+        return round.when(~distils, refine, round.when(distils, distil, state))
 
     def no_shares(setup: Setup) -> jax.Array:
         classes, _ = classes_and_features([task], target_party.with_blank_labels(setup.data.sample()))
@@ -76,8 +74,7 @@ def probing(task: Task, ask: Ask, dat: Perturbation, distillation_rate: Scalar, 
     )
 
 
-def _train(method: Method, state: State, cohort: Cohort, examples: FederatedData) -> tuple[State, Inbox]:
-    """One step of the procedure: the cohort's work on `examples`. It happens at the target, so nothing travels."""
-    inbox, nothing = method.exchange(state, cohort.pooled(state.round).replace(data=examples)), ByteCount.of(0, 0)
-    inbox = inbox.replace(counts=inbox.counts | {"bytes_down": nothing, "bytes_up": nothing, "queries": 0})
-    return method.server_update(state, inbox).with_server(step=state.server["step"] + 1), inbox
+def _train(round: Round, state: State, examples: FederatedData) -> State:
+    """One step of the procedure: the cohort's work on `examples`, at the target."""
+    inbox, _ = round.train_pooled(state, examples)
+    return round.update(state, inbox).with_server(step=state.server["step"] + 1)

@@ -11,18 +11,17 @@ from jax.extend.core import Var, jaxprs_in_params
 
 from fedjax_lib.algorithms.splitting.split.sections import CLIENT, SERVER, Cutting, Division, Section
 from fedjax_lib.core.base import parts, trees
-from fedjax_lib.core.base.types import PyTree
+from fedjax_lib.core.base.state import Model
 from fedjax_lib.core.data import FederatedData
-from fedjax_lib.core.exchange.cohort import Cohort
-from fedjax_lib.core.exchange.traffic import ByteCount
+from fedjax_lib.core.round.context import Round
 from fedjax_lib.errors import UsageError
 
 
-class Costs(NamedTuple):
+class CutCosts(NamedTuple):
     """What follows from a cut.
 
     Attributes:
-        at_server: The "params" and "model_state", with True for the server's arrays.
+        at_server: The model, with True for the server's arrays.
         client_bytes: The size of the client's part of the model.
         server_bytes: The size of the rest.
         up: The bytes that go to the server each time that an example is trained on.
@@ -30,24 +29,22 @@ class Costs(NamedTuple):
         client_flops_share: The client's share of a step's matrix products and convolutions, forward and backward.
     """
 
-    at_server: dict[str, PyTree]
+    at_server: Model
     client_bytes: int
     server_bytes: int
     up: int
     down: int
     client_flops_share: float
 
-    def traffic(self, cohort: Cohort, round_index: jax.Array) -> dict[str, ByteCount]:
-        """A round's bytes. Padding does not travel, and a client that drops out only receives its part."""
-        participation, train = cohort.participation(round_index), cohort.data.train
-        examples = cohort.work.examples_in(participation.steps, train, train.size_of(cohort.clients)).sum()
-        return {
-            name: trees.add(ByteCount.of(members.sum(), self.client_bytes), ByteCount.of(examples, each))
-            for name, members, each in (
-                ("bytes_down", participation.asked, self.down),
-                ("bytes_up", participation.responds, self.up),
-            )
-        }
+    def count_traffic(self, round: Round) -> None:
+        """Padding does not travel, and a client that drops out only receives its part."""
+        cohort = round.cohort
+        members = round.members
+        examples = cohort.work.examples_in(members.steps, cohort.data.train, cohort.data.train.size_of(cohort.clients))
+        round.transmit("down", self.client_bytes, members.asked)
+        round.transmit("down", self.down, examples)
+        round.transmit("up", self.client_bytes, members.responds)
+        round.transmit("up", self.up, examples)
 
     def figures(self) -> dict[str, float]:
         return {
@@ -57,24 +54,23 @@ class Costs(NamedTuple):
 
 
 class Pricing:
-    """The `Costs` of a cutting on some data. They are worked out once for each shape of example."""
+    """The `CutCosts` of a cutting on some data. They are worked out once for each shape of example."""
 
     def __init__(self, cutting: Cutting) -> None:
         self._of_shapes = functools.cache(functools.partial(_costs, cutting))
 
-    def __call__(self, data: FederatedData) -> Costs:
+    def __call__(self, data: FederatedData) -> CutCosts:
         leaves, structure = jax.tree.flatten(jax.eval_shape(data.sample))
         return self._of_shapes(structure, *((leaf.shape[1:], leaf.dtype) for leaf in leaves))
 
 
-def _costs(cutting: Cutting, structure: Any, *columns: tuple[tuple[int, ...], Any]) -> Costs:
+def _costs(cutting: Cutting, structure: Any, *columns: tuple[tuple[int, ...], Any]) -> CutCosts:
     task, key = dataclasses.replace(cutting.task, convolution="native"), jax.eval_shape(jax.random.key, 0)
     pair, four = (
         structure.unflatten([jax.ShapeDtypeStruct((rows, *shape), dtype) for shape, dtype in columns])
         for rows in (2, 4)
     )
-    params, model_state = jax.eval_shape(lambda *inputs: task.layout.split(task.init(*inputs)), key, pair)
-    model = {"params": params, "model_state": model_state}
+    model = jax.eval_shape(lambda *inputs: task.split(task.init(*inputs)), key, pair)
     division, doubled = (
         cutting.divide(lambda *inputs: task.forward(*inputs).losses, model, batch, key) for batch in (pair, four)
     )
@@ -85,7 +81,7 @@ def _costs(cutting: Cutting, structure: Any, *columns: tuple[tuple[int, ...], An
     server_bytes = trees.size_in_bytes(parts.only(model, at_server))
     flops = [_training_flops(section, division.learned) for section in division.sections]
     share = sum(flops[CLIENT::2]) / (sum(flops) or 1)
-    return Costs(at_server, trees.size_in_bytes(model) - server_bytes, server_bytes, up // 2, down // 2, share)
+    return CutCosts(at_server, trees.size_in_bytes(model) - server_bytes, server_bytes, up // 2, down // 2, share)
 
 
 def _bytes_to(party: int, division: Division) -> int:

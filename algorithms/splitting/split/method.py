@@ -10,15 +10,15 @@ import jax
 
 from fedjax_lib.algorithms.splitting.split.costs import Pricing
 from fedjax_lib.algorithms.splitting.split.sections import Cutting
-from fedjax_lib.algorithms.splitting.split.turns import in_turns
+from fedjax_lib.algorithms.splitting.split.turns import train_in_turns
 from fedjax_lib.core.base import checks
 from fedjax_lib.core.base.state import State
 from fedjax_lib.core.base.types import PyTree, Rate
-from fedjax_lib.core.exchange.cohort import Cohort
-from fedjax_lib.core.exchange.server_side import settle
+from fedjax_lib.core.exchange.compatibility import Trait
 from fedjax_lib.core.round.algorithm import Algorithm
 from fedjax_lib.core.round.averaging import averaging
-from fedjax_lib.core.round.method import Method, Setup
+from fedjax_lib.core.round.context import Round
+from fedjax_lib.core.round.hooks import Setup
 from fedjax_lib.core.round.tuning import tunable
 from fedjax_lib.core.step.optimizers import DEFAULT_RATE
 from fedjax_lib.core.step.solver import PartOptions
@@ -66,8 +66,10 @@ def split(
             the first layer, and U-shaped also the last. Activations and pooling go to the side where less travels.
     """
     checks.choice("form", form, get_args(Form))
-    _refuse(*sorted(options.keys() - PartOptions.__annotations__.keys()))
+    if others := sorted(options.keys() - PartOptions.__annotations__.keys()):
+        raise UsageError(f"{others[0]} must be left out: under split, no client has the whole model or its update.")
     base, u_shaped = averaging(task, learning_rate, **options), form == "u_shaped"
+    task.refuse_frozen_part("split", "it must give every array to the client or to the server")
     usual_part = ["first:1", "last:1"] if u_shaped else "first:1"
     cutting = Cutting(task, as_filter("client_part", usual_part if client_part is None else client_part), u_shaped)
     costs_on = Pricing(cutting)
@@ -76,25 +78,18 @@ def split(
         costs_on(setup.data)
         return setup.params, setup.model_state
 
-    def play(method: Method, state: State, cohort: Cohort) -> State:
-        _refuse(*(stage.name for stage in method.channel.uplink))
-        costs = costs_on(cohort.data)
+    def play(round: Round, state: State) -> State:
+        costs = costs_on(round.cohort.data)
+        costs.count_traffic(round)
         if form == "splitfed_v1":
-            inbox = method.exchange(state, cohort)
-        else:
-            handed_on = jax.tree.map(lambda at_server: at_server or form != "splitfed_v2", costs.at_server)
-            inbox = in_turns(method, state, cohort, handed_on)
-        inbox = inbox.replace(counts=inbox.counts | costs.traffic(cohort, state.round))
-        return settle(state, method.server_update(state, inbox), inbox)
+            return round.without_traffic().train(state)
+        handed_on = jax.tree.map(lambda at_server: at_server or form != "splitfed_v2", costs.at_server)
+        return train_in_turns(round.without_traffic(), state, handed_on)
 
     return base.extend(
         server_model=checked_model,
+        channel=base.channel.having(Trait.HAS_NO_UPLINK),
         step=dataclasses.replace(base.solver, task=cutting.in_sections()).step,
         play=play,
         report=lambda state, data: costs_on(data).figures(),
     ).build("split")
-
-
-def _refuse(*settings: str) -> None:
-    if settings:
-        raise UsageError(f"{settings[0]} must be left out: under split, no client has the whole model or its update.")

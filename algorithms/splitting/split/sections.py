@@ -70,15 +70,15 @@ class Cutting:
         """The task whose loss runs section by section."""
 
         def loss(model: PyTree, batch: Batch, key: Key) -> Any:
-            parts = dict(zip(("params", "model_state"), self.task.layout.split(model), strict=True))
+            parts = self.task.split(model)
             return self.divide(self.task.loss, parts, batch, key).run(parts, batch, key)
 
         return dataclasses.replace(self.task, loss=loss)
 
     def divide(self, loss: Callable[..., Any], model: dict[str, PyTree], batch: Batch, key: Key) -> Division:
-        """Trace `loss` and cut it. `model` has "params" and "model_state". Only the arguments' shapes matter."""
+        """Trace `loss` and cut it. Only the arguments' shapes matter."""
         traced, results = jax.make_jaxpr(
-            lambda model, batch, key: loss(self.task.layout.join(**model), batch, key), return_shape=True
+            lambda model, batch, key: loss(self.task.join(model), batch, key), return_shape=True
         )(model, batch, key)
         jaxpr, anatomy = traced.jaxpr, Anatomy(self.task, model, batch)
         equations, chosen = needed(jaxpr.eqns, jaxpr.outvars), self.client_part.choose(anatomy)

@@ -15,8 +15,7 @@ from fedjax_lib.core.base.loops import varying
 from fedjax_lib.core.base.randomness import Purpose, derive
 from fedjax_lib.core.base.state import State
 from fedjax_lib.core.base.types import Batch, Key, PyTree, Scalar
-from fedjax_lib.core.exchange.cohort import Cohort
-from fedjax_lib.core.exchange.traffic import ByteCount
+from fedjax_lib.core.round.context import Round
 from fedjax_lib.core.step.solver import Local, Solver
 from fedjax_lib.core.tasks.task import masked_mean
 
@@ -33,7 +32,7 @@ class Transcript(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Exchange:
+class PartyExchange:
     """Outputs go to the active party and gradients come back. Then every party takes `local_steps` steps."""
 
     network: JointNetwork
@@ -56,20 +55,20 @@ class Exchange:
         local = self.solver.descend(local.counting(batch, loss).replace(model_state=model_state), gradient)
         return jax.lax.fori_loop(1, self.local_steps, stale_step, local) if self.local_steps > 1 else local, transcript
 
-    def traffic(self, state: State, pooled: Cohort) -> dict[str, ByteCount]:
-        """The bytes of the round that led to `state`. Padding is not sent."""
-        data, exchanges = pooled.data, state.metrics["steps"]
-        rows = pooled.work.examples_in(exchanges, data.train, data.train.size_of(0))
-
+    def count_traffic(self, round: Round, state: State) -> None:
+        """Count the messages of the steps that `round` has taken. Padding is not sent."""
+        data = round.cohort.data.pooled()
+        exchanges = round.counts["steps"]
+        rows = round.cohort.work.examples_in(exchanges, data.train, data.train.size_of(0))
         messages, _ = jax.eval_shape(self.network.messages, state.params, state.model_state, data.sample(), None)
-        up = down = trees.size_in_bytes(messages)
-        up_once, down_once = 0, 0
-        if self.secure is not None:
-            up, (up_once, down_once) = 4 * sum(each.size for each in messages), self.secure.overhead(len(messages))
-        return {
-            name: jax.tree.map(jnp.add, ByteCount.of(rows, a_row), ByteCount.of(exchanges, once))
-            for name, a_row, once in (("bytes_up", up, up_once), ("bytes_down", down, down_once))
-        }
+        round.transmit("down", trees.size_in_bytes(messages), rows)
+        if self.secure is None:
+            round.transmit("up", trees.size_in_bytes(messages), rows)
+            return
+        overhead_up, overhead_down = self.secure.overhead(len(messages))
+        round.transmit("up", 4 * sum(each.size for each in messages), rows)
+        round.transmit("up", overhead_up, exchanges)
+        round.transmit("down", overhead_down, exchanges)
 
     def _gradient(
         self, local: Local, batch: Batch, key: Key, stale: Transcript | None

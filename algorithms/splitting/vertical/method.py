@@ -12,25 +12,24 @@ import jax.numpy as jnp
 
 from fedjax_lib.algorithms.baselines.centralized import centralized
 from fedjax_lib.algorithms.splitting.vertical import measures
-from fedjax_lib.algorithms.splitting.vertical.exchange import Exchange
+from fedjax_lib.algorithms.splitting.vertical.exchange import PartyExchange
 from fedjax_lib.algorithms.splitting.vertical.leakage import Defence
 from fedjax_lib.algorithms.splitting.vertical.network import JointNetwork, Top, passive
 from fedjax_lib.algorithms.splitting.vertical.secure_sum import SecureSum
 from fedjax_lib.core.base import checks, trees
 from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import Batch, PyTree, Rate, Scalar
+from fedjax_lib.core.base.types import Batch, Rate, Scalar
 from fedjax_lib.core.data import FederatedData
-from fedjax_lib.core.exchange.client_side import Memory
-from fedjax_lib.core.exchange.cohort import Cohort
 from fedjax_lib.core.exchange.messages import Reply
 from fedjax_lib.core.exchange.sampling import everyone
 from fedjax_lib.core.round.algorithm import Algorithm
-from fedjax_lib.core.round.method import Method
+from fedjax_lib.core.round.context import Round
+from fedjax_lib.core.round.hooks import Message
 from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.client import Client
+from fedjax_lib.core.step.client import Client, Memory
 from fedjax_lib.core.step.optimizers import DEFAULT_RATE
 from fedjax_lib.core.step.solver import Local, PartOptions
-from fedjax_lib.core.tasks.task import Task
+from fedjax_lib.core.tasks.task import Task, require_task
 from fedjax_lib.errors import UsageError
 from fedjax_lib.secure.protocol import library
 
@@ -136,9 +135,9 @@ def vertical(
             raise UsageError(f"known_rows must leave two of the {rows} training rows to score; got {known_rows}.")
 
     base = centralized(dataclasses.replace(joint, check=check), learning_rate, **options).method
-    exchange = Exchange(network, base.solver, local_steps, mu, defence, noise, secure)
+    exchange = PartyExchange(network, base.solver, local_steps, mu, defence, noise, secure)
 
-    def local_init(message: dict[str, PyTree], client: Client) -> Local:
+    def local_init(message: Message, client: Client) -> Local:
         gradients = 1 if network.sums_passive else len(passive(message["params"]))
         nothing = measures.no_label_leaks(leaks, gradients)
         return base.local_init(message, client).with_scratch(leaks=nothing, clipped=jnp.zeros(()))
@@ -154,11 +153,12 @@ def vertical(
         figures = measures.worst_label_leaks(local.scratch["leaks"]) | dict.fromkeys(counts, local.scratch["clipped"])
         return reply.replace(metrics=reply.metrics | figures), memory
 
-    def play(method: Method, state: State, cohort: Cohort) -> State:
-        if cohort.faults is not None:
+    def play(round: Round, state: State) -> State:
+        if round.cohort.faults is not None:
             raise UsageError("vertical needs every party for every batch. Leave out dropouts and stragglers.")
-        played = base.play(method, state, cohort)
-        return played.replace(metrics=played.metrics | exchange.traffic(played, cohort.pooled(state.round)))
+        trained = base.play(round, state)
+        exchange.count_traffic(round, state)
+        return trained
 
     return base.extend(
         metrics=(*leaks, *counts),
@@ -172,8 +172,7 @@ def vertical(
 
 
 def _check_task(task: Task, options: Any) -> None:
-    if not isinstance(task, Task):
-        raise UsageError(f"task must be a Task, such as fj.classification(module); got {task!r:.60}.")
+    require_task(task)
     task.require("predict", "features", "head", "criterion")
     if task.augment is not None:
         raise UsageError("augment must be left out: it would move pixels from one party to another.")

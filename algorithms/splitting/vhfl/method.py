@@ -11,23 +11,19 @@ from flax import linen as nn
 from fedjax_lib import models
 from fedjax_lib.algorithms.splitting.vhfl.server_columns import Columns, Holding, held_inputs, with_encoder
 from fedjax_lib.core.base import checks, trees
-from fedjax_lib.core.base.state import State
+from fedjax_lib.core.base.state import Model, State
 from fedjax_lib.core.base.types import Batch, Key, PyTree, Rate
 from fedjax_lib.core.data import FederatedData
-from fedjax_lib.core.exchange.client_side import Memory
-from fedjax_lib.core.exchange.cohort import Cohort
+from fedjax_lib.core.exchange.compatibility import Trait
 from fedjax_lib.core.exchange.inbox import Inbox
 from fedjax_lib.core.exchange.messages import Reply, Weighting
 from fedjax_lib.core.exchange.roles import Role
-from fedjax_lib.core.exchange.server_side import settle
-from fedjax_lib.core.exchange.traffic import ByteCount
 from fedjax_lib.core.placement.devices import Execution, replicate
 from fedjax_lib.core.round.algorithm import Algorithm
 from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.method import Method, Setup
-from fedjax_lib.core.round.preparation import with_preparation
+from fedjax_lib.core.round.hooks import Message, Setup
 from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.client import Client
+from fedjax_lib.core.step.client import Client, Memory
 from fedjax_lib.core.step.optimizers import DefaultRate, rate_at
 from fedjax_lib.core.step.solver import Local, local_solver
 from fedjax_lib.core.tasks.supervised import regression
@@ -35,7 +31,7 @@ from fedjax_lib.core.tasks.task import Task
 from fedjax_lib.errors import UsageError
 
 _USUAL_RATE = DefaultRate(0.05)
-_HasModel = TypeVar("_HasModel", Local, Setup, State)
+_HasModel = TypeVar("_HasModel", Local, Model, Setup, State)
 
 
 @tunable("learning_rate")
@@ -83,18 +79,12 @@ def vhfl(
         raise UsageError("The task's augmentation could move inputs between the server and the clients. Leave it out.")
     joint = with_encoder(task, _encoder_task(encoder, embedding_size), embedding_size)
     base = averaging(joint, learning_rate, weighting=weighting, **options)
-    for stage in base.channel.uplink:
-        if stage.covers:
-            raise UsageError(f"uplink may only lose uploads: {stage.name} has no form for one gradient an example.")
 
     def encoder_rate(round_index: jax.Array) -> jax.Array:
         rate, share = (learning_rate, 0.5) if encoder_learning_rate is None else (encoder_learning_rate, 1)
         return jnp.asarray(share * rate_at(rate, options.get("learning_rate_decay", 1), round_index))
 
-    def number_size(data: FederatedData) -> int:
-        return jnp.dtype(task.compute_dtype or jax.eval_shape(data.sample)["x"].dtype).itemsize
-
-    def local_init(message: dict[str, PyTree], client: Client) -> Local:
+    def local_init(message: Message, client: Client) -> Local:
         optimizer = base.solver.optimizer(client.round).init(message["params"]["federated"])
         local = base.local_init(message, client).replace(optimizer=optimizer)
         return local.with_scratch(encoder_gradient=trees.zeros_like(trees.widen(message["params"]["encoder"])))
@@ -107,12 +97,11 @@ def vhfl(
 
     def reply(local: Local, client: Client) -> tuple[Reply, Memory]:
         (reply, memory), own = base.reply(local, client), _federated(local)
-        count = (client.size * local.model_state["holding"].width).astype(jnp.uint32)
         return reply.replace(
             delta=reply.delta["federated"],
             model_state=own.model_state,
             auxiliary=local.scratch["encoder_gradient"],
-            wire_bytes=count * number_size(client.data) + trees.size_in_bytes(own.model),
+            wire_bytes=plus_embeddings(trees.size_in_bytes(own.model), local.model_state, client),
         ), memory
 
     def server_update(state: State, inbox: Inbox) -> State:
@@ -120,31 +109,30 @@ def vhfl(
         encoder = trees.add(state.params["encoder"], inbox.combined.auxiliary, -encoder_rate(state.round))
         return state.replace(params={**state.params, "encoder": encoder})
 
-    def play(method: Method, state: State, cohort: Cohort) -> State:
-        inbox, asked, sent = method.exchange(state, cohort), cohort.participation(state.round).asked, _federated(state)
-        count = jnp.sum(cohort.data.train.size_of(cohort.clients), where=asked) * state.model_state["holding"].width
-        down = trees.add(
-            ByteCount.of(asked.sum(), trees.size_in_bytes((sent.params, sent.model_state))),
-            ByteCount.of(count, number_size(cohort.data)),
-        )
-        inbox = inbox.replace(counts={**inbox.counts, "bytes_down": down})
-        return settle(state, method.server_update(state, inbox), inbox)
+    def message_bytes(message: Message, client: Client) -> jax.Array:
+        return plus_embeddings(trees.size_in_bytes(_federated(Model.of(message))), message["model_state"], client)
+
+    def plus_embeddings(size: int, model_state: PyTree, client: Client) -> jax.Array:
+        """`size`, and the bytes of one embedding for each of the client's examples."""
+        number = jnp.dtype(task.compute_dtype or jax.eval_shape(client.data.sample)["x"].dtype).itemsize
+        return (client.size * model_state["holding"].width).astype(jnp.uint32) * number + size
 
     def find_columns(state: State, data: FederatedData, key: Key) -> State:
         held = held_inputs(server_columns, jax.eval_shape(data.sample)["x"], data.about.encoding)
         holding = replicate(Holding.of(held, embedding_size), Execution(data.mesh))
         return state.replace(model_state={**state.model_state, "holding": holding})
 
-    method = base.extend(
+    return base.extend(
         server_state={"optimizer": lambda setup: base.server_state["optimizer"](_federated(setup))},
         uploads=(Role.AUXILIARY,),
         local_init=local_init,
         step=step,
         reply=reply,
         server_update=server_update,
-        play=play,
-    )
-    return with_preparation(method.build("vhfl"), find_columns)
+        message_bytes=message_bytes,
+        channel=base.channel.having(Trait.UPLOADS_BY_EXAMPLE),
+        prepare=find_columns,
+    ).build("vhfl")
 
 
 def _federated(whole: _HasModel) -> _HasModel:

@@ -55,7 +55,7 @@ class Timetable(NamedTuple):
 
 def timetable(
     flights: Flights,
-    participation: Participation,
+    members: Participation,
     turns: jax.Array,
     version: jax.Array,
     slots: int,
@@ -67,10 +67,10 @@ def timetable(
     A member's turn takes its entry of `turns`. One that drops out is replaced at once.
     """
     flying = flights.clients != NOBODY
-    idle = participation.asked & ~jnp.isin(participation.clients, flights.clients)
-    luck = jax.vmap(lambda key: jax.random.uniform(derive(key, Purpose.SAMPLING)))(participation.keys)
+    idle = members.asked & ~jnp.isin(members.clients, flights.clients)
+    luck = jax.vmap(lambda key: jax.random.uniform(derive(key, Purpose.SAMPLING)))(members.keys)
     order = jnp.argsort(jnp.where(idle, luck, 1))
-    queue, idle, willing, turns = trees.take((participation.clients, idle, idle & participation.responds, turns), order)
+    queue, idle, willing, turns = trees.take((members.clients, idle, idle & members.responds, turns), order)
 
     ahead, free_slots = jnp.cumsum(willing) - willing, slots - flying.sum()
     contacted = idle & (ahead < free_slots + refills)

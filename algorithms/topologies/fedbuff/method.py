@@ -12,15 +12,14 @@ from fedjax_lib.core.base import checks, trees
 from fedjax_lib.core.base.state import State
 from fedjax_lib.core.base.types import PyTree, Rate, Scalar
 from fedjax_lib.core.data import NOBODY, FederatedData
-from fedjax_lib.core.exchange.cohort import Cohort
-from fedjax_lib.core.exchange.inbox import Inbox
+from fedjax_lib.core.exchange.compatibility import Trait
+from fedjax_lib.core.exchange.messages import Reply
 from fedjax_lib.core.exchange.roles import Role
 from fedjax_lib.core.exchange.sampling import SCHEDULE, uniform
-from fedjax_lib.core.exchange.traffic import ByteCount
 from fedjax_lib.core.round.algorithm import Algorithm
 from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.method import Method, Setup
-from fedjax_lib.core.round.series import Series, in_series
+from fedjax_lib.core.round.context import Round
+from fedjax_lib.core.round.hooks import Setup
 from fedjax_lib.core.round.tuning import tunable
 from fedjax_lib.core.step.optimizers import DEFAULT_RATE
 from fedjax_lib.core.tasks.task import Task
@@ -108,43 +107,43 @@ def fedbuff(
         blank = Uploads(setup.params, setup.model_state, jnp.zeros((), bool), jnp.zeros((), jnp.uint32))
         return jax.tree.map(lambda leaf: jnp.zeros((places(setup.data.participants), *leaf.shape), leaf.dtype), blank)
 
-    def play(method: Method, state: State, cohort: Cohort) -> State:
-        slots, size, refills = sizes(cohort.data.participants)
-        if cohort.quorum > size:
-            raise UsageError(f"A quorum of {cohort.quorum} can never be met by a buffer of {size}. Lower the quorum.")
-        participation, version = cohort.participation(state.round), state.server["version"]
-        turns = turn_seconds * durations(participation.clients, participation.keys, spread, seed)
-        events = timetable(state.server["flights"], participation, turns, version, slots, size, refills)
-        series, uploads = _dispatch(method, state, cohort, events)
-        # The changes went into free rows, so they may stay whatever becomes of the round, and are never copied.
-        kept = state.server["uploads"]._replace(delta=uploads.delta, model_state=uploads.model_state)
-        state, tally = state.with_server(uploads=kept), series.inbox.counts
+    def play(round: Round, state: State) -> State:
+        slots, size, refills = sizes(round.cohort.data.participants)
+        if round.cohort.quorum > size:
+            raise UsageError(
+                f"A quorum of {round.cohort.quorum} can never be met by a buffer of {size}. Lower the quorum."
+            )
+        members = round.members
+        version = state.server["version"]
+        turns = turn_seconds * durations(members.clients, members.keys, spread, seed)
+        events = timetable(state.server["flights"], members, turns, version, slots, size, refills)
+        uploads = _dispatch(round.without_traffic("up"), state, events)
         # Time stands still in a round that dispatches nobody, or that diverges.
-        passes = (events.rows != NOBODY).any() & ((tally["replies"] > 0) | (tally["rejected"] == 0))
+        passes = (events.rows != NOBODY).any() & ((round.counts["replies"] > 0) | (round.counts["rejected"] == 0))
+        round.require(passes)
 
-        buffer, came = trees.take(uploads, events.arrivals), passes & (events.arrivals != NOBODY)
+        buffer = trees.take(uploads, events.arrivals)
+        came = passes & (events.arrivals != NOBODY)
         usable = came & buffer.usable
-        staleness, count = usable * (version - events.arrived.versions), usable.sum()
-        damping = usable * (1.0 + staleness) ** -staleness_exponent
-        combined = series.inbox.combined.replace(
-            delta=trees.scale(trees.mean_of_rows(buffer.delta, damping), trees.safe_divide(damping.sum(), count)),
-            model_state=trees.mean_of_rows(buffer.model_state, damping),
+        staleness = usable * (version - events.arrived.versions)
+        round.transmit("up", buffer.size, came)
+        round.record(
+            seconds=passes * events.seconds,
+            arrivals=came.sum(),
+            staleness=trees.safe_divide(staleness.sum(), usable.sum()),
+            max_staleness=staleness.max(),
         )
-        stepped = method.server_update(state, series.inbox.replace(combined=combined)).with_server(version=version + 1)
-        proposed = trees.select(count >= cohort.quorum, stepped, state).with_server(
+        combined = _damped_mean(buffer, usable * (1.0 + staleness) ** -staleness_exponent, usable.sum())
+        stepped = round.update(state, round.as_inbox(combined)).with_server(version=version + 1)
+        proposed = trees.select(usable.sum() >= round.cohort.quorum, stepped, state).with_server(
             flights=events.after,
-            uploads=uploads,
+            uploads=state.server["uploads"]._replace(usable=uploads.usable, size=uploads.size),
             participation=state.server["participation"].at[events.arrived.clients].add(came, mode="drop"),
         )
-        tally = tally | {
-            "seconds": passes * events.seconds,
-            "arrivals": came.sum(),
-            "staleness": trees.safe_divide(staleness.sum(), count),
-            "max_staleness": staleness.max(),
-            "bytes_up": ByteCount.total(came * buffer.size),
-        }
-        after = series.settle(state, proposed, accepted=passes, counts=tally)
-        return after.replace(metrics=after.metrics | {"applied": after.server["version"] > version})
+        # The changes went into free rows, so they may stay whatever becomes of the round, and are never copied.
+        after = round.commit(proposed)
+        uploads = after.server["uploads"]._replace(delta=uploads.delta, model_state=uploads.model_state)
+        return after.with_server(uploads=uploads).with_metrics(applied=after.server["version"] > version)
 
     name = f"dispatch(concurrency={concurrency}, buffer_size={buffer_size}, refill={refill})"
     algorithm = base.extend(
@@ -155,17 +154,19 @@ def fedbuff(
             "participation": lambda setup: jnp.zeros(setup.data.participants, jnp.int32),
         },
         metrics=("seconds", "arrivals", "staleness", "max_staleness"),
-        channel=base.channel.keeping(),
+        channel=base.channel.keeping().having(Trait.BUFFERS_REPLIES),
         play=play,
         sampler=dataclasses.replace(uniform(), name=name, size=places, law=SCHEDULE),
         report=_participation,
     ).build("fedbuff")
-    _require_plain_changes(algorithm.method)
+    if algorithm.method.uploads != {Role.DELTA}:
+        raise UsageError("terms must upload nothing of their own: the buffer holds only changes of the model.")
     return algorithm
 
 
-def _dispatch(method: Method, state: State, cohort: Cohort, events: Timetable) -> tuple[Series, Uploads]:
+def _dispatch(round: Round, state: State, events: Timetable) -> Uploads:
     """Train all who are sent this version of the model, a buffer's worth at a time, and hold what they will send."""
+    cohort = round.cohort
     width = len(events.arrivals)
     groups = -(-cohort.size // width)
     queue, contacted, rows = (
@@ -173,38 +174,23 @@ def _dispatch(method: Method, state: State, cohort: Cohort, events: Timetable) -
         for column in (events.queue, events.contacted, events.rows)
     )
 
-    def train(index: jax.Array, state: State, uploads: Uploads) -> tuple[Inbox, Uploads]:
-        inbox = method.exchange(state, cohort.replace(clients=queue[index], present=contacted[index], quorum=1))
-        assert inbox.replies is not None
-        usable, sends = inbox.weights > 0, contacted[index] & (rows[index] != NOBODY)
-        size = jnp.full(width, _mean_size(inbox.counts["bytes_up"], sends.sum()))
-        changes = inbox.replies.delta, inbox.replies.model_state
-        return inbox, Uploads(
-            *trees.put(uploads[:2], jnp.where(usable, rows[index], NOBODY), changes),
-            *trees.put(uploads[2:], jnp.where(sends, rows[index], NOBODY), (usable, size)),
-        )
+    def train(round: Round, index: jax.Array, uploads: Uploads) -> tuple[Uploads, None]:
+        group = cohort.replace(clients=queue[index], present=contacted[index], quorum=1)
+        inbox = round.with_cohort(group).exchange(state.with_server(uploads=None))
+        changes = inbox.rows.delta, inbox.rows.model_state
+        return Uploads(
+            *trees.put(uploads[:2], jnp.where(inbox.usable, rows[index], NOBODY), changes),
+            *trees.put(
+                uploads[2:], jnp.where(contacted[index], rows[index], NOBODY), (inbox.usable, inbox.reply_bytes)
+            ),
+        ), None
 
-    times = -(-contacted.sum() // width)
-    return in_series(state.with_server(uploads=None), cohort, times, groups, train, state.server["uploads"])
-
-
-def _mean_size(total: ByteCount, messages: jax.Array) -> jax.Array:
-    """The float gives the magnitude, and the wrapping integer corrects its last digits."""
-    messages = jnp.maximum(messages, 1).astype(jnp.int32)
-    near = (jax.lax.stop_gradient(total.rounded) / messages).astype(jnp.uint32)
-    return near + ((total.low_bits - near * messages.astype(jnp.uint32)).astype(jnp.int32) // messages).astype(
-        jnp.uint32
-    )
+    return round.repeat(-(-contacted.sum() // width), groups, train, state.server["uploads"], required=False)[0]
 
 
-def _require_plain_changes(method: Method) -> None:
-    if method.uploads != {Role.DELTA}:
-        raise UsageError("terms must upload nothing of their own: the buffer holds only changes of the model.")
-    for stage in method.channel.uplink:
-        if stage.unpack is not None:
-            raise UsageError(
-                f"{stage.name} acts on the sum of a round's replies, and these arrive in different rounds."
-            )
+def _damped_mean(buffer: Uploads, damping: jax.Array, count: jax.Array) -> Reply:
+    delta = trees.scale(trees.mean_of_rows(buffer.delta, damping), trees.safe_divide(damping.sum(), count))
+    return Reply(delta, trees.mean_of_rows(buffer.model_state, damping))
 
 
 def _participation(state: State, data: FederatedData) -> dict[str, float]:

@@ -14,7 +14,7 @@ from fedjax_lib.core.base import checks, trees
 from fedjax_lib.core.base.types import PyTree, Rate, Scalar
 from fedjax_lib.core.data import FederatedData
 from fedjax_lib.core.round.algorithm import Algorithm
-from fedjax_lib.core.round.method import Setup
+from fedjax_lib.core.round.hooks import Setup
 from fedjax_lib.core.round.tuning import tunable
 from fedjax_lib.core.step.optimizers import DEFAULT_RATE
 from fedjax_lib.core.step.solver import LocalOptions
@@ -102,7 +102,7 @@ def panm(
             return 1 / (jnp.nan_to_num(losses, nan=jnp.inf) + _LEAST_LOSS)
 
         def score(own: Probe, other: Probe) -> jax.Array:
-            travelled = (trees.subtract(each.model["params"], node.initial["params"]) for each in (own, other))
+            travelled = (trees.subtract(each.model.params, node.initial.params) for each in (own, other))
             return alpha * cosine(own.update, other.update) + (1 - alpha) * cosine(*travelled)
 
         return jax.lax.stop_gradient(jax.vmap(score, (None, 0))(probes.own, probes.messages))

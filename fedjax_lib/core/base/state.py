@@ -1,10 +1,38 @@
-"""Everything that training carries from one round to the next."""
+"""A model, and everything else that training carries from one round to the next."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Self
 
 import jax
 
 from fedjax_lib.core.base.types import PyTree, Record, static
+
+
+class Model(Record):
+    """A model in its three parts. `task.split` and `task.join` convert from and to what the task's functions take.
+
+    The two parts that can travel are also its keys, so `{**model}` is a message.
+
+    Attributes:
+        params: What is trained.
+        model_state: What changes without being trained, such as BatchNorm statistics, or None.
+        frozen: What never changes, by name, or None. The engine holds it, so it is None in a method's hooks.
+    """
+
+    params: PyTree
+    model_state: PyTree = None
+    frozen: dict[str, jax.Array] | None = None
+
+    @classmethod
+    def of(cls, message: "Mapping[str, PyTree] | Model") -> Self:
+        """The model in a message."""
+        return cls(message["params"], message["model_state"])
+
+    def keys(self) -> tuple[str, str]:
+        return "params", "model_state"
+
+    def __getitem__(self, part: str) -> PyTree:
+        return {"params": self.params, "model_state": self.model_state}[part]
 
 
 class State(Record):
@@ -21,17 +49,31 @@ class State(Record):
         stage: Which stage of a method of several this state belongs to.
         design: What the stage before chose for this one's structure, as text. A checkpoint is restored by entering
             the stage from a state that already has it.
+        frozen: The part of the model that `freeze` has frozen, by name, or None.
     """
 
     params: PyTree
     model_state: PyTree
     server: dict[str, PyTree]
-    clients: Any
+    clients: PyTree
     round: jax.Array
     metrics: dict[str, Any]
     stage: int = static(default=0)
     design: str | None = static(default=None)
+    frozen: dict[str, jax.Array] | None = None
 
-    def with_server(self, **entries: PyTree) -> "State":
+    @property
+    def model(self) -> Model:
+        return Model(self.params, self.model_state, self.frozen)
+
+    def with_model(self, model: Model) -> Self:
+        """A copy with other parameters and model state."""
+        return self.replace(params=model.params, model_state=model.model_state)
+
+    def with_server(self, **entries: PyTree) -> Self:
         """A copy with some entries of `server` replaced."""
         return self.replace(server={**self.server, **entries})
+
+    def with_metrics(self, **entries: PyTree) -> Self:
+        """A copy with some entries of `metrics` replaced."""
+        return self.replace(metrics={**self.metrics, **entries})

@@ -15,12 +15,20 @@ Scalar = float | jax.Array
 Rate = float | jax.Array | Callable[[jax.Array], Any]
 """A learning rate: a number, or a schedule from the round's index to a number."""
 
+Count = int | jax.Array
+"""A whole number, which may be known only at run time."""
+
 T = TypeVar("T")
 
 
 def static(**options: Any) -> Any:
     """Declare a field of a `Record` that is known when compiling."""
     return dataclasses.field(metadata={"static": True}, **options)
+
+
+def unset() -> Any:
+    """The default of a field that the engine always fills. It is None in a record that is made by hand without it."""
+    return None
 
 
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static,))

@@ -9,10 +9,7 @@ import numpy as np
 
 from fedjax_lib.core.base import trees
 from fedjax_lib.core.base.types import Batch, PyTree
-from fedjax_lib.core.round.algorithm import Algorithm
-from fedjax_lib.core.round.method import Method
 from fedjax_lib.core.step.client import Client
-from fedjax_lib.core.step.solver import Local
 from fedjax_lib.core.tasks.task import Task, as_logits
 from fedjax_lib.errors import UsageError
 
@@ -71,29 +68,6 @@ def gradient_dissimilarity(sums: dict[str, PyTree]) -> jax.Array:
     pooled = trees.scale(sums["total"], 1 / sums["examples"])
     spread = (sums["square"] - 2 * trees.dot(sums["own"], pooled)) / sums["clients"] + trees.dot(pooled, pooled)
     return jnp.maximum(spread, 0)
-
-
-def measuring_drift(algorithm: Algorithm) -> Algorithm:
-    """The same algorithm with the metric "client_drift": how far local training moves the parameters.
-
-    It is the Euclidean distance from where a client started, averaged over the replies by their examples.
-    """
-    if algorithm.stages:
-        raise UsageError(f"{algorithm.name} has several stages, so client drift cannot be measured for it.")
-    return algorithm.varied(_measuring_drift)
-
-
-def _measuring_drift(method: Method) -> Method:
-    def local_init(message: dict[str, PyTree], client: Client) -> Local:
-        local = method.local_init(message, client)
-        return local.with_scratch(origin=local.params)
-
-    def reply(local: Local, client: Client) -> Any:
-        (reply, memory), moved = method.reply(local, client), trees.subtract(local.params, local.scratch["origin"])
-        drift = trees.safe_sqrt(trees.dot(moved, moved))
-        return reply.replace(metrics={**reply.metrics, "client_drift": drift}), memory
-
-    return method.extend(metrics=("client_drift",), local_init=local_init, reply=reply)
 
 
 def forgetting(history: Mapping[str, Any]) -> np.ndarray:

@@ -17,10 +17,10 @@ from fedjax_lib.core.base.types import Batch, Key, PyTree
 from fedjax_lib.core.data import NOBODY, FederatedData, Split
 from fedjax_lib.core.evaluation.groups import sum_by_group
 from fedjax_lib.core.evaluation.metrics import class_outcomes, gradient_moments
+from fedjax_lib.core.exchange.sampling import Scorable
 from fedjax_lib.core.placement.chunk_width import choose_width
 from fedjax_lib.core.placement.devices import Execution
 from fedjax_lib.core.placement.map_clients import Results, map_clients
-from fedjax_lib.core.round.algorithm import Algorithm
 from fedjax_lib.core.step.client import Client
 from fedjax_lib.core.tasks.task import Task, Weighted
 
@@ -54,7 +54,7 @@ class Pass:
 
 
 def total_rows(
-    algorithm: Algorithm, what: Pass, execution: Execution, state: State, data: FederatedData, key: Key
+    algorithm: Scorable, what: Pass, execution: Execution, state: State, data: FederatedData, key: Key
 ) -> Totals:
     """The global model on every row, in full batches, totalled by owner. The last entry is for rows without one."""
     task, split, key = algorithm.task, data.split(what.split), derive(key, Purpose.EVALUATION, state.round)
@@ -85,7 +85,7 @@ def total_rows(
 
 
 def total_clients(
-    algorithm: Algorithm, what: Pass, execution: Execution, state: State, data: FederatedData, key: Key, clients: Any
+    algorithm: Scorable, what: Pass, execution: Execution, state: State, data: FederatedData, key: Key, clients: Any
 ) -> Totals:
     """Each of `clients` on its own rows. An id of `NOBODY` is skipped."""
     task, split, key = algorithm.task, data.split(what.split), derive(key, Purpose.EVALUATION, state.round)
@@ -140,6 +140,6 @@ def _optional_sums(what: Pass, task: Task, model: PyTree, batch: Batch, scores: 
     return sum_by_group(rows, batch, what.groups)
 
 
-def _widen(execution: Execution, algorithm: Algorithm, data: FederatedData, rows: int, members: int) -> Execution:
+def _widen(execution: Execution, algorithm: Scorable, data: FederatedData, rows: int, members: int) -> Execution:
     width = choose_width(algorithm.task, data, rows, Execution(execution.mesh), members)
     return dataclasses.replace(execution, chunk_width=width)

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.core.base import trees
+from fedjax_lib.core.base import shapes, trees
 from fedjax_lib.core.base.loops import costly
 from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import PyTree
+from fedjax_lib.core.base.types import Count, PyTree
 from fedjax_lib.core.data import FederatedData
 from fedjax_lib.core.exchange.cohort import Cohort, Participation
 from fedjax_lib.core.exchange.messages import Channel, Reply
@@ -19,11 +19,20 @@ from fedjax_lib.core.exchange.traffic import ByteCount
 from fedjax_lib.core.exchange.uplink import UPLINK, Packet, pack
 from fedjax_lib.core.placement.balancing import is_worth_moving
 from fedjax_lib.core.placement.map_clients import Results, map_clients
-from fedjax_lib.core.step.client import Client, Work
+from fedjax_lib.core.step.client import Client, Memory, Work
 
-Memory = dict[str, PyTree]
 Send = Callable[[State, Client], PyTree]
 Respond = Callable[[PyTree, Client], tuple[Reply, Memory]]
+
+
+class Request(NamedTuple):
+    """What an exchange asks of each member: to train, or to answer a question. The fields are a method's hooks."""
+
+    send: Send
+    respond: Respond
+    channel: Channel
+    message_bytes: Callable[[PyTree, Client], Count] | None = None
+    is_training: bool = True
 
 
 class Sums(NamedTuple):
@@ -32,95 +41,139 @@ class Sums(NamedTuple):
     payload: Payload
     by_cluster: Payload | None
     notes: dict[str, PyTree]
-    metrics: dict[str, Any]
+    metrics: dict[str, jax.Array]
     examples: jax.Array
 
 
 class Rows(NamedTuple):
-    """What is kept of each member's packet. Its `size` is None where all have the same."""
+    """What is kept of each member's packet. `size` is None where all have the same, and `steps` if they are as asked."""
 
+    usable: jax.Array
     weight: jax.Array
     cluster_weights: jax.Array | None
     heaviest: jax.Array | None
     finite: jax.Array
-    size: jax.Array | None
     lost: jax.Array | None
     payload: PyTree
     notes: PyTree
+    size: jax.Array | None = None
+    steps: jax.Array | None = None
+    records: dict[str, jax.Array] | None = None
 
 
 class Collection(NamedTuple):
-    """The cohort's packets, the members' next memory, the payload's shapes before any stage, and the traffic."""
+    """The cohort's packets, the members' next memory, empty arrays of the payload's types, and the traffic."""
 
     sums: Sums
     rows: Rows
     memory: PyTree
-    shapes: Payload
+    types: Payload
     bytes_down: ByteCount
     bytes_up: ByteCount
 
 
-def collect(
-    state: State, cohort: Cohort, participation: Participation, send: Send, respond: Respond, channel: Channel
-) -> Collection:
-    """Visit the members of `participation` that respond."""
+def collect(state: State, cohort: Cohort, members: Participation, request: Request) -> Collection:
+    """Visit the `members` that respond."""
+    channel = request.channel
     seen: dict[str, Any] = {}  # What tracing finds, which is the same for every member.
 
-    def visit(turn: tuple[Participation, Any], state: State, data: FederatedData, chunked: bool) -> Results:
+    def visit(turn: tuple[Participation, PyTree], state: State, data: FederatedData, chunked: bool) -> Results:
         member, answered = turn
-        client, for_stages = _client(member, state, data, cohort.work, chunked)
-        message = send(state, client)
-        reply, memory = answered or respond(message, client)
-        channel.check_covers(payload := reply.payload())
-        packet = Packet(payload, channel.weight(client), channel.heaviest(data), metrics=reply.metrics)
-        untouched = all(stage.covers.isdisjoint(payload) for stage in channel.uplink)
-        packet = packet.replace(places=cohort.size, size=reply.wire_bytes if untouched else None)
-        packet, kept, finite = pack(channel.uplink, packet, client, for_stages or {}, state.server.get(UPLINK, {}))
-        memory = memory if for_stages is None else {**memory, UPLINK: kept}
-
-        size = packet.wire_bytes
-        seen["shapes"] = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), payload)
-        seen.update(down=trees.size_in_bytes(message), up=size)
+        client, for_uplink = _client(member, state, data, cohort.work, chunked)
+        message = request.send(state, client)
+        reply, memory = answered or _checked(request.respond(message, client), client, cohort)
+        packet = _packet(reply, client, channel, cohort.places or cohort.size)
+        packet, kept, finite = pack(channel.uplink, packet, client, for_uplink or {}, state.server.get(UPLINK, {}))
+        memory = memory if for_uplink is None else {**memory, UPLINK: kept}
         finite &= trees.all_finite((packet.payload, packet.notes, packet.metrics, memory))
         sums, row = _contribution(packet, finite, state, client, channel)
-        return Results(sums, row._replace(size=None if isinstance(size, int) else jnp.uint32(size)), memory)
 
-    colluding = any(stage.collude for stage in channel.uplink)
-    answers = _after_collusion(state, cohort, participation, send, respond, channel) if colluding else None
-    sums, rows, memory = _spread(visit, (participation, answers), participation, state, cohort)
+        size = packet.wire_bytes
+        seen.update(payload=reply.payload(), down=trees.size_in_bytes(message), up=size)
+        row = row._replace(
+            size=None if isinstance(size, int) else jnp.uint32(size),
+            steps=None if reply.steps is None else jnp.int32(reply.steps),
+            records=_records(reply, packet, row.usable) if cohort.records_members else None,
+        )
+        return Results(sums, row, memory)
+
+    colluding = any(transform.collude for transform in channel.uplink)
+    answers = _after_collusion(state, cohort, members, request) if colluding else None
+    sums, rows, memory = _map_members(visit, (members, answers), members.steps, state, cohort)
     # With these kept, a derivative goes back through the server's update without training the cohort once more.
     sums, numbers = costly((sums, rows._replace(payload=None, notes=None)))
-    up = ByteCount.of(participation.responds.sum(), seen["up"]) if rows.size is None else ByteCount.total(rows.size)
     rows = numbers._replace(payload=rows.payload, notes=rows.notes)
-    return Collection(sums, rows, memory, seen["shapes"], ByteCount.of(participation.asked.sum(), seen["down"]), up)
+    types = jax.tree.map(lambda leaf: jnp.zeros(0, leaf.dtype), seen["payload"])
+
+    if request.message_bytes is None:
+        down = ByteCount.of(members.asked.sum(), seen["down"])
+    else:
+        down = ByteCount.of(1, _message_sizes(state, cohort, members, request.send, request.message_bytes))
+    if rows.size is not None:
+        return Collection(sums, rows, memory, types, down, ByteCount.of(1, rows.size))
+    rows = rows._replace(size=members.responds * ByteCount.of(1, seen["up"]).low_bits)
+    return Collection(sums, rows, memory, types, down, ByteCount.of(members.responds.sum(), seen["up"]))
+
+
+def _checked(answer: tuple[Reply, Memory], client: Client, cohort: Cohort) -> tuple[Reply, Memory]:
+    shapes.require_type("reply", answer, tuple)
+    reply, memory = answer
+    shapes.require_type("reply", reply, Reply)
+    if not cohort.is_pooled:
+        declared = {name: entry for name, entry in client.memory.items() if name in memory}
+        shapes.require_same("reply", "the client's memory", declared, memory, "Declare its entries in client_state.")
+    return reply, memory
+
+
+def _packet(reply: Reply, client: Client, channel: Channel, places: int) -> Packet:
+    payload = reply.payload()
+    channel.check_covers(payload)
+    packet = Packet(
+        payload, channel.weight(client), channel.heaviest(client.data), metrics=reply.metrics, places=places
+    )
+    if isinstance(reply.wire_bytes, dict):
+        return packet.replace(sizes=reply.wire_bytes)
+    untouched = all(transform.covers.isdisjoint(payload) for transform in channel.uplink)
+    return packet.replace(size=reply.wire_bytes if untouched else None)
 
 
 def _contribution(
     packet: Packet, finite: jax.Array, state: State, client: Client, channel: Channel
 ) -> tuple[Sums, Rows]:
     """One member's term of the sums, and its row. A packet that is lost or not finite is zeros, of no weight."""
-    sent = packet.payload, packet.notes, packet.metrics
-    usable = finite if packet.lost is None else finite & ~packet.lost
-    payload, notes, metrics = jax.tree.map(lambda leaf: jnp.where(usable, leaf, jnp.zeros_like(leaf)), sent)
-    weight = jnp.where(usable, jnp.asarray(packet.weight, float), 0)
-    examples, notes = jnp.where(weight > 0, client.size, 0).astype(weight.dtype), trees.scale(notes, weight > 0)
+    arrived = finite if packet.lost is None else finite & ~packet.lost
+    payload, notes, metrics = _zeros_unless(arrived, (packet.payload, packet.notes, packet.metrics))
+    weight = jnp.where(arrived, jnp.asarray(packet.weight, float), 0)
+    usable = arrived if channel.hears_weightless else weight > 0
+    examples = jnp.where(usable, client.size, 0).astype(weight.dtype)
+    notes = trees.scale(notes, usable)
 
     streamed = sorted(AVERAGED & {*payload}) if channel.aggregator is None else ()
     sums = {role: trees.scale(trees.widen(payload[role]), weight) for role in streamed}
     within = channel.membership and channel.membership(state, client, Reply.of(payload)).astype(weight.dtype)
     by_cluster = None if within is None else jax.vmap(trees.scale, (None, 0))(sums, within)
     if Role.STATISTICS in payload:
-        sums[Role.STATISTICS] = trees.scale(payload[Role.STATISTICS], weight > 0)
+        sums[Role.STATISTICS] = trees.scale(payload[Role.STATISTICS], usable)
     return Sums(sums, by_cluster, notes, trees.scale(trees.widen(metrics), examples), examples), Rows(
+        usable=usable,
         weight=weight,
         cluster_weights=None if within is None else weight * within,
         heaviest=jnp.asarray(packet.heaviest, float) if channel.uplink else None,
         finite=finite,
-        size=None,
         lost=None if packet.lost is None else jnp.where(packet.lost, jnp.asarray(packet.weight, float), 0),
         payload=_to_stack(payload, client, channel),
-        notes=notes if any(stage.needs_rows for stage in channel.uplink) else None,
+        notes=notes if any(transform.needs_rows for transform in channel.uplink) else None,
     )
+
+
+def _records(reply: Reply, packet: Packet, usable: jax.Array) -> dict[str, jax.Array]:
+    """The member's metrics, and the norm of its change before any transform."""
+    norm = {} if reply.delta is None else {"update_norm": trees.safe_sqrt(trees.dot(reply.delta, reply.delta))}
+    return _zeros_unless(usable, {name: jnp.asarray(value, float) for name, value in (packet.metrics | norm).items()})
+
+
+def _zeros_unless(condition: jax.Array, tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: jnp.where(condition, leaf, jnp.zeros_like(leaf)), tree)
 
 
 def _to_stack(payload: Payload, client: Client, channel: Channel) -> Payload:
@@ -130,49 +183,59 @@ def _to_stack(payload: Payload, client: Client, channel: Channel) -> Payload:
     return payload if channel.keep_replies or channel.aggregator is not None else {}
 
 
-def _after_collusion(
-    state: State, cohort: Cohort, participation: Participation, send: Send, respond: Respond, channel: Channel
-) -> tuple[Reply, Memory]:
-    """Every member's reply and memory, made ahead so that forged replies pass the stages and checks like any other."""
+def _after_collusion(state: State, cohort: Cohort, members: Participation, request: Request) -> tuple[Reply, Memory]:
+    """Every member's reply and memory, made ahead so that forged replies pass the uplink like any other."""
 
     def visit(member: Participation, state: State, data: FederatedData, chunked: bool) -> Results:
         client, _ = _client(member, state, data, cohort.work, chunked)
-        answer = respond(send(state, client), client)
-        return Results(stacked=(answer, jnp.where(trees.all_finite(answer), channel.weight(client), 0)))
+        answer = _checked(request.respond(request.send(state, client), client), client, cohort)
+        return Results(stacked=(answer, jnp.where(trees.all_finite(answer), request.channel.weight(client), 0)))
 
-    (replies, memory), weights = _spread(visit, participation, participation, state, cohort).stacked
-    own, where_usable = replies.payload(), partial(jax.vmap(trees.select), weights > 0)
+    (replies, memory), weights = _map_members(visit, members, members.steps, state, cohort).stacked
+    own = replies.payload()
+    where_usable = partial(jax.vmap(trees.select), weights > 0)
     rows = where_usable(own, trees.zeros_like(own))
-    for stage in channel.uplink:
-        rows = stage.collude(rows, weights, cohort) if stage.collude else rows
+    for transform in request.channel.uplink:
+        rows = transform.collude(rows, weights, cohort) if transform.collude else rows
     return replies.replace(**{role.value: tree for role, tree in where_usable(rows, own).items()}), memory
 
 
-def _spread(
-    visit: Callable[..., Results], members: PyTree, participation: Participation, state: State, cohort: Cohort
+def _message_sizes(
+    state: State, cohort: Cohort, members: Participation, send: Send, size_of: Callable[[PyTree, Client], Count]
+) -> jax.Array:
+    """In a pass of their own, since a drop-out is sent its message and then does not train."""
+
+    def visit(member: Participation, state: State, data: FederatedData, chunked: bool) -> Results:
+        client, _ = _client(member, state, data, cohort.work, chunked)
+        return Results(stacked=jnp.uint32(size_of(send(state, client), client)))
+
+    return members.asked * _map_members(visit, members, members.asked.astype(jnp.int32), state, cohort).stacked
+
+
+def _map_members(
+    visit: Callable[..., Results], members: PyTree, costs: jax.Array, state: State, cohort: Cohort
 ) -> Results:
     """A client without a memory is free to train on any device."""
-    data, clients = cohort.data, cohort.clients
-    movable = clients if not jax.tree.leaves(state.clients) and is_worth_moving(data, cohort.size) else None
-    full = cohort.law.kind != "poisson" and cohort.faults is None
+    data = cohort.data
+    is_movable = not jax.tree.leaves(state.clients) and is_worth_moving(data, cohort.size)
     return map_clients(
         visit,
         members,
-        participation.steps,
-        data.homes(clients),
+        costs,
+        data.homes(cohort.clients),
         state,
         data,
         cohort.execution,
-        movable=movable,
-        mostly_present=full,
+        movable=cohort.clients if is_movable else None,
+        mostly_present=cohort.law.kind != "poisson" and cohort.faults is None,
     )
 
 
 def _client(
     member: Participation, state: State, data: FederatedData, work: Work, chunked: bool
 ) -> tuple[Client, PyTree]:
-    """A member as the method sees it, and its memory for the uplink's stages."""
+    """A member as the method sees it, and its memory for the uplink's transforms."""
     memory = trees.take(state.clients, data.slot(member.clients))
-    for_stages = memory.pop(UPLINK, None)
+    for_uplink = memory.pop(UPLINK, None)
     client = Client(member.clients, member.keys, state.round, memory, data, work, member.steps, chunked, member.steps)
-    return client, for_stages
+    return client, for_uplink

@@ -2,17 +2,19 @@
 
 import dataclasses
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from fedjax_lib.core.base import checks, trees
-from fedjax_lib.core.base.types import PyTree, Record
+from fedjax_lib.core.base.state import State
+from fedjax_lib.core.base.types import Count, PyTree, Record, Scalar
 from fedjax_lib.core.data import FederatedData
+from fedjax_lib.core.exchange.compatibility import Party, Trait, refuse_conflicts, traits_that_hold
 from fedjax_lib.core.exchange.roles import AVERAGED, Payload, Role
-from fedjax_lib.core.exchange.uplink import Position, Uplink
+from fedjax_lib.core.exchange.uplink import Uplink
 from fedjax_lib.core.step.client import Client
 from fedjax_lib.errors import UsageError
 
@@ -26,8 +28,9 @@ class Reply(Record):
         auxiliary: Further vectors to average, such as a control variate.
         statistics: Things to sum, such as counts.
         metrics: Numbers for the simulator's records, averaged over examples. They do not travel.
-        wire_bytes: Its size, where the arrays overstate that, as they do with rows that are left out or with
-            codes of a few bits. Once an uplink stage has acted on the reply, the arrays count again.
+        wire_bytes: Its size, where the arrays misstate that, as they do with rows that are left out or with
+            codes of a few bits; or a dict with that of some roles. What a transform has changed counts by its arrays.
+        steps: The steps that it took, where they are not those that the round asked for.
     """
 
     delta: PyTree = None
@@ -35,11 +38,16 @@ class Reply(Record):
     auxiliary: PyTree = None
     statistics: PyTree = None
     metrics: dict[str, Any] = dataclasses.field(default_factory=dict)
-    wire_bytes: Any = None
+    wire_bytes: Count | dict[str, Count] | None = None
+    steps: Count | None = None
 
     @classmethod
     def of(cls, payload: Payload) -> "Reply":
         return cls(**{role.value: tree for role, tree in payload.items()})
+
+    def with_metrics(self, **entries: Scalar) -> Self:
+        """A copy with more metrics."""
+        return self.replace(metrics={**self.metrics, **entries})
 
     def payload(self) -> Payload:
         """The roles that hold something."""
@@ -80,18 +88,22 @@ class Channel:
     Attributes:
         weighting: How much each reply counts.
         aggregator: The rule that combines them. None is the weighted mean, summed chunk by chunk.
-        uplink: The stages that each reply passes, in the order of their positions.
+        uplink: The transforms that each reply passes, in the order of their positions.
         keep_replies: Whether the server also gets the replies one by one, at a cohort's worth of memory.
             A function `(reply, client) -> reply` keeps only the part that it returns.
         membership: `(state, client, reply) ->` one flag a cluster, for a server that also combines each cluster's
             replies apart. The reply is as it arrives.
+        hears_weightless: Whether a reply of weight 0 still counts as a reply, with its statistics and its memory.
+        traits: What else decides which transforms and aggregators suit the method.
     """
 
     weighting: Weighting = "examples"
     aggregator: Aggregator | None = None
     uplink: Sequence[Uplink] = ()
     keep_replies: bool | Callable[[Reply, Client], Reply] = False
-    membership: Callable[[Any, Client, Reply], jax.Array] | None = None
+    membership: Callable[[State, Client, Reply], jax.Array] | None = None
+    hears_weightless: bool = False
+    traits: frozenset[Trait] = frozenset()
 
     def __post_init__(self) -> None:
         if isinstance(self.weighting, str):
@@ -104,41 +116,42 @@ class Channel:
             raise UsageError(f"aggregator must be one such as aggregators.median(); got {self.aggregator!r}.")
         if not isinstance(self.uplink, list | tuple) or not all(isinstance(each, Uplink) for each in self.uplink):
             raise UsageError(
-                f"uplink must be a list of stages, such as [compression.quantise()]; got {self.uplink!r:.60}."
+                f"uplink must be a list of transforms, such as [compression.quantise()]; got {self.uplink!r:.60}."
             )
-        object.__setattr__(self, "uplink", tuple(sorted(self.uplink, key=lambda stage: stage.position)))
-        self._check_stages()
+        object.__setattr__(self, "uplink", tuple(sorted(self.uplink, key=lambda transform: transform.position)))
+        names = [transform.name for transform in self.uplink]
+        if len(set(names)) < len(names):
+            raise UsageError(f"uplink may hold each transform once; got {', '.join(names)}.")
 
-    def _check_stages(self) -> None:
-        names = [stage.name for stage in self.uplink]
-        masks = [stage.name for stage in self.uplink if stage.position is Position.MASK]
-        if len(set(names)) < len(names) or len(masks) > 1:
-            raise UsageError(f"uplink may hold each stage once, and one that masks at most; got {', '.join(names)}.")
-        readers = [
-            *([self.aggregator.name] if self.aggregator else []),
-            *(["this method's server"] if self.keep_replies else []),
-        ]
-        for stage in self.uplink:
-            if self.membership and (stage.unpack or stage.hides_replies):
-                raise UsageError(f"{stage.name} acts on the sum of all replies, and this method needs each cluster's.")
-            colluders = [each.name for each in self.uplink if each.collude and (stage.protects or stage.hides_replies)]
-            if reader := next(iter(readers * stage.hides_replies + colluders), None):
-                raise UsageError(
-                    f"{stage.name} protects single replies, and {reader} reads them one by one. Leave one of them out."
-                )
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed."""
+        return dataclasses.replace(self, **changes)
 
-    def keeping(self, part: bool | Callable[[Reply, Client], Reply] = True) -> "Channel":
+    def having(self, *traits: Trait) -> Self:
+        """A copy with more traits."""
+        return self.replace(traits=self.traits | set(traits))
+
+    def keeping(self, part: bool | Callable[[Reply, Client], Reply] = True) -> Self:
         """The channel of a server that learns from each reply as well as from their mean."""
+        return self.replace(keep_replies=part).having(Trait.LEARNS_FROM_EACH_REPLY)
+
+    def refuse_conflicts(self, method: str = "this method", traits: Collection[Trait] = ()) -> None:
+        """Refuse transforms and an aggregator that do not suit each other, or a `method` of these further traits."""
+        own = traits_that_hold(
+            {
+                Trait.READS_REPLIES: self.keep_replies,
+                Trait.COMBINES_BY_CLUSTER: self.membership,
+                Trait.WEIGHS_BY_A_TABLE: not isinstance(self.weighting, str),
+            }
+        )
+        parties = [transform.party for transform in self.uplink]
         if self.aggregator is not None:
-            raise UsageError(
-                f"aggregator must be left out: this method's server learns from each reply by itself, which would "
-                f"go around {self.aggregator.name}."
-            )
-        return dataclasses.replace(self, keep_replies=part)
+            parties.append(Party(self.aggregator.name, {Trait.AGGREGATES, Trait.READS_REPLIES}))
+        refuse_conflicts([*parties, Party(method, {*own, *self.traits, *traits})])
 
     def check_covers(self, roles: Collection[Role]) -> None:
         """Refuse uploads that would go around a protection."""
-        for part in (self.aggregator, *(stage for stage in self.uplink if stage.protects)):
+        for part in (self.aggregator, *(transform for transform in self.uplink if transform.protects)):
             if part is not None and (exposed := sorted(set(roles) - part.covers)):
                 raise UsageError(
                     f"{part.name} does not cover the {' and '.join(exposed)} that this method uploads, which "
@@ -150,13 +163,13 @@ class Channel:
             return jnp.asarray(client.size if self.weighting == "examples" else 1, float)
         return trees.take(jnp.asarray(self.weighting, float), client.id)
 
-    def heaviest(self, data: FederatedData) -> Any:
+    def heaviest(self, data: FederatedData) -> Scalar:
         """The most that a client can weigh."""
         if isinstance(self.weighting, str):
             return max(data.train.largest, 1) if self.weighting == "examples" else 1
         return jnp.max(jnp.asarray(self.weighting, float))
 
-    def total_weight(self, data: FederatedData) -> Any:
+    def total_weight(self, data: FederatedData) -> Scalar:
         """The weight of the whole population. Empty and held-out clients have none."""
         if isinstance(self.weighting, str):
             return data.train.offsets[data.participants] if self.weighting == "examples" else data.population

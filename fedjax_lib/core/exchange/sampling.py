@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +10,25 @@ import jax.numpy as jnp
 from fedjax_lib.core.base import checks
 from fedjax_lib.core.base.randomness import permute
 from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import Key, Record, static
+from fedjax_lib.core.base.types import Key, PyTree, Record, static
 from fedjax_lib.core.data import FederatedData
+from fedjax_lib.core.placement.devices import Execution
+from fedjax_lib.core.step.client import Client
+from fedjax_lib.core.tasks.task import Task
 from fedjax_lib.errors import UsageError
+
+
+class Scorable(Protocol):
+    """As much of an algorithm as it takes to score its models."""
+
+    @property
+    def task(self) -> Task: ...
+
+    @property
+    def global_model(self) -> Callable[[State], PyTree]: ...
+
+    @property
+    def personal_model(self) -> Callable[[State, Client], PyTree] | None: ...
 
 
 class Sampling(Record):
@@ -31,8 +47,8 @@ class Sampling(Record):
     state: State
     data: FederatedData
     size: int = static()
-    algorithm: Any = static(default=None)
-    execution: Any = static(default=None)
+    algorithm: Scorable | None = static(default=None)
+    execution: Execution = static(default=Execution())
 
 
 class Draw(NamedTuple):

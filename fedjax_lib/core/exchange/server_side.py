@@ -1,6 +1,4 @@
-"""One trip from the server to a cohort and back."""
-
-from typing import Any
+"""The server's half of an exchange: the sum of the packets is unpacked, and becomes an inbox."""
 
 import jax
 import jax.numpy as jnp
@@ -8,87 +6,69 @@ import jax.numpy as jnp
 from fedjax_lib.core.base import trees
 from fedjax_lib.core.base.state import State
 from fedjax_lib.core.base.types import PyTree
-from fedjax_lib.core.data import NOBODY
-from fedjax_lib.core.exchange.client_side import Respond, Send, collect
+from fedjax_lib.core.exchange.client_side import Collection, Request, Rows, collect
 from fedjax_lib.core.exchange.cohort import Cohort, Participation
 from fedjax_lib.core.exchange.inbox import Inbox
 from fedjax_lib.core.exchange.messages import Channel, Reply
-from fedjax_lib.core.exchange.roles import AVERAGED, Payload
-from fedjax_lib.core.exchange.traffic import ByteCount
-from fedjax_lib.core.exchange.uplink import UPLINK, Arrivals, unpack
-from fedjax_lib.core.placement.map_clients import store
+from fedjax_lib.core.exchange.roles import AVERAGED, Payload, Role
+from fedjax_lib.core.exchange.uplink import Arrivals, unpack
 from fedjax_lib.errors import UsageError
 
-_COUNTS = ("replies", "rejected", "dropouts", "stragglers", "steps")
+
+def exchange(state: State, cohort: Cohort, request: Request) -> Inbox:
+    """One trip from the server to a cohort and back. A client whose reply or memory is not finite is rejected."""
+    _require_matching(state, cohort)
+    members = cohort.participation(state.round)
+    return combine(state, cohort, members, collect(state, cohort, members, request), request.channel)
 
 
-def exchange(
-    state: State,
-    cohort: Cohort,
-    send: Send,
-    respond: Respond,
-    channel: Channel,
-    participation: Participation | None = None,
-) -> Inbox:
-    """Send each client `send(state, client)`, have it `respond`, and combine the replies.
-
-    Both functions are written for one client. A client whose reply or memory is not finite is rejected. Where `cohort`
-    is a part of the round's, `participation` is that part of the round's participation.
-    """
-    needed, participation = _replies_needed(state, cohort, channel), participation or cohort.participation(state.round)
-    sums, rows, memory, shapes, bytes_down, bytes_up = collect(state, cohort, participation, send, respond, channel)
-    weight, usable = rows.weight.sum(), rows.weight > 0
-    counts = (
-        usable,
-        participation.responds & ~rows.finite,
-        participation.asked & ~participation.responds,
-        participation.straggles,
-        participation.steps,
-    )
-    tally = {name: x.sum().astype(jnp.int32) for name, x in zip(_COUNTS, counts, strict=True)}
-    if rows.lost is not None:
-        tally["lost"] = jnp.sum(rows.lost > 0, dtype=jnp.int32)
-    if channel.aggregator is None:
-        share = trees.safe_divide(weight, channel.total_weight(cohort.data))
-    else:  # A robust rule trusts no reported size, and neither may what the server scales by the share.
-        share = trees.safe_divide(usable.sum().astype(weight.dtype), cohort.data.population)
+def combine(state: State, cohort: Cohort, members: Participation, collection: Collection, channel: Channel) -> Inbox:
+    """What the server makes of the cohort's packets."""
+    sums = collection.sums
+    rows = collection.rows
+    steps = members.steps if rows.steps is None else jnp.where(members.responds, rows.steps, 0)
     arrivals = Arrivals(
         sums=sums.payload,
         notes=sums.notes,
-        weight=weight,
+        weight=rows.weight.sum(),
         heaviest=None if rows.heaviest is None else rows.heaviest.max(),
-        share=share,
-        accepted=usable.sum() >= needed,
+        share=_share(rows, cohort, channel),
+        accepted=rows.usable.sum() >= _replies_needed(cohort, channel),
         note_rows=rows.notes,
-        counts={**tally, "bytes_down": bytes_down, "bytes_up": bytes_up},
+        counts={**_counts(members, rows, steps), "bytes_down": collection.bytes_down, "bytes_up": collection.bytes_up},
         metrics=_divide(sums.metrics, sums.examples),
         state=state,
         cohort=cohort,
-        participation=participation,
+        members=members,
         lost=rows.lost,
-        secret=any(stage.secret_sampler for stage in channel.uplink),
+        secret=any(transform.privacy and transform.privacy.sampler for transform in channel.uplink),
     )
-    arrivals, for_stages = unpack(channel.uplink, arrivals)
+    arrivals, for_uplink = unpack(channel.uplink, arrivals)
 
     def as_reply(payload: Payload) -> Reply:
-        return Reply.of({role: trees.cast_like(tree, shapes[role]) for role, tree in payload.items()})
+        return Reply.of({role: trees.cast_like(tree, collection.types[role]) for role, tree in payload.items()})
 
     combined = {role: _divide(x, arrivals.weight) if role in AVERAGED else x for role, x in arrivals.sums.items()}
     stacks = {role: trees.widen(x) for role, x in rows.payload.items() if role in AVERAGED}
     if channel.aggregator is not None:
         combined |= {role: channel.aggregator.rule_for(role)(stack, rows.weight) for role, stack in stacks.items()}
+    if channel.hears_weightless and Role.MODEL_STATE in combined:  # Without weight, its mean would be zeros.
+        combined[Role.MODEL_STATE] = trees.select(arrivals.weight > 0, combined[Role.MODEL_STATE], state.model_state)
     inbox = Inbox(
         combined=as_reply(combined).replace(metrics=arrivals.metrics),
         share=arrivals.share,
         examples=sums.examples,
         cohort=cohort,
         weights=rows.weight,
+        usable=rows.usable,
         replies=Reply.of(rows.payload) if channel.keep_replies else None,
-        memory=memory,
+        reply_bytes=rows.size,
+        memory=collection.memory,
         accepted=arrivals.accepted & ~jnp.asarray(arrivals.aborted),
         counts=arrivals.counts,
-        uplink=for_stages or None,
-        passed=tuple(stage.name for stage in channel.uplink),
+        records=None if rows.records is None else {**rows.records, "steps": steps},
+        uplink=for_uplink or None,
+        passed=tuple(transform.name for transform in channel.uplink),
     )
     if rows.cluster_weights is None:
         return inbox
@@ -96,50 +76,27 @@ def exchange(
     return inbox.replace(by_cluster=as_reply(means), cluster_weights=weights, accepted=inbox.accepted & weights.any())
 
 
-def settle(state: State, proposed: State, *inboxes: Inbox) -> State:
-    """End a round: move to `proposed` if every exchange was accepted, store the clients' memory, and count.
-
-    Bytes are summed over the exchanges. The memory and the other metrics are those of the last one.
-    """
-    last = inboxes[-1]
-    old, new = ((each.params, each.model_state, each.server) for each in (state, proposed))
-    new = jax.tree.map(lambda a, b: a if a is b else trees.cast_like(a, b), new, old)
-    changed = [a for a, b in zip(jax.tree.leaves(new), jax.tree.leaves(old), strict=True) if a is not b]
-    accepted, finite = jnp.stack([inbox.accepted for inbox in inboxes]).all(), trees.all_finite(changed)
-    applied = accepted & finite
-    params, model_state, server = trees.select(applied, new, old)
-    if last.uplink is not None:
-        server = {**server, UPLINK: trees.cast_like(last.uplink, server[UPLINK])}
-
-    writers = jnp.where(applied, last.repliers, NOBODY)
-    clients = store(state.clients, last.memory, writers, last.cohort.data, last.cohort.execution)
-
-    metrics = {**proposed.metrics, **last.combined.metrics, **last.counts, "applied": applied}
-    for name in ("bytes_down", "bytes_up"):
-        metrics[name] = jax.tree.map(lambda *counts: sum(counts), *(inbox.counts[name] for inbox in inboxes))
-    all_rejected = [(inbox.counts["rejected"] > 0) & (inbox.counts["replies"] == 0) for inbox in inboxes]
-    metrics["diverged"] = jnp.stack(all_rejected).any() | (accepted & ~finite)
-    if undeclared := sorted(set(metrics) - set(state.metrics)):
-        raise UsageError(f"The method reports {undeclared} without declaring them. Add them to its `metrics`.")
-    metrics = trees.cast_like(metrics, state.metrics)
-    return State(params, model_state, server, clients, state.round + 1, metrics, state.stage, state.design)
-
-
-def initial_metrics(*names: str) -> dict[str, Any]:
-    """The metrics of a state that has played no round: the engine's counts, and a zero for each name.
-
-    One that begins with "bytes_" is a `ByteCount`.
-    """
-    return {
-        **{name: ByteCount.of(0, 0) if name.startswith("bytes_") else jnp.zeros((), float) for name in names},
-        **{name: jnp.zeros((), jnp.int32) for name in _COUNTS},
-        **{name: jnp.zeros((), bool) for name in ("applied", "diverged")},
-        **{name: ByteCount.of(0, 0) for name in ("bytes_down", "bytes_up")},
+def _counts(members: Participation, rows: Rows, steps: jax.Array) -> dict[str, jax.Array]:
+    by_member = {
+        "replies": rows.usable,
+        "rejected": members.responds & ~rows.finite,
+        "dropouts": members.asked & ~members.responds,
+        "stragglers": members.straggles,
+        "steps": steps,
     }
+    if rows.lost is not None:
+        by_member["lost"] = rows.lost > 0
+    return {name: column.sum().astype(jnp.int32) for name, column in by_member.items()}
 
 
-def _replies_needed(state: State, cohort: Cohort, channel: Channel) -> int:
-    """The fewest replies with which the round counts, after refusing a cohort that cannot work."""
+def _share(rows: Rows, cohort: Cohort, channel: Channel) -> jax.Array:
+    if channel.aggregator is None:
+        return trees.safe_divide(rows.weight.sum(), channel.total_weight(cohort.data))
+    # A robust rule trusts no reported size, and neither may what the server scales by the share.
+    return trees.safe_divide(rows.usable.sum().astype(rows.weight.dtype), cohort.data.population)
+
+
+def _require_matching(state: State, cohort: Cohort) -> None:
     data = cohort.data
     if data.storage == "host":
         raise UsageError("Data on the host is streamed by simulate. For rounds by hand, keep it on the devices.")
@@ -151,6 +108,9 @@ def _replies_needed(state: State, cohort: Cohort, channel: Channel) -> int:
             )
         if cohort.repeats:
             raise UsageError("This method's clients keep state, so none may appear twice in a cohort.")
+
+
+def _replies_needed(cohort: Cohort, channel: Channel) -> int:
     if channel.aggregator is None:
         return cohort.quorum
     if cohort.size < channel.aggregator.min_replies:
@@ -163,16 +123,17 @@ def _replies_needed(state: State, cohort: Cohort, channel: Channel) -> int:
 
 def _by_cluster(sums: PyTree, stacks: Payload, weights: jax.Array, channel: Channel) -> tuple[Payload, jax.Array]:
     """Each cluster's combined reply and its weight, from its running `sums` or else from the `stacks` of replies."""
-    totals, rule = weights.sum(axis=0), channel.aggregator
+    rule = channel.aggregator
     if rule is None:
+        totals = weights.sum(axis=0)
         return jax.vmap(_divide)(sums, totals), totals
 
-    def combine(own: jax.Array) -> tuple[Payload, jax.Array]:
+    def aggregate(own: jax.Array) -> tuple[Payload, jax.Array]:
         enough = jnp.sum(own > 0) >= rule.min_replies
         combined = {role: rule.rule_for(role)(jax.vmap(trees.scale)(x, own > 0), own) for role, x in stacks.items()}
         return trees.select(enough, combined, trees.zeros_like(combined)), enough * own.sum()
 
-    return jax.lax.map(combine, weights.T)
+    return jax.lax.map(aggregate, weights.T)
 
 
 def _divide(tree: PyTree, total: jax.Array) -> PyTree:

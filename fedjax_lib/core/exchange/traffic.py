@@ -1,9 +1,11 @@
 """Exact byte counts without 64-bit integers."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from fedjax_lib.core.base.checks import is_traced
 
@@ -17,23 +19,19 @@ class ByteCount(NamedTuple):
     the last digits, so counts add leaf by leaf and stay exact up to petabytes.
     """
 
-    rounded: Any
-    low_bits: Any
+    rounded: jax.Array
+    low_bits: jax.Array
 
     @classmethod
-    def of(cls, messages: Any, bytes_each: int) -> "ByteCount":
-        messages = jnp.asarray(messages)
-        return cls(
-            messages.astype(jnp.float32) * np.float32(bytes_each),
-            messages.astype(jnp.uint32) * np.uint32(bytes_each % _WORD),
-        )
+    def of(cls, messages: ArrayLike, bytes_each: ArrayLike) -> Self:
+        """So many messages of that size. For arrays, the total of their products."""
+        if isinstance(bytes_each, int):
+            size = np.float32(bytes_each), np.uint32(bytes_each % _WORD)
+        else:
+            size = jnp.float32(bytes_each), jnp.uint32(bytes_each)
+        return cls(*(jnp.sum(jnp.asarray(messages).astype(each.dtype) * each, dtype=each.dtype) for each in size))
 
-    @classmethod
-    def total(cls, sizes: Any) -> "ByteCount":
-        """The sum of messages of different sizes."""
-        return cls(jnp.sum(sizes, dtype=jnp.float32), jnp.sum(sizes, dtype=jnp.uint32))
-
-    def value(self) -> Any:
+    def value(self) -> jax.Array | np.ndarray:
         """The exact counts as NumPy's int64, or the rounded ones while they are traced."""
         if is_traced(self):
             return self.rounded

@@ -1,7 +1,7 @@
-"""The stages between a client's reply and the server: attacks, compression, privacy, masking and loss.
+"""The transforms between a client's reply and the server: attacks, compression, privacy, masking and loss.
 
-A stage has a client's half, `pack`, and may have a server's half, `unpack`. Replies are packed in the order of the
-stages' positions, then summed, and the sum is unpacked in the reverse order.
+A transform has a client's half, `pack`, and may have a server's half, `unpack`. Replies are packed in the order of the
+transforms' positions, then summed, and the sum is unpacked in the reverse order.
 """
 
 import dataclasses
@@ -15,19 +15,20 @@ import jax.numpy as jnp
 from fedjax_lib.core.base import trees
 from fedjax_lib.core.base.randomness import Purpose, derive
 from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import PyTree, Record, static
+from fedjax_lib.core.base.types import Count, PyTree, Record, Scalar, static, unset
 from fedjax_lib.core.data import FederatedData
 from fedjax_lib.core.exchange.cohort import Cohort, Participation
+from fedjax_lib.core.exchange.compatibility import Party, Trait, traits_that_hold
 from fedjax_lib.core.exchange.roles import Payload, Role
 from fedjax_lib.core.exchange.sampling import Sampler
 from fedjax_lib.core.step.client import Client
 
 UPLINK = "uplink"
-"""The entry of `state.server`, and of a client's memory, that holds the stages' own state by their names."""
+"""The entry of `state.server`, and of a client's memory, that holds the transforms' own state by their names."""
 
 
 class Position(enum.IntEnum):
-    """Where a stage stands. The central clip follows compression, so that its bound holds for what is sent."""
+    """Where a transform stands. The central clip follows compression, so that its bound holds for what is sent."""
 
     ATTACK = enum.auto()
     ALTER = enum.auto()
@@ -45,11 +46,11 @@ class Packet(Record):
         payload: What the method uploads, by role.
         weight: What its averaged roles are multiplied by in the sum.
         heaviest: A public bound on any client's weight.
-        notes: What stages add, by name. Notes travel, and are summed as they are, in their own dtype.
+        notes: What transforms add, by name. Notes travel, and are summed as they are, in their own dtype.
         sizes: The bytes of a role or a note, where its arrays misstate them.
         metrics: Numbers for the simulator's records, averaged over examples. They do not travel.
-        memory: What the client keeps for the running stage.
-        server: What the server keeps for the running stage.
+        memory: What the client keeps for the running transform.
+        server: What the server keeps for the running transform.
         places: The size of the cohort.
         size: The bytes of the whole, where its parts misstate them.
         lost: On a link that loses packets, whether this one never arrives. Its client then keeps its old state.
@@ -57,21 +58,21 @@ class Packet(Record):
 
     payload: Payload
     weight: jax.Array
-    heaviest: Any
+    heaviest: Scalar
     notes: dict[str, PyTree] = dataclasses.field(default_factory=dict)
-    sizes: dict[str, Any] = dataclasses.field(default_factory=dict)
+    sizes: dict[str, Count] = dataclasses.field(default_factory=dict)
     metrics: dict[str, Any] = dataclasses.field(default_factory=dict)
     memory: PyTree = None
     server: PyTree = None
-    places: Any = 1
-    size: Any = None
-    lost: Any = None
+    places: Count = 1
+    size: Count | None = None
+    lost: jax.Array | None = None
 
     @property
-    def wire_bytes(self) -> Any:
+    def wire_bytes(self) -> Count:
         if self.size is not None:
             return self.size
-        parts: dict[Any, PyTree] = {**self.payload, **self.notes}
+        parts = {**self.notes, **{str(role): tree for role, tree in self.payload.items()}}
         return sum(self.sizes.get(name, trees.size_in_bytes(part)) for name, part in parts.items())
 
 
@@ -88,22 +89,22 @@ class Arrivals(Record):
         accepted: Whether there were enough replies for the round to count.
         aborted: Whether a protocol failed, so that the round does not count whatever `accepted` says.
         rounding: A bound on the Euclidean distance by which encoding may have moved one weighted reply.
-        note_rows: The notes with one row a member, if a stage `needs_rows`.
+        note_rows: The notes with one row a member, if a transform `needs_rows`.
         counts: Of replies, faults, steps and bytes.
         metrics: The means of the packets' metrics, and any that the server's halves add.
         state: The state before this exchange.
         cohort: Who was asked.
-        participation: Which of them answered.
+        members: Which of them answered.
         lost: On a link that loses packets, the weight of each member's if it did not arrive, and else 0.
-        key: The running stage's key for this round.
-        server: What the server keeps for the running stage.
-        secret: Whether a stage counts on the cohort's staying secret, and none has given it away so far.
+        key: The running transform's key for this round.
+        server: What the server keeps for the running transform.
+        secret: Whether a transform counts on the cohort's staying secret, and none has given it away so far.
     """
 
     sums: Payload
     notes: dict[str, PyTree]
     weight: jax.Array
-    heaviest: Any
+    heaviest: jax.Array | None
     share: jax.Array
     accepted: jax.Array
     note_rows: dict[str, PyTree] | None
@@ -111,18 +112,32 @@ class Arrivals(Record):
     metrics: dict[str, Any]
     state: State
     cohort: Cohort
-    participation: Participation
-    aborted: Any = False
-    rounding: Any = 0.0
-    lost: Any = None
-    key: Any = None
+    members: Participation
+    aborted: jax.Array | bool = False
+    rounding: Scalar = 0.0
+    lost: jax.Array | None = None
+    key: jax.Array = unset()
     server: PyTree = None
     secret: bool = static(default=False)
 
 
+@dataclasses.dataclass(frozen=True)
+class Privacy:
+    """What the engine must know of a transform that gives differential privacy.
+
+    Attributes:
+        horizon: The last round that may be played with it.
+        sampler: `(rate) ->` the default sampler, if its guarantee gains from cohorts that stay secret. The method's
+            server may then not read who took part.
+    """
+
+    horizon: int | None = None
+    sampler: Callable[[float], Sampler] | None = None
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Uplink:
-    """Something that happens to a reply on its way. A simple stage needs only a name and `apply`.
+    """Something that happens to a reply on its way. A simple transform needs only a name and `apply`.
 
     Attributes:
         name: For messages, and the key of its state.
@@ -131,24 +146,19 @@ class Uplink:
         covers: The roles that it acts on.
         protects: Whether it makes a guarantee, which a role that it does not cover would void. A method
             that uploads such a role is then refused.
-        position: Its place among the stages. Those of one position keep the order in which they were given.
-        pack: `(packet, client) -> packet`, after `apply`, for a stage that needs the whole reply or has state.
+        position: Its place among the transforms. Those of one position keep the order in which they were given.
+        pack: `(packet, client) -> packet`, after `apply`, for a transform that needs the whole reply or has state.
         collude: `(rows, weights, cohort) -> rows`, for attackers who see the others' replies. It comes before every
-            stage's `apply`. `rows` is the payload with one row a member; zeros and weight 0 without a usable reply.
+            transform's `apply`. `rows` is the payload with one row a member; zeros and weight 0 without a usable reply.
         unpack: `(arrivals) -> arrivals`.
         needs_rows: Whether `unpack` needs the notes one by one.
-        hides_replies: Whether the server may learn only the sum, so that a rule which reads replies is refused.
-        on_host: Whether `unpack` calls the host, so that the round cannot be exported.
+        traits: What it needs and guarantees, beyond what its other fields show. They decide what it is refused with.
         client_state: `(payload, data) ->` a client's first memory, given a payload of zeros.
         server_state: Likewise the server's first state. What `unpack` makes of it is kept even if the round does
             not count, since the replies have been sent all the same.
         metrics: The names of the numbers that its halves report.
-        check: `(method)`, called when a method is built, to refuse one for which it is unsound.
-        audit: `(method, state, inbox)`, called while the usual round is traced, to refuse a server that reads what
-            it must not. A method of several stages cannot be audited, and is refused.
-        horizon: The last round that may be played with it.
         report: `(its server state, state, data) ->` figures that the host computes, such as epsilon.
-        secret_sampler: `(rate) ->` the default sampler, for a stage whose guarantee gains from secret cohorts.
+        privacy: If it gives differential privacy. A server that reads what the noise does not cover is then refused.
     """
 
     name: str
@@ -160,59 +170,73 @@ class Uplink:
     collude: Callable[[Payload, jax.Array, Cohort], Payload] | None = None
     unpack: Callable[[Arrivals], Arrivals] | None = None
     needs_rows: bool = False
-    hides_replies: bool = False
-    on_host: bool = False
+    traits: frozenset[Trait] = frozenset()
     client_state: Callable[[Payload, FederatedData], PyTree] | None = None
     server_state: Callable[[Payload, FederatedData], PyTree] | None = None
     metrics: tuple[str, ...] = ()
-    check: Callable[[Any], None] | None = None
-    audit: Callable[[Any, State, Any], None] | None = None
-    horizon: int | None = None
     report: Callable[[PyTree, State, FederatedData], dict[str, float]] | None = None
-    secret_sampler: Callable[[float], Sampler] | None = None
+    privacy: Privacy | None = None
 
     @property
-    def has_state(self) -> bool:
-        return self.client_state is not None or self.server_state is not None
+    def party(self) -> Party:
+        """Its name, and all of its traits."""
+        shown = {
+            Trait.TRANSFORMS: True,
+            Trait.PROTECTS: self.protects,
+            Trait.IS_PRIVATE: self.privacy,
+            Trait.CHANGES_REPLIES: self.covers,
+            Trait.CHANGES_CLIPPED_REPLIES: self.position is Position.CLIP,
+            Trait.CHANGES_THE_SUM: self.unpack,
+            Trait.CHANGES_THE_NOISED_SUM: self.unpack and Position.ATTACK < self.position < Position.CLIP,
+            Trait.COLLUDES: self.collude,
+            Trait.COMPRESSES: self.position is Position.COMPRESS,
+            Trait.MASKS: self.position is Position.MASK,
+            Trait.LOSES_UPLOADS: self.position is Position.LINK,
+            Trait.READS_REPLIES: self.needs_rows and self.position is not Position.MASK,
+            Trait.KEEPS_STATE: self.client_state or self.server_state,
+        }
+        return Party(self.name, self.traits | traits_that_hold(shown))
 
 
 def pack(
-    stages: Sequence[Uplink], packet: Packet, client: Client, memory: dict[str, PyTree], server: dict[str, PyTree]
+    transforms: Sequence[Uplink], packet: Packet, client: Client, memory: dict[str, PyTree], server: dict[str, PyTree]
 ) -> tuple[Packet, dict[str, PyTree], jax.Array]:
-    """The packet as it leaves, the client's next memory for the stages, and whether all that was masked was finite."""
+    """The packet as it leaves, the client's next memory for the transforms, and whether all that was masked was finite."""
     memory, finite = dict(memory), jnp.ones((), bool)
-    for stage in stages:
-        key = derive(client.key, Purpose.UPLINK, *_address(stages, stage))
-        if stage.position is Position.MASK:
+    for transform in transforms:
+        key = derive(client.key, Purpose.UPLINK, *_address(transforms, transform))
+        if transform.position is Position.MASK:
             finite &= trees.all_finite((packet.payload, packet.notes))
-        if stage.apply is not None:
+        if transform.apply is not None:
             changed = {
-                role: stage.apply(packet.payload[role], client.replace(key=derive(key, Purpose.UPLINK, index)))
+                role: transform.apply(packet.payload[role], client.replace(key=derive(key, Purpose.UPLINK, index)))
                 for index, role in enumerate(Role)
-                if role in packet.payload and role in stage.covers
+                if role in packet.payload and role in transform.covers
             }
             sizes = {name: size for name, size in packet.sizes.items() if name not in changed}
             packet = packet.replace(payload=packet.payload | changed, sizes=sizes)
-        if stage.pack is not None:
-            own = packet.replace(memory=memory.get(stage.name), server=server.get(stage.name))
-            packet = stage.pack(own, client.replace(key=key))
-            if stage.name in memory:
-                memory[stage.name] = trees.cast_like(packet.memory, own.memory)
+        if transform.pack is not None:
+            own = packet.replace(memory=memory.get(transform.name), server=server.get(transform.name))
+            packet = transform.pack(own, client.replace(key=key))
+            if transform.name in memory:
+                memory[transform.name] = trees.cast_like(packet.memory, own.memory)
     return packet, memory, finite
 
 
-def unpack(stages: Sequence[Uplink], arrivals: Arrivals) -> tuple[Arrivals, dict[str, PyTree]]:
-    """What the method gets, and the server's next state for the stages."""
+def unpack(transforms: Sequence[Uplink], arrivals: Arrivals) -> tuple[Arrivals, dict[str, PyTree]]:
+    """What the method gets, and the server's next state for the transforms."""
     server = dict(arrivals.state.server.get(UPLINK, {}))
-    for stage in reversed(stages):
-        if stage.unpack is not None:
-            key = derive(arrivals.cohort.server_key(arrivals.state.round), Purpose.UPLINK, *_address(stages, stage))
-            arrivals = stage.unpack(arrivals.replace(key=key, server=server.get(stage.name)))
-            if stage.name in server:
-                server[stage.name] = arrivals.server
+    for transform in reversed(transforms):
+        if transform.unpack is not None:
+            key = derive(
+                arrivals.cohort.server_key(arrivals.state.round), Purpose.UPLINK, *_address(transforms, transform)
+            )
+            arrivals = transform.unpack(arrivals.replace(key=key, server=server.get(transform.name)))
+            if transform.name in server:
+                server[transform.name] = arrivals.server
     return arrivals, server
 
 
-def _address(stages: Sequence[Uplink], stage: Uplink) -> tuple[int, int]:
-    """What a stage's keys depend on. A stage of another kind, added or taken away, changes none of them."""
-    return stage.position, [each for each in stages if each.position is stage.position].index(stage)
+def _address(transforms: Sequence[Uplink], transform: Uplink) -> tuple[int, int]:
+    """What a transform's keys depend on. A transform of another kind, added or taken away, changes none of them."""
+    return transform.position, [each for each in transforms if each.position is transform.position].index(transform)

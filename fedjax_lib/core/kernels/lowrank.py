@@ -18,8 +18,8 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from fedjax_lib.core.kernels import dense
 from fedjax_lib.core.kernels.rewrite import apply, needed
+from fedjax_lib.core.tasks.filters import dense
 
 
 class _Unknown:

@@ -1,6 +1,5 @@
 """How many clients should run side by side on a device."""
 
-import dataclasses
 from functools import partial
 from typing import Any
 
@@ -9,11 +8,10 @@ import jax.numpy as jnp
 from jax.extend.core import jaxprs_in_params
 from jax.sharding import AbstractMesh, SingleDeviceSharding
 
-from fedjax_lib.core.base import trees
+from fedjax_lib.core.base import frozen, trees
 from fedjax_lib.core.base.platforms import code_path, device_of, path_for
 from fedjax_lib.core.base.types import Batch, Key, PyTree
 from fedjax_lib.core.data import FederatedData
-from fedjax_lib.core.exchange.cohort import Cohort
 from fedjax_lib.core.kernels.rewrite import mentions
 from fedjax_lib.core.placement.devices import Execution
 from fedjax_lib.core.placement.memory import device_memory
@@ -22,13 +20,6 @@ from fedjax_lib.core.tasks.task import Task, masked_mean
 _CPU_CACHE_BYTES = 2 * 2**20
 _MODEL_COPIES = 6  # The model, its gradient, optimiser state, the reply, and a method's own vectors.
 _SAFELY_ABOVE = 4  # By this factor an estimate allows for the backward pass and for a kernel's workspace.
-
-
-def with_width(cohort: Cohort, task: Task) -> Cohort:
-    """`cohort` with its chunk width decided."""
-    rows = cohort.work.rows(cohort.data.train)
-    width = choose_width(task, cohort.data, rows, cohort.execution, cohort.size)
-    return cohort.replace(execution=dataclasses.replace(cohort.execution, chunk_width=width))
 
 
 def choose_width(task: Task, data: FederatedData, batch_rows: int, execution: Execution, members: int) -> int:
@@ -53,7 +44,7 @@ def client_footprint(task: Task, data: FederatedData, batch_rows: int) -> int:
     """An estimate of the bytes that one client needs while it trains, from all that its forward pass computes."""
     model, example, key = _inputs(task, data)
     activations = trees.size_in_bytes(example) + _computed_bytes(jax.make_jaxpr(task.loss)(model, example, key).jaxpr)
-    return max(1, _MODEL_COPIES * trees.size_in_bytes(model) + batch_rows * activations)
+    return max(1, _MODEL_COPIES * trees.size_in_bytes(task.layout.split(model)) + batch_rows * activations)
 
 
 def compiled_footprint(task: Task, data: FederatedData, batch_rows: int, device: Any) -> int:
@@ -63,19 +54,26 @@ def compiled_footprint(task: Task, data: FederatedData, batch_rows: int, device:
     batch = {name: jax.ShapeDtypeStruct((batch_rows, *x.shape[1:]), x.dtype) for name, x in columns.items()}
     pair = jax.tree.map(lambda x: jax.ShapeDtypeStruct((2, *x.shape), x.dtype), (task.layout.split(model), batch, key))
 
-    def loss(parts: tuple[PyTree, PyTree], batch: Batch, key: Key) -> jax.Array:
-        return masked_mean(task.forward(task.layout.join(*parts), batch, key).losses, batch)
+    shared = task.split(model).frozen
+
+    def loss(parts: tuple[PyTree, PyTree], batch: Batch, key: Key, shared: PyTree) -> jax.Array:
+        with frozen.holding(shared):
+            return masked_mean(task.forward(task.layout.join(*parts), batch, key).losses, batch)
 
     def on_device(array: Any) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(jnp.shape(array), jax.typeof(array).dtype, sharding=SingleDeviceSharding(device))
 
     with code_path("accelerator"):  # What the task closes over may be traced, so it becomes arguments.
-        traced = jax.make_jaxpr(jax.vmap(jax.grad(loss, allow_int=True)))(*pair)
+        traced = jax.make_jaxpr(jax.vmap(jax.grad(loss, allow_int=True), (0, 0, 0, None)))(*pair, shared)
     with jax.core.eval_context(), jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
-        arguments = jax.tree.map(on_device, [traced.consts, *jax.tree.leaves(pair)])
+        arguments = jax.tree.map(on_device, [traced.consts, *jax.tree.leaves((pair, shared))])
         usage = jax.jit(partial(jax.core.eval_jaxpr, traced.jaxpr)).lower(*arguments).compile().memory_analysis()
     assert usage is not None
-    return _MODEL_COPIES * trees.size_in_bytes(model) + trees.size_in_bytes(batch) + usage.temp_size_in_bytes // 2
+    return (
+        _MODEL_COPIES * trees.size_in_bytes(task.layout.split(model))
+        + trees.size_in_bytes(batch)
+        + usage.temp_size_in_bytes // 2
+    )
 
 
 def has_convolutions(task: Task, data: FederatedData) -> bool:

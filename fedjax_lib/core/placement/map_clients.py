@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from fedjax_lib.core.base import trees
+from fedjax_lib.core.base import frozen, trees
 from fedjax_lib.core.base.loops import repeat
 from fedjax_lib.core.base.packing import Packed
 from fedjax_lib.core.base.platforms import on_accelerator
@@ -26,7 +26,7 @@ _SMALL_LEAF = 2**18
 
 
 class Results(NamedTuple):
-    """What a visit yields for one member, and `spread` for all.
+    """What a visit yields for one member, and `map_clients` for all.
 
     Attributes:
         summed: Added up chunk by chunk, in the memory of one chunk.
@@ -78,7 +78,10 @@ def map_clients(
             # An empty place repeats the chunk's first member, which costs no extra steps.
             real = positions < count
             chunk = trees.take(members, jnp.where(real, positions, positions[0]))
-            return _visit_chunk(visit, chunk, real if every_chunk or width > 1 else None, state, data)
+            with frozen.holding(state.frozen):
+                return _visit_chunk(
+                    visit, chunk, real if every_chunk or width > 1 else None, state.replace(frozen=None), data
+                )
 
         # An accelerator sorts the rows once they are all made, where a CPU scatters them and spares a copy.
         def add_chunk(index: jax.Array, so_far: Results) -> Results:
@@ -108,12 +111,13 @@ def map_clients(
         return results._replace(kept=jax.tree.map(_merge_leading_axes, (queue[:filled], results.kept)))
 
     places = homes if movable is None else movable
+    state = state.replace(frozen=state.frozen or frozen.held())  # As an argument of the `shard_map`.
     if execution.mesh is None:
         return on_device(0, members, costs, places, state, data)
 
     def on_all_devices(*inputs: PyTree) -> Results:
         summed, stacked, kept = on_device(lax.axis_index(DEVICE_AXIS), *inputs)
-        return Results(*_sum_over_devices((summed, stacked)), kept)  # type: ignore[call-arg]
+        return Results(*_sum_over_devices((summed, stacked)))._replace(kept=kept)
 
     in_specs = (EVERYWHERE, EVERYWHERE, EVERYWHERE, state_specs(state, data), data_specs(data))
     return _shard_map(on_all_devices, execution, in_specs, Results(EVERYWHERE, EVERYWHERE, SHARDED))(
@@ -122,7 +126,7 @@ def map_clients(
 
 
 def store(table: PyTree, kept: PyTree, clients: jax.Array, data: FederatedData, execution: Execution) -> PyTree:
-    """Write what `spread` kept into the rows of `clients`, its members' ids. An id of `NOBODY` is skipped."""
+    """Write what `map_clients` kept into the rows of `clients`, its members' ids. An id of `NOBODY` is skipped."""
     if not jax.tree.leaves(table):
         return table
 

@@ -61,8 +61,11 @@ def require_room_to_run(program: Program, arguments: Any, mesh: Mesh | None) -> 
 def require_room_to_start(first_state: Program, arguments: Any, mesh: Mesh | None) -> None:
     """Refuse a model that could not be trained, before its weights are drawn."""
     if not is_transformed():
-        size = trees.size_in_bytes(first_state.lower(*arguments).out_info)
-        needs = {"the model and the method's state": size, "a client's copy": size}
+        state = first_state.lower(*arguments).out_info
+        needs = {
+            "the model and the method's state": trees.size_in_bytes(state),
+            "a client's copy": trees.size_in_bytes(state.replace(frozen=None)),
+        }
         require_room(needs, mesh, "Choose a smaller model.")
 
 

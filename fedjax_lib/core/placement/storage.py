@@ -79,6 +79,11 @@ class HostTable:
             self._rows[client] = [np.array(column[place]) for column in columns]
 
 
+def memory_of(table: PyTree, client: int | jax.Array) -> PyTree:
+    """One client's row of a table, wherever that is stored."""
+    return trees.take(table.read([client]), 0) if isinstance(table, HostTable) else trees.take(table, client)
+
+
 def make_table(row: PyTree, data: FederatedData) -> Any:
     """Every client's initial memory, stored the way that `data` is."""
     if not jax.tree.leaves(row):

@@ -6,12 +6,12 @@ from typing import Unpack
 from fedjax_lib.core.base import trees
 from fedjax_lib.core.base.state import State
 from fedjax_lib.core.base.types import PyTree, Rate
-from fedjax_lib.core.exchange.client_side import Memory
 from fedjax_lib.core.exchange.inbox import Inbox
 from fedjax_lib.core.exchange.messages import Aggregator, Channel, Reply, Weighting
 from fedjax_lib.core.exchange.uplink import Uplink
-from fedjax_lib.core.round.method import Method, Setup
-from fedjax_lib.core.step.client import Client
+from fedjax_lib.core.round.algorithm import Method
+from fedjax_lib.core.round.hooks import Message, Setup
+from fedjax_lib.core.step.client import Client, Memory
 from fedjax_lib.core.step.optimizers import DEFAULT_RATE, DefaultRate, Optimizer, per_round
 from fedjax_lib.core.step.solver import Local, LocalOptions, LossTerm, local_options, local_solver
 from fedjax_lib.core.tasks.task import Task
@@ -51,13 +51,13 @@ def averaging(
 
     Args:
         task: What is learned.
-        learning_rate: The clients' step size: a number, or a schedule over rounds.
+        learning_rate: The clients' step size: a number, a schedule over rounds, or one number a client.
         own_terms: The method's additions to the clients' loss, beside the user's `terms`.
         weighting: How much a reply counts: by its client's "examples", "uniform", or one weight a client.
         server_learning_rate: The server's step size: a number, or a schedule over rounds.
         server_optimizer: The server's optimiser, in the same forms as `optimizer`.
         aggregator: A rule in place of the weighted mean.
-        uplink: Stages that each reply passes on its way.
+        uplink: Transforms that each reply passes on its way.
         options: See `local_solver`.
     """
     solver = local_solver(task, learning_rate, **options).adding(*own_terms)
@@ -66,8 +66,8 @@ def averaging(
     def start_optimizer(setup: Setup) -> PyTree:
         return optimizer(setup.round).init(setup.params)
 
-    def send(state: State, client: Client) -> dict[str, PyTree]:
-        return {"params": state.params, "model_state": state.model_state}
+    def send(state: State, client: Client) -> Message:
+        return {**state.model}
 
     def reply(local: Local, client: Client) -> tuple[Reply, Memory]:
         return Reply(local.delta, local.model_state, metrics={"train_loss": local.mean_loss}), local.memory
@@ -82,7 +82,7 @@ def averaging(
         )
 
     def global_model(state: State) -> PyTree:
-        return task.layout.join(state.params, state.model_state)
+        return task.join(state.model)
 
     return Method(
         solver,

@@ -9,6 +9,7 @@ import numpy as np
 
 from fedjax_lib.core.base import checks, trees
 from fedjax_lib.core.base.branches import when
+from fedjax_lib.core.base.frozen import Arrays
 from fedjax_lib.core.base.loops import repeat, varying
 from fedjax_lib.core.base.packing import Packed
 from fedjax_lib.core.base.state import State
@@ -23,6 +24,7 @@ from fedjax_lib.core.round.algorithm import Algorithm
 from fedjax_lib.errors import UsageError
 
 History = dict[str, Any]
+_FILLERS = {"member_ids": -1, "member_replied": False, "member_steps": 0}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,10 +49,14 @@ def run(
         raise UsageError("This state keeps its clients on the host, so it needs the data from fj.on_host too.")
     program = algorithm.program(play_rounds, plan, execution=cohort.execution, donate=donate)
     # The length is an argument, so the compiler cannot treat a short run differently from a long one.
-    arguments = place_state(state, cohort.data, cohort.execution), cohort, np.int32(rounds)
+    state = place_state(state, cohort.data, cohort.execution)
+    # The frozen part goes apart from the state, so that it is neither donated nor copied into the result.
+    arguments = state.replace(frozen=None), cohort, np.int32(rounds), state.frozen
     require_room_to_run(program, arguments, cohort.execution.mesh)
-    state, history = program(*arguments)
-    return state, first_rounds(history if checks.is_traced(history) else jax.device_get(history), rounds)
+    after, history = program(*arguments)
+    return after.replace(frozen=state.frozen), first_rounds(
+        history if checks.is_traced(history) else jax.device_get(history), rounds
+    )
 
 
 def first_rounds(history: Packed, rounds: int) -> History:
@@ -60,39 +66,63 @@ def first_rounds(history: Packed, rounds: int) -> History:
 
 
 def play_rounds(
-    algorithm: Algorithm, plan: Plan, state: State, cohort: Cohort, rounds: jax.Array
+    algorithm: Algorithm, plan: Plan, state: State, cohort: Cohort, rounds: jax.Array, frozen: Arrays | None = None
 ) -> tuple[State, Packed]:
     """`run`, for use inside a compiled program. The history has a row for each round of the plan's capacity."""
 
+    frozen = frozen or state.frozen
+
     @jax.jit
     def summary_scores(state: State) -> dict[str, jax.Array]:
-        scores = score(algorithm, plan.scoring, cohort.execution, state, cohort.data, cohort.key)
+        scores = score(algorithm, plan.scoring, cohort.execution, state.replace(frozen=frozen), cohort.data, cohort.key)
         return varying({name: value for name, value in scores.items() if value.ndim == 0})
 
-    shapes = jax.eval_shape(summary_scores, state) if plan.eval_every else {}
+    def next_state(state: State) -> tuple[State, dict[str, jax.Array]]:
+        """And the records of the round's members, if they are asked for."""
+        state = state.replace(frozen=frozen)
+        drawn = cohort.redraw(plan.sampler, state, algorithm)
+        state, records = (
+            algorithm.engine.recorded_round(state, drawn)
+            if drawn.records_members
+            else (algorithm.round(state, drawn), {})
+        )
+        return state.replace(frozen=None), records
+
+    start = state.replace(frozen=None)
+    shapes = jax.eval_shape(summary_scores, start) if plan.eval_every else {}
     unscored = varying({name: jnp.full((), jnp.nan, shape.dtype) for name, shape in shapes.items()})
+    advance = jax.jit(next_state) if cohort.records_members else next_state  # Traced once, also for the shapes.
+    no_records = trees.zeros_like(jax.eval_shape(advance, start)[1]) if cohort.records_members else {}
 
     def play_round(index: jax.Array, carry: tuple[State, Packed]) -> tuple[State, Packed]:
-        state, history = carry
-        state = algorithm.round(state, cohort.redraw(plan.sampler, state, algorithm))
-        row = {"round": state.round, **state.metrics}
+        state, records = advance(carry[0])
+        row = {"round": state.round, **state.metrics, **records}
         if plan.eval_every:
             row |= when(state.round % plan.eval_every == 0, lambda _: summary_scores(state), unscored)
-        return state, trees.put(history, index, Packed.of(row))
+        return state, trees.put(carry[1], index, Packed.of(row))
 
     # A row is written by one kernel a dtype, and not one a metric.
-    blank = Packed.of({"round": state.round, **state.metrics, **unscored})
+    blank = Packed.of({"round": state.round, **state.metrics, **no_records, **unscored})
     history = jax.tree.map(lambda leaf: jnp.zeros((plan.capacity, *leaf.shape), leaf.dtype), blank)
-    return repeat(rounds, plan.capacity, play_round, (state, history), full=plan.full)
+    end, history = repeat(rounds, plan.capacity, play_round, (start, history), full=plan.full)
+    return end.replace(frozen=state.frozen), history
 
 
 def join(histories: list[History]) -> History:
-    """Several histories as one. A metric is NaN in those that lack it."""
+    """Several histories as one. Where one lacks a metric or has a smaller cohort, that is NaN, or -1 for ids."""
     if len(histories) == 1:
         return histories[0]
-    concatenate = jnp.concatenate if checks.is_traced(histories) else np.concatenate
-    names = dict.fromkeys(name for history in histories for name in history)
-    return {
-        name: concatenate([history.get(name, np.full(len(history["round"]), np.nan)) for history in histories])
-        for name in names
-    }
+    xp = jnp if checks.is_traced(histories) else np
+
+    def column(name: str) -> Any:
+        shape = max(history[name].shape[1:] for history in histories if name in history)
+        filler = _FILLERS.get(name, np.nan)
+
+        def filled(history: History) -> Any:
+            rows = history.get(name, np.full((len(history["round"]), *shape), filler))
+            missing = [(0, wanted - given) for wanted, given in zip(shape, rows.shape[1:], strict=True)]
+            return xp.pad(rows, [(0, 0), *missing], constant_values=filler) if rows.shape[1:] != shape else rows
+
+        return xp.concatenate([filled(history) for history in histories])
+
+    return {name: column(name) for name in dict.fromkeys(name for history in histories for name in history)}

@@ -13,7 +13,7 @@ from fedjax_lib.core.base.types import Key
 from fedjax_lib.core.data import FederatedData, require_federation
 from fedjax_lib.core.evaluation.evaluate import Scoring
 from fedjax_lib.core.evaluation.metrics import Extra
-from fedjax_lib.core.exchange.cohort import Faults, make_cohort
+from fedjax_lib.core.exchange.cohort import Amount, Faults, make_cohort
 from fedjax_lib.core.exchange.sampling import Sampler, Sampling, uniform
 from fedjax_lib.core.placement.devices import Devices
 from fedjax_lib.core.round.algorithm import Algorithm
@@ -34,8 +34,8 @@ def simulate(
     key: Key,
     cohort_size: int | None = None,
     batch_size: int | None = None,
-    epochs: int | None = None,
-    steps: int | None = None,
+    epochs: Amount = None,
+    steps: Amount = None,
     sampler: Sampler | Callable[[Sampling], Any] | None = None,
     faults: Faults | None = None,
     quorum: int = 1,
@@ -43,6 +43,7 @@ def simulate(
     eval_split: str = "test",
     eval_clients: int | None = None,
     eval_extras: Sequence[Extra] = (),
+    members: bool = False,
     devices: Devices = None,
     chunk_width: int | None = None,
     max_rounds: int | None = None,
@@ -59,8 +60,8 @@ def simulate(
         key: The source of all randomness. With one key, two calls of 3 rounds give the bits of one call of 6.
         cohort_size: Clients a round. By default the sampler decides, or else everyone takes part.
         batch_size: Examples a step. None is all of a client's examples.
-        epochs: Passes over a client's examples; one if neither this nor `steps` is given.
-        steps: Steps for every client, whatever its size.
+        epochs: Passes over a client's examples; one if neither this nor `steps` is given. Or one number a client.
+        steps: Steps for every client, whatever its size, or one number a client.
         sampler: Chooses the clients: a `Sampler`, or a function from a `Sampling` to distinct ids. By default
             the method's own, or else a uniform one. Central DP draws Poisson cohorts of `cohort_size` on average.
         faults: Drop-outs and stragglers.
@@ -69,6 +70,8 @@ def simulate(
         eval_split: The split that is scored.
         eval_clients: Scores only a fixed random sample of this many clients.
         eval_extras: The optional scores of `evaluate` to add.
+        members: Adds to the history a column for each place of the cohort: "member_ids", "member_replied",
+            "member_steps", "member_update_norm", and each metric of the replies, such as "member_train_loss".
         devices: The devices that share the clients, or how many of them. By default, all. Sharded data
             brings its own.
         chunk_width: Clients that run side by side on a device. By default it suits the model and the device.
@@ -84,6 +87,8 @@ def simulate(
     require_federation(data)
     checks.count("rounds", rounds, at_least=0)
     algorithm.check_horizon(state.round, rounds)
+    if members and algorithm.last_stage.engine is None:
+        raise UsageError(f"members needs an algorithm that was built from a Method, and {algorithm.name} was not.")
     if max_rounds is not None:
         checks.count("max_rounds", max_rounds, at_least=rounds)
     if eval_every is not None:
@@ -103,7 +108,8 @@ def simulate(
             data, places, key=key, batch_size=batch_size, epochs=epochs, steps=steps,
             faults=faults, quorum=quorum, devices=devices, chunk_width=chunk_width,
         )  # fmt: skip
-        cohort = cohort.replace(execution=dataclasses.replace(cohort.execution, deterministic=deterministic))
+        execution = dataclasses.replace(cohort.execution, deterministic=deterministic)
+        cohort = cohort.replace(execution=execution, records_members=members)
         if data.storage == "host":
             state, history = stream(current, plan, state, cohort, now, donate, data)
         else:
@@ -118,7 +124,7 @@ def choose_sampler(
 ) -> tuple[Sampler, int]:
     """The sampler for cohorts of `size`, and their places.
 
-    It is the method's own or the given one, which must not conflict; else that of an uplink stage, or the uniform one.
+    It is the method's own or the given one, which must not conflict; else that of an uplink transform, or the uniform one.
     """
     own = algorithm.sampler
     if not isinstance(given, Sampler | None):
@@ -129,7 +135,7 @@ def choose_sampler(
         )
     sampler = own or given or uniform()
     size = sampler.cohort_size(size, clients)
-    secret = next((stage.secret_sampler for stage in algorithm.uplink if stage.secret_sampler), None)
+    secret = next((transform.privacy.sampler for transform in algorithm.uplink if transform.privacy), None)
     if secret is not None and not (own or given) and size < clients:
         sampler = secret(size / clients)
         size = sampler.cohort_size(None, clients)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from fedjax_lib.core.base import checks, parts
 from fedjax_lib.core.base.randomness import Purpose, derive
+from fedjax_lib.core.base.state import Model
 from fedjax_lib.core.base.types import Batch, PyTree
 from fedjax_lib.core.step.client import Client, Work
 from fedjax_lib.core.step.solver import Local, Solver
@@ -14,14 +15,14 @@ from fedjax_lib.core.step.solver import Local, Solver
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class PartSolver:
-    """A solver that moves only `part` of the "params" and "model_state". Only the structure of `part` matters.
+    """A solver that moves only `part` of the model. Only the structure of `part` matters.
 
     The optimiser sees nothing of the rest, so momentum and decay leave it alone, and it is outside the clip norm. The
     compiler drops its gradients.
     """
 
     solver: Solver
-    part: dict[str, PyTree]
+    part: Model
 
     def restart(self, local: Local) -> Local:
         """`local` with a fresh optimiser for this part."""
@@ -30,11 +31,11 @@ class PartSolver:
     def step(self, local: Local, batch: Batch) -> Local:
         counted, gradient = self.solver.gradient(local, batch)
         moved = self.solver.descend(counted.replace(params=self._own(local.params)), self._own(gradient))
-        model_state = parts.within(moved.model_state, self.part["model_state"])
-        return moved.replace(**parts.filled({"params": moved.params, "model_state": model_state}, local.model))
+        model_state = parts.within(moved.model_state, self.part.model_state)
+        return moved.replace(**parts.filled(Model(moved.params, model_state), local.model))
 
     def _own(self, params: PyTree) -> PyTree:
-        return parts.within(params, self.part["params"])
+        return parts.within(params, self.part.params)
 
 
 def adaptation_work(prefix: str, batch_size: int, epochs: int, steps: int | None = None) -> Work | None:
@@ -49,8 +50,8 @@ def adaptation_work(prefix: str, batch_size: int, epochs: int, steps: int | None
 
 def adapted(
     solver: PartSolver, message: dict[str, PyTree], client: Client, work: Work, needed: jax.Array | bool = True
-) -> dict[str, PyTree]:
-    """The message's "params" and "model_state" after `work` on the client's training examples.
+) -> Model:
+    """The message's model after `work` on the client's training examples.
 
     A client for which it is not `needed` takes no step, and neither does an empty one.
     """

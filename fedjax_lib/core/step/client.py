@@ -3,34 +3,39 @@
 import dataclasses
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.core.base import checks
+from fedjax_lib.core.base import checks, shapes
 from fedjax_lib.core.base.randomness import Purpose, derive, permute
-from fedjax_lib.core.base.types import Batch, Key, PyTree, Record, T, static
+from fedjax_lib.core.base.types import Batch, Key, PyTree, Record, T, static, unset
 from fedjax_lib.core.data import FederatedData, Split
 from fedjax_lib.core.step.batches import Batches, fold
 from fedjax_lib.errors import UsageError
+
+Memory = dict[str, PyTree]
+"""What a client keeps from round to round, by name."""
+Number = TypeVar("Number", int, jax.Array)
 
 
 @dataclasses.dataclass(frozen=True)
 class Work:
     """How much a client trains in a round: some epochs (one, by default) or some steps.
 
-    A `batch_size` of None is all of the client's examples.
+    A `batch_size` of None is all of the client's examples. They are read in their stored order unless `shuffled`.
     """
 
     batch_size: int | None = None
     epochs: int | None = None
     steps: int | None = None
+    shuffled: bool = True
 
     def __post_init__(self) -> None:
         if self.epochs is not None and self.steps is not None:
             raise UsageError(f"Give epochs or steps, not both; got epochs={self.epochs}, steps={self.steps}.")
-        for name, value in dataclasses.asdict(self).items():
+        for name, value in {"batch_size": self.batch_size, "epochs": self.epochs, "steps": self.steps}.items():
             if value is not None:
                 checks.count(name, value)
 
@@ -38,16 +43,16 @@ class Work:
         """The rows of a batch, padding included."""
         return max(1, min(self.batch_size or split.largest, split.largest))
 
-    def batches_per_epoch(self, split: Split, size: Any) -> Any:
+    def batches_per_epoch(self, split: Split, size: Number) -> Number:
         return -(-size // self.rows(split))
 
-    def total_steps(self, split: Split, size: Any) -> Any:
+    def total_steps(self, split: Split, size: Number) -> Number:
         """The steps that a client of `size` examples takes."""
         if self.steps is not None:
             return self.steps * (size > 0)
         return (self.epochs or 1) * self.batches_per_epoch(split, size)
 
-    def examples_in(self, steps: Any, split: Split, size: Any) -> Any:
+    def examples_in(self, steps: jax.Array, split: Split, size: jax.Array) -> jax.Array:
         """The examples that such a client's first `steps` go through, without padding."""
         epochs, batches = jnp.divmod(steps, jnp.maximum(self.batches_per_epoch(split, size), 1))
         return epochs * size + batches * self.rows(split)
@@ -71,12 +76,12 @@ class Client(Record):
     id: jax.Array
     key: Key
     round: jax.Array
-    memory: dict[str, PyTree]
-    data: Any = None
+    memory: Memory
+    data: FederatedData = unset()
     work: Work = static(default=Work())
-    steps: Any = None
+    steps: jax.Array = unset()
     chunked: bool = static(default=False)
-    asked_steps: Any = None
+    asked_steps: jax.Array | None = None
 
     @property
     def size(self) -> jax.Array:
@@ -86,14 +91,16 @@ class Client(Record):
     def train(self, step: Callable[[T, Batch], T], carry: T, work: Work | None = None) -> T:
         """Fold `step` over the round's shuffled batches, or over those of some other `work`."""
         steps = self.steps if work is None else None
-        return self._fold(step, carry, self.data.train, work or self.work, steps, shuffle=True)
+        return self._fold(step, carry, self.data.train, work or self.work, steps, shuffle=self.work.shuffled)
 
     def visit(self, step: Callable[[T, Batch], T], carry: T, batch_size: int | None, split: str = "train") -> T:
         """Fold `step` over each example of a split once, in order."""
         return self._fold(step, carry, self.data.split(split), Work(batch_size), None, shuffle=False)
 
-    def _fold(self, step: Callable[[T, Batch], T], carry: T, split: Split, work: Work, steps: Any, shuffle: bool) -> T:
-        data: FederatedData = self.data
+    def _fold(
+        self, step: Callable[[T, Batch], T], carry: T, split: Split, work: Work, steps: jax.Array | None, shuffle: bool
+    ) -> T:
+        data = self.data
         start, size = data.first_row(split, self.id), split.size_of(self.id)
         rows, per_epoch = work.rows(split), jnp.maximum(work.batches_per_epoch(split, size), 1)
         key = derive(self.key, Purpose.SHUFFLING)
@@ -113,4 +120,10 @@ class Client(Record):
 
         bound = work.total_steps(split, split.largest)
         batches = Batches(locate, partial(data.batch, split), steps, bound, typical * as_asked, self.chunked)
-        return fold(step, carry, batches)
+        return fold(partial(_checked, step), carry, batches)
+
+
+def _checked(step: Callable[[T, Batch], T], carry: T, batch: Batch) -> T:
+    after = step(carry, batch)
+    shapes.require_same("step", "what it carries", carry, after, "Put new entries into its scratch in local_init.")
+    return after

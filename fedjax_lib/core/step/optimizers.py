@@ -23,8 +23,15 @@ class DefaultRate(float):
 DEFAULT_RATE = DefaultRate(0.1)
 
 
+def is_by_client(learning_rate: Rate) -> bool:
+    """Whether it is one step size for each client."""
+    return isinstance(learning_rate, list | tuple) or getattr(learning_rate, "ndim", 0) > 0
+
+
 def rate_at(learning_rate: Rate, decay: Scalar, round_index: jax.Array, step: jax.Array | None = None) -> Scalar:
     """The step size in a round. A schedule is read at the round, or at `step` for a method that counts steps."""
+    if is_by_client(learning_rate):
+        raise UsageError("learning_rate must be one for all clients: this method's own rule is written in terms of it.")
     rate = learning_rate(round_index if step is None else step) if callable(learning_rate) else learning_rate
     rate = float(rate) if isinstance(rate, DefaultRate) else rate
     return rate if checks.is_exactly(decay, 1) else rate * decay ** round_index.astype(float)
@@ -57,7 +64,10 @@ def per_round(
     weight_decay: Scalar = 0.0,
     clip_norm: Scalar | None = None,
 ) -> Callable[..., optax.GradientTransformation]:
-    """`(round_index, step=None) ->` the optimiser, as in `rate_at`. Errors name the arguments with `prefix`."""
+    """`(round_index, step=None, factor=None) ->` the optimiser, at `rate_at` times the factor.
+
+    Errors name the arguments with `prefix`.
+    """
     checks.rate(f"{prefix}learning_rate", learning_rate)
     checks.number(f"{prefix}momentum", momentum, at_least=0, below=1)
     checks.number(f"{prefix}weight_decay", weight_decay, at_least=0)
@@ -86,12 +96,15 @@ def per_round(
     if has_momentum:
         before.append(optax.trace(momentum, nesterov))
 
-    def at(round_index: jax.Array, step: jax.Array | None = None) -> optax.GradientTransformation:
+    def at(
+        round_index: jax.Array, step: jax.Array | None = None, factor: jax.Array | None = None
+    ) -> optax.GradientTransformation:
         if isinstance(optimizer, optax.GradientTransformation):
             last = optimizer
         else:
             build = getattr(optax, optimizer) if isinstance(optimizer, str) else optimizer
-            last = build(rate_at(learning_rate, decay, round_index, step))
+            rate = rate_at(learning_rate, decay, round_index, step)
+            last = build(rate if factor is None else rate * factor)
         return optax.chain(*before, last if optimizer == "sgd" else guarded(f"{prefix}optimizer", last))
 
     return at

@@ -6,17 +6,19 @@ from typing import Any, Literal, TypedDict
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from fedjax_lib.core import kernels
 from fedjax_lib.core.base import checks, trees
 from fedjax_lib.core.base.loops import varying
 from fedjax_lib.core.base.randomness import Purpose, derive
+from fedjax_lib.core.base.state import Model
 from fedjax_lib.core.base.types import Batch, Key, PyTree, Rate, Record, Scalar, static
 from fedjax_lib.core.step.client import Client
 from fedjax_lib.core.step.optimizer_guards import require_restartable
-from fedjax_lib.core.step.optimizers import DEFAULT_RATE, Optimizer, per_round
-from fedjax_lib.core.tasks.task import Forward, Task, masked_mean
+from fedjax_lib.core.step.optimizers import DEFAULT_RATE, Optimizer, is_by_client, per_round
+from fedjax_lib.core.tasks.task import Forward, Task, masked_mean, require_task
 from fedjax_lib.errors import UsageError
 
 
@@ -35,6 +37,8 @@ class Local(Record):
         steps: Batches seen so far.
         examples: Examples seen so far.
         loss_sum: The task's loss, summed over those examples.
+        rate: Its own step size, where each client has one.
+        frozen: In a loop of your own, the frozen part of the model. In a round the engine holds that.
     """
 
     params: PyTree
@@ -48,11 +52,12 @@ class Local(Record):
     steps: jax.Array
     examples: jax.Array
     loss_sum: jax.Array
+    rate: jax.Array | None = None
+    frozen: dict[str, jax.Array] | None = None
 
     @property
-    def model(self) -> dict[str, PyTree]:
-        """Its "params" and "model_state" now."""
-        return {"params": self.params, "model_state": self.model_state}
+    def model(self) -> Model:
+        return Model(self.params, self.model_state)
 
     @property
     def delta(self) -> PyTree:
@@ -96,13 +101,13 @@ class Objective(Record):
         given = self.forward.features
         return self.infer("features", self._model) if given is None else trees.widen(given)
 
-    def infer(self, part: Literal["predict", "features"], model: dict[str, PyTree]) -> PyTree:
-        """What another model makes of this batch: any dict with "params" and "model_state", like `local.received`."""
-        return self.task.infer(part, self.task.layout.join(model["params"], model["model_state"]), self.batch)
+    def infer(self, part: Literal["predict", "features"], model: Model | dict[str, PyTree]) -> PyTree:
+        """What another model makes of this batch, or that in a message such as `local.received`."""
+        return self.task.infer(part, self.task.join(Model.of(model)), self.batch)
 
     @property
-    def _model(self) -> dict[str, PyTree]:
-        return {**self.local.model, "params": self.params}
+    def _model(self) -> Model:
+        return self.local.model.replace(params=self.params)
 
 
 LossTerm = Callable[[Objective], jax.Array]
@@ -126,23 +131,28 @@ class Solver:
     task: Task
     optimizer: Callable[..., optax.GradientTransformation]
     terms: tuple[LossTerm, ...] = ()
+    client_rates: jax.Array | None = None
 
     def adding(self, *terms: LossTerm) -> "Solver":
         """The same solver with more loss terms."""
         return dataclasses.replace(self, terms=(*self.terms, *terms))
 
+    def without_terms(self) -> "Solver":
+        """The same solver on the task's loss alone."""
+        return dataclasses.replace(self, terms=())
+
     def start(
-        self, message: dict[str, PyTree], client: Client, model: PyTree = None, *, kept: optax.OptState = None
+        self, message: dict[str, PyTree], client: Client, model: Model | None = None, *, kept: optax.OptState = None
     ) -> Local:
         """Begin at the message's "params" and "model_state", or at those of another `model`.
 
         The optimiser starts afresh, unless the method has `kept` its state from an earlier round.
         """
-        params, model_state = ((model or message)[part] for part in ("params", "model_state"))
+        model = Model.of(model or message)
         return Local(
-            params,
-            model_state,
-            self._restarted(params, client.round) if kept is None else kept,
+            model.params,
+            model.model_state,
+            self._restarted(model.params, client.round) if kept is None else kept,
             received=message,
             memory=client.memory,
             scratch={},
@@ -151,6 +161,7 @@ class Solver:
             steps=jnp.zeros((), jnp.int32),
             examples=jnp.zeros((), jnp.int32),
             loss_sum=jnp.zeros((), float),
+            rate=self._rate_of(client),
         )
 
     def step(self, local: Local, batch: Batch) -> Local:
@@ -190,9 +201,20 @@ class Solver:
 
     def descend(self, local: Local, gradient: PyTree, step: jax.Array | None = None) -> Local:
         """Hand a gradient to the optimiser. A schedule is read at `step`, if given, in place of the round."""
-        updates, optimizer = self.optimizer(local.round, step).update(gradient, local.optimizer, local.params)
+        updates, optimizer = self.optimizer(local.round, step, local.rate).update(
+            gradient, local.optimizer, local.params
+        )
         optimizer = trees.cast_like(optimizer, local.optimizer)
         return local.replace(params=trees.add(local.params, updates), optimizer=optimizer)
+
+    def _rate_of(self, client: Client) -> jax.Array | None:
+        if self.client_rates is None:
+            return None
+        if client.data is not None and len(self.client_rates) != client.data.num_clients:
+            raise UsageError(
+                f"learning_rate has {len(self.client_rates)} step sizes, and {client.data.num_clients} clients train."
+            )
+        return trees.take(self.client_rates, client.id)
 
     def _restarted(self, params: PyTree, round_index: jax.Array) -> optax.OptState:
         optimizer = self.optimizer(round_index)
@@ -239,7 +261,7 @@ def local_solver(
 
     Args:
         task: What is learned.
-        learning_rate: The clients' step size: a number, or a schedule over rounds.
+        learning_rate: The clients' step size: a number, a schedule over rounds, or one number a client.
         learning_rate_decay: The clients' step size is multiplied by this after every round.
         momentum: Momentum of the clients' SGD. It restarts each round.
         nesterov: Uses Nesterov's form of that momentum.
@@ -250,13 +272,20 @@ def local_solver(
             `learning_rate`.
         terms: Additions to the clients' loss.
     """
-    if not isinstance(task, Task):
-        raise UsageError(f"task must be a Task, such as fj.classification(module); got {task!r:.60}.")
+    require_task(task)
     checks.number("learning_rate_decay", learning_rate_decay, above=0)
     if callable(terms) or not all(map(callable, terms)):
         raise UsageError(f"terms must be a list of loss terms, such as [fj.proximal(0.1)]; got {terms!r:.60}.")
+    client_rates = _client_rates(learning_rate) if is_by_client(learning_rate) else None
     optimizer_of = per_round(
-        "", optimizer, learning_rate, learning_rate_decay,
+        "", optimizer, learning_rate if client_rates is None else 1.0, learning_rate_decay,
         momentum=momentum, nesterov=nesterov, weight_decay=weight_decay, clip_norm=clip_norm,
     )  # fmt: skip
-    return Solver(task, optimizer_of, tuple(terms))
+    return Solver(task, optimizer_of, tuple(terms), client_rates)
+
+
+def _client_rates(learning_rate: Rate) -> jax.Array:
+    rates = jnp.asarray(learning_rate, float)
+    if rates.ndim != 1 or not (checks.is_traced(learning_rate) or np.all(np.greater_equal(learning_rate, 0))):
+        raise UsageError(f"learning_rate must hold one step size a client, none negative; got {learning_rate!r:.60}.")
+    return rates

@@ -1,6 +1,8 @@
 """What a BatchNorm layer is given, so that its statistics are those of real examples and never of one alone."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +12,22 @@ from fedjax_lib.errors import UsageError
 
 # Enough that a lone example is normalised much as in inference, and few enough that it moves the running statistics.
 _STAND_INS = 8
+_frozen: ContextVar[Sequence[str]] = ContextVar("frozen", default=())
+
+
+@contextlib.contextmanager
+def keeping_statistics(paths: Sequence[str]) -> Iterator[None]:
+    """Tell BatchNorm layers which of the model's untrained arrays are frozen."""
+    token = _frozen.set([*_frozen.get(), *paths])
+    try:
+        yield
+    finally:
+        _frozen.reset(token)
+
+
+def is_frozen(layer: str) -> bool:
+    """Whether a layer's statistics are frozen. It must then train with them, as it will predict with them."""
+    return any(path.endswith(f"model_state/{layer}/mean") for path in _frozen.get())
 
 
 def normalised(

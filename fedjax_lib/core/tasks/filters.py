@@ -2,7 +2,7 @@
 
 Wherever one is taken, text will do, or a list of texts for their union:
 
-    "head", "body", "dense", "batch_norm", "untrained"    the filters of those names; "all" is `everything`
+    "head", "body", "dense", "batch_norm", "untrained"    the filters of those names; also "lora", and "all"
     "first:2", "last:3"                                   so many layers
     "Dense_1", "Conv_*/bias", "/encoder"                  paths, as `matching` reads them
     "~head"                                               all that the rest of the text leaves out
@@ -20,7 +20,8 @@ from typing import TypeAlias
 import jax
 
 from fedjax_lib.core.base import checks
-from fedjax_lib.core.base.types import Batch, PyTree
+from fedjax_lib.core.base.state import Model
+from fedjax_lib.core.base.types import Batch
 from fedjax_lib.core.tasks.layers import Anatomy, Leaf
 from fedjax_lib.core.tasks.task import Task
 from fedjax_lib.errors import UsageError
@@ -34,6 +35,7 @@ __all__ = [
     "first",
     "head",
     "last",
+    "lora",
     "matching",
     "untrained",
     "where",
@@ -46,9 +48,9 @@ class Filter:
 
     choose: Callable[[Anatomy], set[Leaf]]
 
-    def mask(self, task: Task, model: dict[str, PyTree], sample: Batch) -> dict[str, PyTree]:
-        """`model`, a dict of "params" and "model_state", with a Python bool for each array: whether it is chosen."""
-        anatomy = Anatomy(task, model, sample)
+    def mask(self, task: Task, model: Model, sample: Batch) -> Model:
+        """`model` with a Python bool for each array that is not frozen: whether it is chosen."""
+        anatomy = Anatomy(task, Model.of(model), sample)
         return anatomy.mask(self.choose(anatomy))
 
     def __or__(self, other: "Filter") -> "Filter":
@@ -110,7 +112,7 @@ def _head(anatomy: Anatomy) -> set[Leaf]:
     task, parameters = anatomy.task, [leaf for leaf in anatomy.leaves if leaf.trained]
     if task.head is None:
         return anatomy.layers[-1]
-    in_head = jax.tree.leaves(task.in_head(task.layout.join(**anatomy.model), anatomy.sample))
+    in_head = jax.tree.leaves(task.in_head(task.join(anatomy.model), anatomy.sample))
     read = {leaf for leaf, is_read in zip(parameters, in_head, strict=True) if is_read}
     return read | {leaf for leaf in anatomy.leaves if any(each.owner and leaf.is_state_of(each) for each in read)}
 
@@ -136,9 +138,11 @@ dense = Filter(_dense)
 """The layers after the last convolution."""
 batch_norm = Filter(_batch_norm)
 """The untrained arrays named "mean" and "var", and the "scale" and "bias" beside them."""
+lora = where(lambda leaf: any(name.lower().startswith("lora") for name in leaf.path.split("/")))
+"""The arrays with a name in their path that begins with "lora", as those of `nnx.LoRALinear` do."""
 
 _NAMED = {"head": head, "body": body, "dense": dense, "batch_norm": batch_norm, "untrained": untrained}
-_NAMED["all"] = everything
+_NAMED |= {"lora": lora, "all": everything}
 
 
 def as_filter(name: str, part: Part) -> Filter:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import Var
 
+from fedjax_lib.core.base.state import Model
 from fedjax_lib.core.base.types import Batch, PyTree
 from fedjax_lib.core.tasks.task import Task
 
@@ -42,21 +43,21 @@ class Anatomy:
 
     Attributes:
         task: The model's task.
-        model: Its "params" and "model_state".
+        model: Its parts.
         sample: Any batch.
     """
 
     task: Task
-    model: dict[str, PyTree]
+    model: Model
     sample: Batch
 
     @cached_property
     def leaves(self) -> list[Leaf]:
         """In the order of `jax.tree.leaves(model)`."""
         arrays = jax.tree.leaves_with_path(self.model)
-        return [Leaf(path_of(keys), part.key == "params", array.ndim) for (part, *keys), array in arrays]
+        return [Leaf(path_of(keys), part.name == "params", array.ndim) for (part, *keys), array in arrays]
 
-    def mask(self, chosen: Collection[Leaf]) -> dict[str, PyTree]:
+    def mask(self, chosen: Collection[Leaf]) -> Model:
         """`model`, with True for the `chosen` arrays and False for the rest."""
         return jax.tree.unflatten(jax.tree.structure(self.model), [leaf in chosen for leaf in self.leaves])
 
@@ -64,8 +65,8 @@ class Anatomy:
     def layers(self) -> list[set[Leaf]]:
         """The arrays of each layer of the loss, from the input on."""
 
-        def loss(model: dict[str, PyTree], batch: Batch) -> Any:
-            return self.task.loss(self.task.layout.join(**model), batch, jax.random.key(0))
+        def loss(model: Model, batch: Batch) -> PyTree:
+            return self.task.loss(self.task.join(model), batch, jax.random.key(0))
 
         return [layer.leaves for layer in self.divide(jax.make_jaxpr(loss)(self.model, self.sample).jaxpr)]
 

@@ -10,7 +10,7 @@ from flax import linen as nn
 from jax.extend.core import get_opaque_trace_state
 
 from fedjax_lib.core.base.types import Key, PyTree
-from fedjax_lib.core.tasks.batch_norm import normalised, without_padding
+from fedjax_lib.core.tasks.batch_norm import is_frozen, normalised, without_padding
 from fedjax_lib.core.tasks.network import Network, Visit, Watch, in_types, mode_flags, narrow_types, refuse_sown_loss
 from fedjax_lib.core.tasks.task import Layout
 
@@ -137,6 +137,9 @@ def _batch_norm(
     *,
     mask: jax.Array | None = None,
 ) -> Any:
+    if is_frozen("/".join(["batch_stats", *layer.path])):
+        vars(layer).update(use_running_average=None)
+        use_running_average = True
     if use_running_average is None and layer.use_running_average is None:
         use_running_average = not training
     if rows is None or use_running_average or layer.use_running_average:

@@ -3,11 +3,11 @@
 import dataclasses
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from fedjax_lib.core.base.frozen import is_frozen
 from fedjax_lib.core.base.types import Batch, Key, PyTree, Record
 from fedjax_lib.core.data import FederatedData
 from fedjax_lib.core.tasks.task import Layout, Task, Weighted
@@ -23,7 +23,7 @@ class Models(Record):
     """
 
     each: tuple[PyTree, ...]
-    chosen: Any = None
+    chosen: jax.Array | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -41,7 +41,7 @@ def mixed_task(tasks: Sequence[Task]) -> Task:
     """
 
     def init(key: Key, batch: Batch) -> Models:
-        return Models(tuple(task.init(key, batch) for task in tasks))
+        return Models(tuple(_named_apart(task.init(key, batch), index) for index, task in enumerate(tasks)))
 
     def split(models: Models) -> tuple[PyTree, PyTree]:
         params, model_state = zip(*map(lambda task, model: task.layout.split(model), tasks, models.each), strict=True)
@@ -84,3 +84,12 @@ def mixed_task(tasks: Sequence[Task]) -> Task:
         init, loss, predict, metrics=metrics, layout=Layout(split, join), check=check, convolution="native",
         pad_id=tasks[0].pad_id, each=tuple(tasks),
     )  # fmt: skip
+
+
+def _named_apart(model: PyTree, architecture: int) -> PyTree:
+    """The frozen arrays of two architectures may have the same paths."""
+
+    def rename(node: PyTree) -> PyTree:
+        return node.replace(name=f"{architecture}/{node.name}") if is_frozen(node) else node
+
+    return jax.tree.map(rename, model, is_leaf=is_frozen)

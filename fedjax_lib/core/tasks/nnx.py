@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from fedjax_lib.core.base.types import Key, PyTree
-from fedjax_lib.core.tasks.batch_norm import normalised
+from fedjax_lib.core.tasks.batch_norm import is_frozen, normalised
 from fedjax_lib.core.tasks.network import (
     MODE_FLAGS,
     Network,
@@ -103,6 +103,8 @@ def _intercepted(layer_type: Any, name: str) -> Any:
         rows, watch = _running.get()
         if args:
             args = (watch(Visit(name, isinstance(self, _DENSE), args[0])), *args[1:])
+        if isinstance(self, nnx.BatchNorm) and is_frozen(name):
+            return layer_type.__call__(self, *args[:1], **{**kwargs, "use_running_average": True})
         if rows is not None and isinstance(self, nnx.BatchNorm):
             return _batch_norm(rows, partial(layer_type.__call__, self), self, *args, **kwargs)
         return layer_type.__call__(self, *args, **kwargs)

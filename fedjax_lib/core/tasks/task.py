@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from fedjax_lib.core import kernels
-from fedjax_lib.core.base import checks, trees
+from fedjax_lib.core.base import checks, frozen, trees
+from fedjax_lib.core.base.state import Model
 from fedjax_lib.core.base.types import Batch, Key, PyTree, Record
 from fedjax_lib.core.data import FederatedData
 from fedjax_lib.core.kernels.rewrite import needed
@@ -75,6 +76,7 @@ class Task:
             `batch["x"]`. The weights, their updates, the untrained state and all sums keep their own types.
         criterion: `(outputs, batch) ->` the scores of `metrics`, "loss" among them, for outputs made elsewhere.
         pad_id: A label in `batch["y"]` that marks padding within an example, and so is no class.
+        has_frozen_part: Whether `freeze` made it.
     """
 
     init: Callable[[Key, Batch], PyTree]
@@ -90,11 +92,20 @@ class Task:
     compute_dtype: DTypeLike | None = None
     criterion: Callable[[PyTree, Batch], dict[str, Any]] | None = None
     pad_id: int | None = None
+    has_frozen_part: bool = False
 
     def __post_init__(self) -> None:
         checks.choice("convolution", self.convolution, kernels.STRATEGIES)
         if self.compute_dtype is not None:
             checks.choice("compute_dtype", getattr(self.compute_dtype, "__name__", str(self.compute_dtype)), _FLOATS)
+
+    def split(self, model: PyTree) -> Model:
+        """The parts of a model as the task's functions take it."""
+        return Model(*self.layout.split(model), frozen.values(model))
+
+    def join(self, parts: Model) -> PyTree:
+        """The inverse of `split`."""
+        return frozen.with_values(self.layout.join(parts.params, parts.model_state), parts.frozen)
 
     def forward(self, model: PyTree, batch: Batch, key: Key) -> Forward:
         """A training pass, on the fast kernels."""
@@ -125,19 +136,29 @@ class Task:
         self.require(part)
         return trees.widen(kernels.accelerate(getattr(self, part), self.convolution)(*self._narrowed(model, batch)))
 
+    def shapes_of(self, part: Literal["predict", "features"], model: PyTree, batch: Batch) -> PyTree:
+        """The shapes and types of what `predict` or `features` gives."""
+        self.require(part)
+        return jax.eval_shape(lambda *inputs: getattr(self, part)(*inputs), model, batch)
+
+    def from_features(self, model: PyTree, features: PyTree, batch: Batch) -> PyTree:
+        """`head`, which the task must have."""
+        self.require("head")
+        assert self.head is not None
+        return self.head(model, features, batch)
+
     def in_head(self, model: PyTree, batch: Batch) -> PyTree:
         """The tree of parameters, with True for those that `head` reads and False for the rest."""
         self.require("features", "head")
-        params, model_state = self.layout.split(model)
+        parts = self.split(model)
 
-        def head(params: PyTree, model_state: PyTree, features: PyTree, batch: Batch) -> PyTree:
-            return self.head(self.layout.join(params, model_state), features, batch)  # type: ignore[misc]
+        def head(parts: Model, features: PyTree, batch: Batch) -> PyTree:
+            return self.from_features(self.join(parts), features, batch)
 
-        features = jax.eval_shape(self.features, model, batch)  # type: ignore[arg-type]
-        jaxpr = jax.make_jaxpr(head)(params, model_state, features, batch).jaxpr
+        jaxpr = jax.make_jaxpr(head)(parts, self.shapes_of("features", model, batch), batch).jaxpr
         read = {id(atom) for equation in needed(jaxpr.eqns, jaxpr.outvars) for atom in equation.invars}
         inputs = iter(jaxpr.invars)
-        return jax.tree.map(lambda _: id(next(inputs)) in read, params)
+        return jax.tree.map(lambda _: id(next(inputs)) in read, parts.params)
 
     def counted(self, labels: jax.Array) -> jax.Array:
         """Which of `labels` are no padding."""
@@ -151,15 +172,29 @@ class Task:
                 "or make the task from a Flax module."
             )
 
-    def _narrowed(self, model: PyTree, batch: Batch) -> tuple[PyTree, Batch]:
+    def refuse_frozen_part(self, method: str, reason: str) -> None:
+        if self.has_frozen_part:
+            raise UsageError(f"{method} takes no frozen part, because {reason}. Leave out fj.freeze.")
+
+    def narrowed(self, model: PyTree) -> PyTree:
+        """The model with its parameters in the `compute_dtype`."""
         if self.compute_dtype is None:
-            return model, batch
-        params, model_state = self.layout.split(model)
-        params, inputs = jax.tree.map(
-            lambda leaf: leaf.astype(self.compute_dtype) if trees.is_float(leaf) else leaf,
-            (params, {"x": batch["x"]} if "x" in batch else {}),
-        )
-        return self.layout.join(params, model_state), {**batch, **inputs}
+            return model
+        parts = self.split(model)
+        return self.join(parts.replace(params=self._in_compute_dtype(parts.params)))
+
+    def _narrowed(self, model: PyTree, batch: Batch) -> tuple[PyTree, Batch]:
+        if self.compute_dtype is not None and "x" in batch:
+            batch = {**batch, "x": self._in_compute_dtype(batch["x"])}
+        return self.narrowed(model), batch
+
+    def _in_compute_dtype(self, tree: PyTree) -> PyTree:
+        return jax.tree.map(lambda leaf: leaf.astype(self.compute_dtype) if trees.is_float(leaf) else leaf, tree)
+
+
+def require_task(task: object) -> None:
+    if not isinstance(task, Task):
+        raise UsageError(f"task must be a Task, such as fj.classification(module); got {task!r:.60}.")
 
 
 def masked_mean(values: jax.Array, batch: Batch) -> jax.Array:

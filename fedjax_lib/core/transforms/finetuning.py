@@ -1,22 +1,15 @@
 """Local fine-tuning after any method."""
 
 import dataclasses
-from collections.abc import Callable
-
-import jax
 
 from fedjax_lib.core.base import parts
-from fedjax_lib.core.base.state import State
 from fedjax_lib.core.base.types import PyTree, Rate
-from fedjax_lib.core.round.algorithm import Algorithm
-from fedjax_lib.core.round.method import Method
+from fedjax_lib.core.round.algorithm import Algorithm, Method
 from fedjax_lib.core.step.adaptation import PartSolver, adaptation_work, adapted
 from fedjax_lib.core.step.client import Client
 from fedjax_lib.core.step.optimizers import per_round
 from fedjax_lib.core.step.solver import Solver
 from fedjax_lib.core.tasks.filters import Part, as_filter
-from fedjax_lib.core.tasks.mixed import MixedTask
-from fedjax_lib.core.tasks.task import Task
 
 
 def finetuned(
@@ -46,27 +39,15 @@ def finetuned(
     if work is None:
         return algorithm
 
-    def with_tuning(plain: Algorithm) -> Algorithm:
-        if plain.stages:
-            stages = [dataclasses.replace(stage, algorithm=with_tuning(stage.algorithm)) for stage in plain.stages]
-            return dataclasses.replace(plain, stages=tuple(stages))
+    def with_tuning(method: Method) -> Method:
+        task = method.scoring_task
+        solver = Solver(task, sgd) if sgd else dataclasses.replace(method.solver, task=task, terms=())
 
-        def tuned(task: Task, model: PyTree, client: Client, needed: jax.Array | bool = True) -> PyTree:
-            if isinstance(task, MixedTask):
-                each = enumerate(zip(task.each, model.each, strict=True))
-                return model.replace(each=tuple(tuned(*own, client, model.chosen == index) for index, own in each))
-            start = dict(zip(("params", "model_state"), task.layout.split(model), strict=True))
+        def adapt(model: PyTree, client: Client) -> PyTree:
+            start = task.split(method.adapt(model, client) if method.adapt else model)
             moving = parts.only(start, chosen.mask(task, start, client.data.sample()))
-            solver = PartSolver(Solver(task, sgd or plain.method.solver.optimizer), moving)
-            return task.layout.join(**adapted(solver, start, client, work, needed))
+            return task.join(adapted(PartSolver(solver, moving), {**start}, client, work))
 
-        def personal_model(state: State, client: Client) -> PyTree:
-            model = plain.personal_model(state, client) if plain.personal_model else plain.global_model(state)
-            return tuned(plain.task, model, client)
+        return method.extend(adapt=adapt)
 
-        def remake(change: Callable[[Method], Method]) -> Algorithm:
-            return with_tuning(plain.varied(change))
-
-        return dataclasses.replace(plain, personal_model=personal_model, remake=remake)
-
-    return with_tuning(algorithm)
+    return algorithm.varied(with_tuning)

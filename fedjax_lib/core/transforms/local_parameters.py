@@ -6,17 +6,16 @@ import jax
 import jax.numpy as jnp
 
 from fedjax_lib.core.base import parts
-from fedjax_lib.core.base.state import State
+from fedjax_lib.core.base.state import Model, State
 from fedjax_lib.core.base.types import PyTree
-from fedjax_lib.core.exchange.client_side import Memory
 from fedjax_lib.core.exchange.inbox import Inbox
 from fedjax_lib.core.exchange.messages import Reply
 from fedjax_lib.core.exchange.roles import Role
-from fedjax_lib.core.round.algorithm import Algorithm
-from fedjax_lib.core.round.method import Method, Setup
+from fedjax_lib.core.round.algorithm import Algorithm, Method
+from fedjax_lib.core.round.hooks import Message, Setup
 from fedjax_lib.core.step.adaptation import PartSolver, adaptation_work, adapted
-from fedjax_lib.core.step.client import Client, Work
-from fedjax_lib.core.step.solver import Local, LossTerm, Solver
+from fedjax_lib.core.step.client import Client, Memory, Work
+from fedjax_lib.core.step.solver import Local, LossTerm
 from fedjax_lib.core.tasks.filters import Part, as_filter
 from fedjax_lib.errors import UsageError
 
@@ -41,23 +40,26 @@ def keeping_private(
     if Role.AUXILIARY in method.uploads:
         raise UsageError("This method uploads vectors beside its delta, which could reveal the private part.")
 
-    def private_part(setup: Setup) -> dict[str, PyTree]:
+    def private_part(setup: Setup) -> Model:
         return parts.only(setup.model, chosen.mask(task, setup.model, setup.data.sample()))
 
     def on_shared_part(initialiser: Callable[[Setup], PyTree]) -> Callable[[Setup], PyTree]:
         return lambda setup: initialiser(setup.replace(**parts.without(setup.model, private_part(setup))))
 
-    def own_model(message: dict[str, PyTree], client: Client) -> dict[str, PyTree]:
-        return {name: parts.filled(message.get(name), kept) for name, kept in client.memory["private"].items()}
+    def own_model(message: Message, client: Client) -> Model:
+        kept = client.memory["private"]
+        return Model(
+            parts.filled(message.get("params"), kept.params), parts.filled(message.get("model_state"), kept.model_state)
+        )
 
-    def local_init(message: dict[str, PyTree], client: Client) -> Local:
+    def local_init(message: Message, client: Client) -> Local:
         return method.local_init({**message, **own_model(message, client)}, client)
 
     def reply(local: Local, client: Client) -> tuple[Reply, Memory]:
         (reply, memory), kept = method.reply(local, client), client.memory["private"]
         reply = reply.replace(
-            delta=parts.without(reply.delta, kept["params"]),
-            model_state=parts.without(reply.model_state, kept["model_state"]),
+            delta=parts.without(reply.delta, kept.params),
+            model_state=parts.without(reply.model_state, kept.model_state),
         )
         return reply, {**memory, "private": parts.within(local.model, kept), "private_fitted": jnp.ones((), bool)}
 
@@ -73,9 +75,9 @@ def keeping_private(
         message, kept = method.send(state, client), client.memory["private"]
         model = own_model(message, client)
         if new_client_work is not None and jax.tree.leaves(kept):
-            solver = PartSolver(Solver(task, method.solver.optimizer, tuple(new_client_terms)), kept)
+            solver = PartSolver(method.solver.without_terms().adding(*new_client_terms), kept)
             model = adapted(solver, {**message, **model}, client, new_client_work, ~client.memory["private_fitted"])
-        return task.layout.join(**model)
+        return task.join(model)
 
     return method.extend(
         server_model=on_shared_part(method.server_model or (lambda setup: (setup.params, setup.model_state))),
@@ -126,7 +128,7 @@ def _obstacle(method: Method) -> str | None:
         return "it uploads vectors beside its delta, which could reveal that part"
     if method.channel.keep_replies:
         return "its server learns from each client's model"
-    if method.server_model is not None or method.play is not None:
+    if method.server_model is not None or method.has_own_round:
         return "its round is not one exchange of the model"
     return None
 

@@ -8,39 +8,33 @@ import jax.numpy as jnp
 from fedjax_lib.core.base.branches import when
 from fedjax_lib.core.base.state import State
 from fedjax_lib.core.base.types import PyTree
-from fedjax_lib.core.exchange.client_side import Memory
-from fedjax_lib.core.round.algorithm import Algorithm
-from fedjax_lib.core.round.method import Method
+from fedjax_lib.core.round.algorithm import Method
 from fedjax_lib.core.step.adaptation import adaptation_work
-from fedjax_lib.core.step.client import Client, Work
+from fedjax_lib.core.step.client import Client, Memory, Work
 
 
 def catching_up(
-    algorithm: Algorithm, has_trained: Callable[[State, Memory], jax.Array], most_epochs: int, batch_size: int
-) -> Algorithm:
-    """The same algorithm, in which a client that has never trained does so before it predicts. It keeps nothing.
+    has_trained: Callable[[State, Memory], jax.Array], most_epochs: int, batch_size: int, method: Method
+) -> Method:
+    """`method`, in which a client that has never trained does so before it predicts. It keeps nothing.
 
     It takes about as many steps as the others have, so that its score is neither that of random weights nor ahead
     of theirs. Errors name the settings `new_client_epochs` and `new_client_batch_size`.
     """
     most = adaptation_work("new_client_", batch_size, most_epochs)
     if most is None:
-        return algorithm
+        return method
 
-    def change(method: Method) -> Method:
-        def personal_model(state: State, client: Client) -> PyTree:
-            behind = ~has_trained(state, client.memory) & (state.round > 0) & (client.size > 0)
-            newcomer = client.replace(work=most, steps=jnp.where(behind, _missed_steps(state, client, most), 0))
+    def personal_model(state: State, client: Client) -> PyTree:
+        behind = ~has_trained(state, client.memory) & (state.round > 0) & (client.size > 0)
+        newcomer = client.replace(work=most, steps=jnp.where(behind, _missed_steps(state, client, most), 0))
 
-            def trained(memory: Memory) -> Memory:
-                return {**memory, **method.respond(method.send(state, newcomer), newcomer)[1]}
+        def trained(memory: Memory) -> Memory:
+            return {**memory, **method.respond(method.send(state, newcomer), newcomer)[1]}
 
-            assert method.personal_model is not None
-            return method.personal_model(state, client.replace(memory=when(behind, trained, client.memory)))
+        return method.unadapted_model(state, client.replace(memory=when(behind, trained, client.memory)))
 
-        return method.extend(personal_model=personal_model)
-
-    return algorithm.varied(change)
+    return method.extend(personal_model=personal_model)
 
 
 def _missed_steps(state: State, client: Client, most: Work) -> jax.Array:

@@ -10,10 +10,9 @@ import jax.numpy as jnp
 
 from fedjax_lib.core.base import checks, trees
 from fedjax_lib.core.base.types import PyTree
-from fedjax_lib.core.exchange.client_side import Memory
 from fedjax_lib.core.exchange.messages import Reply
-from fedjax_lib.core.round.method import Method
-from fedjax_lib.core.step.client import Client
+from fedjax_lib.core.round.algorithm import Method
+from fedjax_lib.core.step.client import Client, Memory
 from fedjax_lib.core.step.solver import Local
 from fedjax_lib.core.tasks.task import Task
 from fedjax_lib.errors import UsageError
@@ -36,6 +35,8 @@ def quantised(task: Task, bits: int) -> Task:
     spaced up to its largest magnitude; with one bit they are plus and minus its mean magnitude.
     """
     checks.count("bits", bits)
+    if task.has_frozen_part:
+        raise UsageError("This task has a frozen part. Quantise it first, and then freeze it.")
     if bits > _MOST_BITS:
         raise UsageError(f"bits must be at most {_MOST_BITS}; got {bits}. For full precision, leave it out.")
 

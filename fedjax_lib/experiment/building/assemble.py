@@ -16,7 +16,6 @@ from fedjax_lib.core.evaluation.evaluate import evaluate
 from fedjax_lib.core.exchange.cohort import Cohort, Faults, make_cohort
 from fedjax_lib.core.exchange.sampling import Sampler
 from fedjax_lib.core.kernels import Strategy
-from fedjax_lib.core.placement.chunk_width import with_width
 from fedjax_lib.core.placement.devices import Execution, mesh_of, place_state, resolve_execution
 from fedjax_lib.core.placement.memory import device_memory
 from fedjax_lib.core.placement.storage import on_host, shard
@@ -161,7 +160,7 @@ def _stored(config: Config, data: FederatedData) -> FederatedData:
 
 
 def _resolve_execution(config: Config, algorithm: Algorithm, cohort: Cohort) -> None:
-    cohort = with_width(cohort, algorithm.task)
+    cohort = cohort.with_width(algorithm.task)
     config.execution.devices = devices = cohort.execution.num_devices
     config.execution.chunk_width = min(cohort.execution.chunk_width or 1, -(-cohort.size // devices))
 

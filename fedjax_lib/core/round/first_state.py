@@ -1,0 +1,108 @@
+"""The state before the first round."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding
+
+from fedjax_lib.core.base import frozen, shapes, trees
+from fedjax_lib.core.base.randomness import Purpose, derive
+from fedjax_lib.core.base.state import Model, State
+from fedjax_lib.core.base.types import Batch, Key, PyTree
+from fedjax_lib.core.data import FederatedData
+from fedjax_lib.core.exchange.roles import Payload
+from fedjax_lib.core.exchange.traffic import ByteCount
+from fedjax_lib.core.exchange.uplink import UPLINK
+from fedjax_lib.core.placement.devices import EVERYWHERE
+from fedjax_lib.core.round.hooks import Hooks, Setup
+from fedjax_lib.core.step.client import Client
+from fedjax_lib.core.tasks.task import Task
+from fedjax_lib.errors import UsageError
+
+
+def first_state(method: Hooks, key: Key, data: FederatedData, given: PyTree) -> State:
+    """The first state, with one client's memory in place of the table. `given` is a model to start from, or None."""
+    model = _initial_model(method.task, derive(key, Purpose.MODEL), data.sample(), given)
+    setup = Setup(derive(key, Purpose.METHOD), data, model.params, model.model_state)
+    with frozen.holding(model.frozen):
+        state = State(
+            *(method.server_model(setup) if method.server_model else (model.params, model.model_state)),
+            server={name: make(setup) for name, make in method.server_state.items()},
+            clients={name: make(setup) for name, make in method.client_state.items()},
+            round=setup.round,
+            metrics=first_metrics(method),
+        )
+        state = _with_uplink_state(method, _strongly_typed(state), key, data)
+    state = _strongly_typed(state.replace(frozen=model.frozen))
+    return jax.lax.with_sharding_constraint(state, NamedSharding(data.mesh, EVERYWHERE)) if data.mesh else state
+
+
+def first_metrics(method: Hooks) -> dict[str, Any]:
+    """The engine's counts and the method's metrics, all zero. One that begins with "bytes_" is a `ByteCount`."""
+    declared = {**method.metrics, **{name: () for transform in method.channel.uplink for name in transform.metrics}}
+    return {
+        **{name: jnp.zeros(shape, float) for name, shape in declared.items()},
+        **{name: jnp.zeros((), jnp.int32) for name in ("replies", "rejected", "dropouts", "stragglers", "steps")},
+        **{name: jnp.zeros((), bool) for name in ("applied", "diverged")},
+        **{name: ByteCount.of(0, 0) for name in (*declared, "bytes_down", "bytes_up") if name.startswith("bytes_")},
+    }
+
+
+def _with_uplink_state(method: Hooks, state: State, key: Key, data: FederatedData) -> State:
+    uplink = [each for each in method.channel.uplink if each.server_state or each.client_state]
+    if not uplink:
+        return state
+
+    def upload() -> Payload:
+        client = Client(state.round, key, state.round, state.clients, data.as_example(), steps=state.round + 1)
+        return method.respond(method.send(state, client), client)[0].payload()
+
+    payload = trees.zeros_like(jax.eval_shape(upload))
+    server = {each.name: each.server_state(payload, data) for each in uplink if each.server_state}
+    memory = {each.name: each.client_state(payload, data) for each in uplink if each.client_state}
+    state = state.with_server(**{UPLINK: server}) if server else state
+    return state.replace(clients={**state.clients, UPLINK: memory}) if memory else state
+
+
+def _initial_model(task: Task, key: Key, sample: Batch, given: PyTree) -> Model:
+    model = task.split(_strongly_typed(task.init(key, sample)))
+    if given is not None:
+        model = _started_from(task, model, _strongly_typed(given))
+    for path, leaf in jax.tree.leaves_with_path(model.params):
+        if not trees.is_float(leaf):
+            raise UsageError(
+                f"The parameter {jax.tree_util.keystr(path)} is {leaf.dtype}, and only floats can be trained. "
+                "Make it a float, or keep it in the model's state with Task(layout=PARAMS_AND_STATE)."
+            )
+    return model.replace(params=trees.widen(model.params))  # In 16 bits, most steps would be rounded away.
+
+
+def _started_from(task: Task, model: Model, given: PyTree) -> Model:
+    """`model` with the `given` arrays: its parameters or all of it, with or without those that are frozen."""
+    arrays = dict(zip(shapes.by_path(given), jax.tree.leaves(given), strict=True))
+
+    def like(template: PyTree, with_frozen: bool) -> PyTree:
+        """The given arrays in the structure of `template`, or None if they do not fit."""
+        template = frozen.with_values(template, model.frozen if with_frozen else None)
+        expected = shapes.by_path(frozen.thawed(template) if with_frozen else template)
+        if expected != shapes.by_path(given):
+            return None
+        return jax.tree.unflatten(jax.tree.structure(template), [arrays[path] for path in expected])
+
+    for with_frozen in (True, False):
+        if (params := like(model.params, with_frozen)) is not None:
+            found = Model(frozen.with_values(params, None), model.model_state, frozen.values(params))
+        elif (whole := like(task.join(model), with_frozen)) is not None:
+            found = task.split(whole)
+        else:
+            continue
+        return found.replace(frozen=model.frozen and {**model.frozen, **(found.frozen or {})})
+    expected = shapes.by_path(frozen.thawed(frozen.with_values(model.params, model.frozen)))
+    raise UsageError(f"params must have the model's shapes, {expected}; got {shapes.by_path(given)}.")
+
+
+def _strongly_typed(tree: PyTree) -> PyTree:
+    """A weakly typed leaf would change type in its first update, and the round would compile again."""
+    arrays = jax.tree.map(jnp.asarray, tree)
+    return jax.tree.map(lambda leaf: leaf.astype(leaf.dtype) if jax.typeof(leaf).weak_type else leaf, arrays)
