@@ -73,15 +73,18 @@ def bulyan(attackers: int = 1) -> Aggregator:
     checks.count("attackers", attackers, at_least=0)
 
     def rule(rows: jax.Array, usable: jax.Array) -> jax.Array:
-        distances, count = _squared_distances(rows), usable.sum() - 2 * attackers
+        distances = _squared_distances(rows)
+        count = usable.sum() - 2 * attackers
 
         def pick(turn: jax.Array, left: jax.Array) -> jax.Array:
             return left & ((_krum_ranks(distances, left, attackers) > 0) | (turn >= count))
 
         def around_median(ordered: jax.Array) -> jax.Array:
             # The nearest values are neighbours in this order. Each low one gives way if one further up is nearer.
-            centre, nearest = _between(ordered, (count - 1) // 2, count // 2 + 1), count - 2 * attackers
-            low, high = ordered[: 2 * attackers], trees.take(ordered, nearest + jnp.arange(2 * attackers))
+            centre = _between(ordered, (count - 1) // 2, count // 2 + 1)
+            nearest = count - 2 * attackers
+            low = ordered[: 2 * attackers]
+            high = trees.take(ordered, nearest + jnp.arange(2 * attackers))
             first = jnp.sum(centre - low > high - centre, axis=0)
             return _between(ordered, first, first + nearest)
 
@@ -112,7 +115,8 @@ def geometric_median(iterations: int = 20) -> Aggregator:
             distances = trees.safe_sqrt(jnp.sum((points - point) ** 2, axis=1))
             apart = usable & (distances > _NEAR)
             pulls = apart / jnp.maximum(distances, _NEAR)
-            force, holding = pulls @ points - pulls.sum() * point, jnp.sum(usable & ~apart)
+            force = pulls @ points - pulls.sum() * point
+            holding = jnp.sum(usable & ~apart)
             excess = 1 - holding / jnp.maximum(trees.safe_sqrt(force @ force), jnp.maximum(holding, _NEAR))
             return point + trees.safe_divide(excess, pulls.sum()) * force
 
@@ -142,7 +146,8 @@ def norm_clipping(max_norm: Scalar | None = None) -> Aggregator:
 
 def _aggregator(name: str, rule: Rule, min_replies: int = 1) -> Aggregator:
     def combine(stacked: PyTree, weights: jax.Array) -> PyTree:
-        rows, (_, as_tree) = jax.vmap(lambda row: ravel_pytree(row)[0])(stacked), ravel_pytree(trees.take(stacked, 0))
+        rows = jax.vmap(lambda row: ravel_pytree(row)[0])(stacked)
+        _, as_tree = ravel_pytree(trees.take(stacked, 0))
         with jax.default_matmul_precision("highest"):
             return as_tree(rule(rows, weights > 0))
 

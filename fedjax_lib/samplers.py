@@ -67,7 +67,8 @@ def cyclic(groups: int = 2, every: int = 1) -> Sampler:
     def draw(sampling: Sampling) -> Draw:
         if groups > (clients := sampling.data.participants):
             raise UsageError(f"groups must be at most the {clients} clients; got {groups}.")
-        group, positions = sampling.state.round // every % groups, jnp.arange(sampling.size)
+        group = sampling.state.round // every % groups
+        positions = jnp.arange(sampling.size)
         members = (clients - group + groups - 1) // groups
         return Draw(group + groups * permute(sampling.key, positions % members, members), positions < members)
 
@@ -80,7 +81,8 @@ def _distinct_by_size(sampling: Sampling, count: int) -> Draw:
 
     def draw(taken: PyTree, turn: tuple[jax.Array, jax.Array]) -> tuple[PyTree, Draw]:
         # The rows of a drawn client leave a gap, whose place is counted among the remaining rows.
-        (places, sizes), (index, key) = taken, turn
+        places, sizes = taken
+        index, key = turn
         remaining = offsets[-1] - sizes.sum()
         pick = jax.random.randint(key, (), 0, remaining, jnp.int32)
         skipped = jnp.sum(sizes, where=places <= pick)

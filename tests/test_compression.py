@@ -15,10 +15,10 @@ TASK, DATA = least_squares(FEATURES), datasets.from_clients(regression_clients(f
 
 
 def send(stage, vector, residual=None, key=KEY):
-    """The packet in which `stage` sends one vector."""
+    """The upload in which `stage` sends one vector."""
     memory = None if residual is None else {"delta": residual}
-    packet = fj.Packet({Role.DELTA: jnp.asarray(vector, jnp.float32)}, jnp.ones(()), 1, memory=memory)
-    return stage.pack(packet, fj.Client(0, key, 0, {}))
+    upload = fj.Upload({Role.DELTA: jnp.asarray(vector, jnp.float32)}, jnp.ones(()), 1, memory=memory)
+    return stage.pack(upload, fj.Client(0, key, 0, {}))
 
 
 def test_quantisation_has_no_bias_and_the_variance_of_its_formula():
@@ -39,9 +39,9 @@ def test_quantisation_keeps_what_is_on_a_level_and_has_a_gradient_at_zero():
 
 
 def test_top_k_sends_exactly_k_on_ties():
-    packet = send(compression.top_k(0.4), [1, -3, 2, 2, 0], residual=jnp.zeros(5))
-    np.testing.assert_array_equal(packet.payload["delta"], [0, -3, 2, 0, 0])
-    np.testing.assert_array_equal(packet.memory["delta"], [1, 0, 0, 2, 0])
+    upload = send(compression.top_k(0.4), [1, -3, 2, 2, 0], residual=jnp.zeros(5))
+    np.testing.assert_array_equal(upload.payload["delta"], [0, -3, 2, 0, 0])
+    np.testing.assert_array_equal(upload.memory["delta"], [1, 0, 0, 2, 0])
 
 
 def test_half_precision_rounds_in_compiled_code_and_saturates():
@@ -76,8 +76,8 @@ def test_error_feedback_loses_nothing_and_stays_bounded(stage):
     deltas = jax.random.normal(KEY, (300, 100))
 
     def one_round(residual, inputs):
-        packet = send(stage, inputs[0], residual, inputs[1])
-        return packet.memory["delta"], packet.payload["delta"]
+        upload = send(stage, inputs[0], residual, inputs[1])
+        return upload.memory["delta"], upload.payload["delta"]
 
     residual, sent = jax.lax.scan(one_round, jnp.zeros(100), (deltas, jax.random.split(KEY, 300)))
     np.testing.assert_allclose(sent.sum(0) + residual, deltas.sum(0), atol=1e-3)

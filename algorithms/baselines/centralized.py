@@ -2,23 +2,14 @@
 
 from typing import Unpack
 
-from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import Rate
-from fedjax_lib.core.data import FederatedData
-from fedjax_lib.core.exchange.messages import Reply
-from fedjax_lib.core.round.algorithm import Algorithm
+import fedjax_lib as fj
 from fedjax_lib.core.round.averaging import alone
-from fedjax_lib.core.round.context import Round
-from fedjax_lib.core.round.hooks import Message
-from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.client import Client, Memory
-from fedjax_lib.core.step.optimizers import DEFAULT_RATE
-from fedjax_lib.core.step.solver import Local, LocalOptions
-from fedjax_lib.core.tasks.task import Task
 
 
-@tunable("learning_rate")
-def centralized(task: Task, learning_rate: Rate = DEFAULT_RATE, **options: Unpack[LocalOptions]) -> Algorithm:
+@fj.tunable("learning_rate")
+def centralized(
+    task: fj.Task, learning_rate: fj.Rate = fj.DEFAULT_RATE, **options: Unpack[fj.LocalOptions]
+) -> fj.Algorithm:
     """Ordinary training on the pooled examples of all clients: what federation tries to match.
 
     A round is the cohort's epochs or steps over the whole pool, whoever is in the cohort. As for any method, a round
@@ -31,10 +22,10 @@ def centralized(task: Task, learning_rate: Rate = DEFAULT_RATE, **options: Unpac
     """
     base = alone(task, learning_rate, **options)
 
-    def local_init(message: Message, client: Client) -> Local:
+    def local_init(message: fj.Message, client: fj.Client) -> fj.Local:
         return base.solver.start(message, client, kept=message["solver"])
 
-    def reply(local: Local, client: Client) -> tuple[Reply, Memory]:
+    def reply(local: fj.Local, client: fj.Client) -> tuple[fj.Reply, fj.Memory]:
         return base.reply(local, client)[0], {"solver": local.optimizer}
 
     return base.extend(
@@ -46,7 +37,7 @@ def centralized(task: Task, learning_rate: Rate = DEFAULT_RATE, **options: Unpac
     ).build("centralized")
 
 
-def train_at_the_server(round: Round, state: State, data: FederatedData | None = None) -> State:
+def train_at_the_server(round: fj.Round, state: fj.State, data: fj.FederatedData | None = None) -> fj.State:
     """The round of `centralized`, on all clients' examples or on `data`."""
     inbox, kept = round.train_pooled(state, data)
     return round.update(state, inbox).with_server(solver=kept["solver"])

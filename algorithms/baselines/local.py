@@ -6,29 +6,20 @@ from typing import Unpack
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import PyTree, Rate
-from fedjax_lib.core.exchange.messages import Reply
-from fedjax_lib.core.round.algorithm import Algorithm
+import fedjax_lib as fj
 from fedjax_lib.core.round.averaging import alone
-from fedjax_lib.core.round.hooks import Message
-from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.client import Client, Memory
-from fedjax_lib.core.step.optimizers import DEFAULT_RATE
-from fedjax_lib.core.step.solver import Local, LocalOptions
-from fedjax_lib.core.tasks.task import Task
 from fedjax_lib.core.transforms.newcomers import catching_up
 
 
-@tunable("learning_rate")
+@fj.tunable("learning_rate")
 def local(
-    task: Task,
-    learning_rate: Rate = DEFAULT_RATE,
+    task: fj.Task,
+    learning_rate: fj.Rate = fj.DEFAULT_RATE,
     *,
     new_client_epochs: int = 100,
     new_client_batch_size: int = 10,
-    **options: Unpack[LocalOptions],
-) -> Algorithm:
+    **options: Unpack[fj.LocalOptions],
+) -> fj.Algorithm:
     """Every client trains a model of its own, and nothing travels.
 
     All start from one initial model. A client trains in the rounds in which it is sampled, so it takes as
@@ -46,16 +37,16 @@ def local(
     """
     base = alone(task, learning_rate, **options)
 
-    def local_init(message: Message, client: Client) -> Local:
+    def local_init(message: fj.Message, client: fj.Client) -> fj.Local:
         return base.local_init({**client.memory["model"]}, client)
 
-    def reply(local: Local, client: Client) -> tuple[Reply, Memory]:
-        return Reply(metrics={"train_loss": local.mean_loss}), {"model": local.model}
+    def reply(local: fj.Local, client: fj.Client) -> tuple[fj.Reply, fj.Memory]:
+        return fj.Reply(metrics={"train_loss": local.mean_loss}), {"model": local.model}
 
-    def personal_model(state: State, client: Client) -> PyTree:
+    def personal_model(state: fj.State, client: fj.Client) -> fj.PyTree:
         return task.join(client.memory["model"])
 
-    def has_trained(state: State, memory: Memory) -> jax.Array:
+    def has_trained(state: fj.State, memory: fj.Memory) -> jax.Array:
         moved = jax.tree.map(lambda own, initial: jnp.any(own != initial), memory["model"].params, state.params)
         return jnp.any(jnp.array(jax.tree.leaves(moved)))
 

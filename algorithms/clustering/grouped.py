@@ -8,32 +8,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedjax_lib.core.base import checks, trees
-from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import Key, Rate
-from fedjax_lib.core.data import FederatedData
-from fedjax_lib.core.exchange.inbox import Inbox
-from fedjax_lib.core.exchange.messages import Reply, Weighting
+import fedjax_lib as fj
+from fedjax_lib import checks, trees
 from fedjax_lib.core.placement.devices import Execution, replicate
-from fedjax_lib.core.round.algorithm import Algorithm
-from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.client import Client
-from fedjax_lib.core.step.optimizers import DEFAULT_RATE
-from fedjax_lib.core.tasks.task import Task
-from fedjax_lib.errors import UsageError
 
 
-@tunable("learning_rate")
+@fj.tunable("learning_rate")
 def grouped(
-    task: Task,
-    learning_rate: Rate = DEFAULT_RATE,
+    task: fj.Task,
+    learning_rate: fj.Rate = fj.DEFAULT_RATE,
     *,
     groups: Sequence[int] = (),
-    weighting: Weighting = "uniform",
+    weighting: fj.Weighting = "uniform",
     group_weighting: Literal["uniform", "members"] = "uniform",
-    **options: Unpack[Options],
-) -> Algorithm:
+    **options: Unpack[fj.Options],
+) -> fj.Algorithm:
     """One global model, averaged within each known group and then over the groups, so that a small group is heard.
 
         w^c = the mean of w_k over the replies of group c;   w <- the mean of w^c over the groups that replied
@@ -54,16 +43,16 @@ def grouped(
     for group in groups:
         checks.count("groups", group, at_least=0)
     checks.choice("group_weighting", group_weighting, ("uniform", "members"))
-    base = averaging(task, learning_rate, weighting=weighting, **options)
+    base = fj.averaging(task, learning_rate, weighting=weighting, **options)
 
-    def membership(state: State, client: Client, reply: Reply) -> jax.Array:
+    def membership(state: fj.State, client: fj.Client, reply: fj.Reply) -> jax.Array:
         return trees.take(state.server["group_of"], client.id) == state.server["groups"]
 
-    def server_update(state: State, inbox: Inbox) -> State:
+    def server_update(state: fj.State, inbox: fj.Inbox) -> fj.State:
         weights = inbox.cluster_weights if group_weighting == "members" else jnp.sign(inbox.cluster_weights)
         return base.server_update(state, inbox.replace(combined=trees.mean_of_rows(inbox.by_cluster, weights)))
 
-    def learn_groups(state: State, data: FederatedData, key: Key) -> State:
+    def learn_groups(state: fj.State, data: fj.FederatedData, key: fj.Key) -> fj.State:
         """On the host, since compiled code cannot read `data.about`."""
         group_of = _group_of(groups, data)
         known = {"group_of": jnp.asarray(group_of), "groups": jnp.asarray(np.unique(group_of))}
@@ -73,12 +62,14 @@ def grouped(
     return base.extend(channel=channel, server_update=server_update, prepare=learn_groups).build("grouped")
 
 
-def _group_of(given: Sequence[int], data: FederatedData) -> np.ndarray:
+def _group_of(given: Sequence[int], data: fj.FederatedData) -> np.ndarray:
     groups = given if len(given) else data.about.groups
     if groups is None:
         message = "The data has no groups, so grouped is FedAvg. Pass groups=, or partition by domains."
         warnings.warn(message, stacklevel=3)
         groups = np.zeros(data.num_clients)
     if len(groups) != data.num_clients:
-        raise UsageError(f"groups must hold one group for each of the {data.num_clients} clients; got {len(groups)}.")
+        raise fj.UsageError(
+            f"groups must hold one group for each of the {data.num_clients} clients; got {len(groups)}."
+        )
     return np.asarray(groups, np.int32)

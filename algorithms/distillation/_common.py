@@ -7,18 +7,16 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from fedjax_lib.core.base import trees
-from fedjax_lib.core.base.types import Batch
-from fedjax_lib.core.tasks.task import Task, as_logits, labels_of
-from fedjax_lib.errors import UsageError
+import fedjax_lib as fj
+from fedjax_lib import trees
 
 ADAM = optax.scale_by_adam(eps=0.0, eps_root=1e-16)
 """Adam's direction, with its 1e-8 under the root, where it keeps hypergradients finite at a gradient of zero."""
 
 
-def memberships(batch: Batch, classes: int) -> jax.Array:
+def memberships(batch: fj.Batch, classes: int) -> jax.Array:
     """A row an example with a 1 for its class. The rows of padding are zero."""
-    return jax.nn.one_hot(labels_of(batch), classes, dtype=jnp.int32) * batch["mask"][:, None]
+    return jax.nn.one_hot(fj.labels_of(batch), classes, dtype=jnp.int32) * batch["mask"][:, None]
 
 
 def shares_of(weights: jax.Array) -> jax.Array:
@@ -37,33 +35,38 @@ def divergence(target: jax.Array, logits: jax.Array) -> jax.Array:
     return optax.softmax_cross_entropy(logits, target) - entropy
 
 
-def output_shape(tasks: Sequence[Task], sample: Batch) -> tuple[int, ...]:
+def output_shape(tasks: Sequence[fj.Task], sample: fj.Batch) -> tuple[int, ...]:
     """The shape of one example's logits, after refusing tasks that are not classifiers of the same classes."""
     return _common_shape(tasks, sample, "predict", "outputs")
 
 
-def classes_and_features(tasks: Sequence[Task], sample: Batch) -> tuple[int, tuple[int, ...]]:
+def classes_and_features(tasks: Sequence[fj.Task], sample: fj.Batch) -> tuple[int, tuple[int, ...]]:
     """The number of classes and the shape of one example's features, on which the tasks must agree."""
     *positions, classes = output_shape(tasks, sample)
     if positions or "y" not in sample:
-        raise UsageError('This method needs one class label an example, in the field "y".')
+        raise fj.UsageError('This method needs one class label an example, in the field "y".')
     return classes, _common_shape(tasks, sample, "features", "features")
 
 
-def _common_shape(tasks: Sequence[Task], sample: Batch, function: Any, field: str) -> tuple[int, ...]:
-    def example(task: Task, key: jax.Array) -> jax.Array:
+def _common_shape(tasks: Sequence[fj.Task], sample: fj.Batch, function: Any, field: str) -> tuple[int, ...]:
+    def example(task: fj.Task, key: jax.Array) -> jax.Array:
         model = task.init(key, sample)
         if task.metrics is not None and "accuracy" not in task.scores(model, sample, key):
-            raise UsageError('This method is for classifiers, and the task has no "accuracy". Use fj.classification.')
-        inferred, trained = task.infer(function, model, sample), getattr(task.forward(model, sample, key), field)
+            raise fj.UsageError(
+                'This method is for classifiers, and the task has no "accuracy". Use fj.classification.'
+            )
+        inferred = task.infer(function, model, sample)
+        trained = getattr(task.forward(model, sample, key), field)
         if trained is None or trained.shape != inferred.shape:
-            raise UsageError(
+            raise fj.UsageError(
                 f"This method needs the task's loss to return fj.Forward(losses, {field}=...), with {field} "
                 f"of the shape that its {function} returns."
             )
-        return (as_logits(inferred) if field == "outputs" else inferred)[0]
+        return (fj.as_logits(inferred) if field == "outputs" else inferred)[0]
 
     shapes = [jax.eval_shape(lambda task=task: example(task, jax.random.key(0))).shape for task in tasks]
     if len(set(shapes)) > 1:
-        raise UsageError(f"The architectures' {field} must have one shape; got {shapes}. Give them equal widths there.")
+        raise fj.UsageError(
+            f"The architectures' {field} must have one shape; got {shapes}. Give them equal widths there."
+        )
     return shapes[0]

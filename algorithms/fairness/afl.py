@@ -5,35 +5,24 @@ from typing import Unpack
 import jax
 import jax.numpy as jnp
 
+import fedjax_lib as fj
+from fedjax_lib import checks
 from fedjax_lib.algorithms.fairness._common.losses import LocalWork, loss_before_training, working
 from fedjax_lib.algorithms.fairness._common.minimax import Iterate, project, with_running_mean
 from fedjax_lib.algorithms.fairness._common.weighting import steered, stretched, to_population, weighing_clients
-from fedjax_lib.core.base import checks
 from fedjax_lib.core.base.indexing import add_at
-from fedjax_lib.core.base.state import Model, State
-from fedjax_lib.core.base.types import Rate, Scalar
-from fedjax_lib.core.data import FederatedData
-from fedjax_lib.core.exchange.messages import Reply
-from fedjax_lib.core.round.algorithm import Algorithm
-from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.context import Round
-from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.client import Client, Memory
-from fedjax_lib.core.step.optimizers import DEFAULT_RATE
-from fedjax_lib.core.step.solver import Local
-from fedjax_lib.core.tasks.task import Task
 
 
-@tunable("learning_rate")
+@fj.tunable("learning_rate")
 def afl(
-    task: Task,
-    learning_rate: Rate = DEFAULT_RATE,
+    task: fj.Task,
+    learning_rate: fj.Rate = fj.DEFAULT_RATE,
     *,
-    lam_learning_rate: Scalar = 0.1,
+    lam_learning_rate: fj.Scalar = 0.1,
     local_work: LocalWork = "full_gradient",
     publish: Iterate = "mean",
-    **options: Unpack[Options],
-) -> Algorithm:
+    **options: Unpack[fj.Options],
+) -> fj.Algorithm:
     """Minimises the loss of the worst mixture of clients, while the mixture's weights `lam` climb that loss.
 
         w <- w - lr sum_k lam_k grad F_k(w);   lam <- project(lam + lam_lr F(w))
@@ -52,16 +41,16 @@ def afl(
         publish: The global model is the running "mean" of the iterates, which oscillate, or the "last" of them.
     """
     checks.number("lam_learning_rate", lam_learning_rate, at_least=0)
-    base = steered(with_running_mean(working(averaging(task, learning_rate, **options), local_work), publish))
+    base = steered(with_running_mean(working(fj.averaging(task, learning_rate, **options), local_work), publish))
 
-    def reply(local: Local, client: Client) -> tuple[Reply, Memory]:
+    def reply(local: fj.Local, client: fj.Client) -> tuple[fj.Reply, fj.Memory]:
         reply, memory = base.reply(local, client)
         if local_work == "full_gradient":  # That pass was at `w`, and has the loss already.
             return reply.replace(statistics=local.mean_loss), memory
-        model = task.join(Model.of(local.received))
+        model = task.join(fj.Model.of(local.received))
         return reply.replace(statistics=loss_before_training(task, model, client)), memory
 
-    def play(round: Round, state: State) -> State:
+    def play(round: fj.Round, state: fj.State) -> fj.State:
         lam = state.server["lam"]
         inbox = weighing_clients(round, lam).exchange(state)
         scale = to_population(inbox)
@@ -71,11 +60,11 @@ def afl(
 
     return base.extend(
         server_state={"lam": lambda setup: _trains(setup.data) / setup.data.population},
-        channel=base.channel.keeping(lambda reply, _: Reply(statistics=reply.statistics)),
+        channel=base.channel.keeping(lambda reply, _: fj.Reply(statistics=reply.statistics)),
         reply=reply,
         play=play,
     ).build("afl")
 
 
-def _trains(data: FederatedData) -> jax.Array:
+def _trains(data: fj.FederatedData) -> jax.Array:
     return (jnp.arange(data.num_clients) < data.participants) & (data.train.sizes > 0)

@@ -5,35 +5,24 @@ from typing import Unpack
 import jax.numpy as jnp
 import optax
 
+import fedjax_lib as fj
+from fedjax_lib import checks, trees
 from fedjax_lib.algorithms.fairness._common.losses import LocalWork, ask_losses, tilted, working
 from fedjax_lib.algorithms.fairness._common.weighting import by_client, steered, stretched, weighing_clients
-from fedjax_lib.core.base import checks, trees
-from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import Rate, Scalar
-from fedjax_lib.core.exchange.messages import Reply, Weighting
-from fedjax_lib.core.round.algorithm import Algorithm
-from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.context import Round
-from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.client import Client, Memory
-from fedjax_lib.core.step.optimizers import DEFAULT_RATE, rate_at
-from fedjax_lib.core.step.solver import Local
-from fedjax_lib.core.tasks.task import Task
-from fedjax_lib.errors import UsageError
 
 _LEAST_LOSS = 1e-10
 
 
-@tunable("learning_rate")
+@fj.tunable("learning_rate")
 def qffl(
-    task: Task,
-    learning_rate: Rate = DEFAULT_RATE,
+    task: fj.Task,
+    learning_rate: fj.Rate = fj.DEFAULT_RATE,
     *,
-    q: Scalar = 1.0,
+    q: fj.Scalar = 1.0,
     local_work: LocalWork = "steps",
-    weighting: Weighting = "uniform",
-    **options: Unpack[Options],
-) -> Algorithm:
+    weighting: fj.Weighting = "uniform",
+    **options: Unpack[fj.Options],
+) -> fj.Algorithm:
     """Weighs each client by a power of its loss, to minimise the mean of `F_k^(q+1) / (q+1)`.
 
         u_k = (w - w_k) / lr;   h_k = q F_k^(q-1) ||u_k||^2 + F_k^q / lr;   w <- w - sum_S F_k^q u_k / sum_S h_k
@@ -53,18 +42,18 @@ def qffl(
         local_work: The cohort's "steps" make q-FedAvg. One step along the "full_gradient" makes q-FedSGD.
     """
     checks.number("q", q, at_least=0)
-    base = steered(working(averaging(task, learning_rate, weighting=weighting, **options), local_work))
+    base = steered(working(fj.averaging(task, learning_rate, weighting=weighting, **options), local_work))
     if isinstance(options.get("optimizer"), optax.GradientTransformation):
-        raise UsageError("optimizer hides its step size, which q-FFL needs. Pass a function, as in optax.adam.")
+        raise fj.UsageError("optimizer hides its step size, which q-FFL needs. Pass a function, as in optax.adam.")
 
-    def play(round: Round, state: State) -> State:
+    def play(round: fj.Round, state: fj.State) -> fj.State:
         asked = ask_losses(round, state, lambda loss: jnp.log(loss + _LEAST_LOSS))
         log_losses = asked.rows.statistics
         shares, _ = tilted(asked.weights, q * log_losses)
         factors = by_client(asked, shares * jnp.exp(-log_losses))
         has_loss = by_client(asked, asked.usable)
 
-        def reply(local: Local, client: Client) -> tuple[Reply, Memory]:
+        def reply(local: fj.Local, client: fj.Client) -> tuple[fj.Reply, fj.Memory]:
             reply, memory = round.method.reply(local, client)
             factor, usable = trees.take((factors, has_loss), client.id)
             curvature = jnp.where(usable, factor * trees.dot(reply.delta, reply.delta), jnp.nan)
@@ -72,7 +61,7 @@ def qffl(
 
         # Divided through by sum_S F_k^q / lr, the paper's step is the weighted mean of the changes, shortened.
         inbox = weighing_clients(round, by_client(asked, shares)).extend(reply=reply).exchange(state)
-        rate = rate_at(learning_rate, options.get("learning_rate_decay", 1.0), state.round)
+        rate = fj.rate_at(learning_rate, options.get("learning_rate_decay", 1.0), state.round)
         shortening = 1 + q * trees.safe_divide(inbox.combined.statistics, rate * inbox.weights.sum())
         return round.update(state, stretched(inbox, 1 / shortening))
 

@@ -5,32 +5,24 @@ from typing import Unpack
 import jax
 import jax.numpy as jnp
 
+import fedjax_lib as fj
+from fedjax_lib import checks, trees
 from fedjax_lib.algorithms.fairness._common.losses import ask_losses, tilted
 from fedjax_lib.algorithms.fairness._common.weighting import by_client, steered, stretched, weighing_clients
-from fedjax_lib.core.base import checks, trees
-from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import Rate, Scalar
-from fedjax_lib.core.exchange.messages import Weighting
-from fedjax_lib.core.round.algorithm import Algorithm
-from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.context import Round
-from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.optimizers import DEFAULT_RATE
-from fedjax_lib.core.tasks.task import Task
 
 _LARGEST_EXPONENT = 60.0
 
 
-@tunable("learning_rate")
+@fj.tunable("learning_rate")
 def term(
-    task: Task,
-    learning_rate: Rate = DEFAULT_RATE,
+    task: fj.Task,
+    learning_rate: fj.Rate = fj.DEFAULT_RATE,
     *,
-    tilt: Scalar = 1.0,
-    normaliser_rate: Scalar = 1.0,
-    weighting: Weighting = "examples",
-    **options: Unpack[Options],
-) -> Algorithm:
+    tilt: fj.Scalar = 1.0,
+    normaliser_rate: fj.Scalar = 1.0,
+    weighting: fj.Weighting = "examples",
+    **options: Unpack[fj.Options],
+) -> fj.Algorithm:
     """Weighs each client by the exponential of its loss, to minimise `R = log(sum_k p_k exp(tilt F_k)) / tilt`.
 
         Z <- (1 - rate) Z + rate sum_S p_k exp(tilt F_k(w));   w <- w + sum_S p_k exp(tilt F_k(w)) / Z (w_k - w)
@@ -52,7 +44,7 @@ def term(
     checks.number("tilt", tilt)
     checks.number("normaliser_rate", normaliser_rate, above=0, at_most=1)
 
-    def play(round: Round, state: State) -> State:
+    def play(round: fj.Round, state: fj.State) -> fj.State:
         asked = ask_losses(round, state)
         losses = asked.rows.statistics
         mean = trees.safe_divide(jnp.matmul(asked.weights, losses, precision="highest"), asked.weights.sum())
@@ -64,7 +56,7 @@ def term(
         log_z = _log_running_mean(state.server["log_z"], now, jnp.where(state.server["started"], normaliser_rate, 1.0))
         return round.update(state, stretched(inbox, jnp.exp(now - log_z))).with_server(log_z=log_z, started=True)
 
-    base = steered(averaging(task, learning_rate, weighting=weighting, **options))
+    base = steered(fj.averaging(task, learning_rate, weighting=weighting, **options))
     server_state = {"log_z": lambda _: 0.0, "started": lambda _: False}
     return base.extend(server_state=server_state, metrics=("tilted_loss",), play=play).build("term")
 

@@ -14,9 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from fedjax_lib.core.base.types import Batch, PyTree
-from fedjax_lib.core.tasks.task import Task
-from fedjax_lib.errors import UsageError
+import fedjax_lib as fj
 
 _LSTM_GATE = re.compile("[ih][ifgo]")
 _VECTOR_ROLES = {"bias": "biases", "scale": "normalisation", "mean": "normalisation", "var": "normalisation"}
@@ -94,18 +92,18 @@ class Chain:
     def hidden(self) -> tuple[Layer, ...]:
         return self.layers[:-1]
 
-    def split(self, model: PyTree) -> list[Weights]:
+    def split(self, model: fj.PyTree) -> list[Weights]:
         """The weights of each layer."""
         leaves = jax.tree.leaves(model)
         return [jax.tree.map(leaves.__getitem__, layer.leaves) for layer in self.layers]
 
-    def join(self, layers: Sequence[Weights], like: PyTree) -> PyTree:
+    def join(self, layers: Sequence[Weights], like: fj.PyTree) -> fj.PyTree:
         """The model of these weights, with the structure of `like`."""
         places = jax.tree.leaves([layer.leaves for layer in self.layers])
         leaves = dict(zip(places, jax.tree.leaves(list(layers)), strict=True))
         return jax.tree.unflatten(jax.tree.structure(like), [leaves[place] for place in range(len(leaves))])
 
-    def pick(self, model: PyTree, units: Sequence[Any]) -> PyTree:
+    def pick(self, model: fj.PyTree, units: Sequence[Any]) -> fj.PyTree:
         """The model that has `units[i]` of each hidden layer `i`, with their weights in and out."""
         layers = self.split(model)
         for index, chosen in enumerate(units):
@@ -119,7 +117,7 @@ class Chain:
         return sum(layer.size(units, below) for layer, (below, units) in zip(self.layers, pairs, strict=True))
 
 
-def read_chain(task: Task, model: PyTree, batch: Batch) -> Chain:
+def read_chain(task: fj.Task, model: fj.PyTree, batch: fj.Batch) -> Chain:
     """The model's layers, in the order in which it predicts with them. Only shapes are read."""
     task.require("predict")
     paths, arrays = zip(*jax.tree.leaves_with_path(model), strict=True)
@@ -136,7 +134,8 @@ def read_chain(task: Task, model: PyTree, batch: Batch) -> Chain:
 
     layers: list[Layer] = []
     for name, roles in groups.items():
-        below, shapes = layers[-1] if layers else None, [arrays[leaf].shape for leaf in roles.get("kernels", ())]
+        below = layers[-1] if layers else None
+        shapes = [arrays[leaf].shape for leaf in roles.get("kernels", ())]
         members = [leaf for leaves in roles.values() for leaf in leaves]
         widths = {arrays[leaf].shape[-1] for leaf in members}
         if below and not shapes and widths == {below.width}:
@@ -154,8 +153,8 @@ def read_chain(task: Task, model: PyTree, batch: Batch) -> Chain:
     return Chain(tuple(layers))
 
 
-def unsupported(layer: str, reason: str) -> UsageError:
-    return UsageError(
+def unsupported(layer: str, reason: str) -> fj.UsageError:
+    return fj.UsageError(
         f"The layer {layer!r} {reason}, so units cannot be moved through it. Use a plain row of Flax's dense, "
         "convolutional, embedding and LSTM layers."
     )

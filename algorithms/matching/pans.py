@@ -5,28 +5,23 @@ from typing import Unpack
 import jax
 import jax.numpy as jnp
 
+import fedjax_lib as fj
 from fedjax_lib.algorithms.matching._common import read_chain
-from fedjax_lib.core.base.types import Batch, Key, PyTree, Rate, Scalar
-from fedjax_lib.core.exchange.messages import Weighting
-from fedjax_lib.core.round.algorithm import Algorithm
-from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.optimizers import DEFAULT_RATE
-from fedjax_lib.core.tasks.task import Task, masked_mean
+from fedjax_lib.core.tasks.task import masked_mean
 from fedjax_lib.models.position_aware import Encoding, PositionAware
 
 
-@tunable("learning_rate", amplitude="log:0.02:0.5")
+@fj.tunable("learning_rate", amplitude="log:0.02:0.5")
 def pans(
-    task: Task,
-    learning_rate: Rate = DEFAULT_RATE,
+    task: fj.Task,
+    learning_rate: fj.Rate = fj.DEFAULT_RATE,
     *,
     encoding: Encoding = "multiplicative",
-    amplitude: Scalar = 0.05,
-    periods: Scalar = 1.0,
-    weighting: Weighting = "examples",
-    **options: Unpack[Options],
-) -> Algorithm:
+    amplitude: fj.Scalar = 0.05,
+    periods: fj.Scalar = 1.0,
+    weighting: fj.Weighting = "examples",
+    **options: Unpack[fj.Options],
+) -> fj.Algorithm:
     """FedAvg with position-aware neurons: a fixed wave over each hidden layer's units keeps them in their places.
 
     For the `J` units or channels of a hidden layer, after any normalisation and before the activation:
@@ -49,10 +44,10 @@ def pans(
         periods: The wave's periods over one layer.
     """
     aware = PositionAware(encoding, amplitude, periods).added_to(task)
-    return averaging(aware, learning_rate, weighting=weighting, **options).build("pans")
+    return fj.averaging(aware, learning_rate, weighting=weighting, **options).build("pans")
 
 
-def shuffle_error(task: Task, model: PyTree, batch: Batch, key: Key) -> jax.Array:
+def shuffle_error(task: fj.Task, model: fj.PyTree, batch: fj.Batch, key: fj.Key) -> jax.Array:
     """How far the outputs move, in mean Euclidean distance, when every hidden layer's units are shuffled.
 
     Weights move with their units, and position encodings stay. So it is 0 for a plain network. The model must

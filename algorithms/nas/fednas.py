@@ -9,52 +9,39 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from fedjax_lib.core.base import checks, trees
-from fedjax_lib.core.base.randomness import Purpose, derive, permute
-from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import Batch, Key, PyTree, Rate, Scalar
-from fedjax_lib.core.data import FederatedData
-from fedjax_lib.core.exchange.messages import Aggregator, Weighting
-from fedjax_lib.core.exchange.uplink import Uplink
-from fedjax_lib.core.round.algorithm import Algorithm, Method, Stage, staged
-from fedjax_lib.core.round.averaging import averaging
-from fedjax_lib.core.round.hooks import Message, Setup
-from fedjax_lib.core.round.tuning import tunable
+import fedjax_lib as fj
+from fedjax_lib import checks, trees
 from fedjax_lib.core.step import views
-from fedjax_lib.core.step.client import Client
 from fedjax_lib.core.step.optimizers import per_round
-from fedjax_lib.core.step.solver import Local, LossTerm
-from fedjax_lib.core.tasks.task import Task
-from fedjax_lib.errors import UsageError
 from fedjax_lib.models.genotype import LOGITS, derive_genotype, prune
 
 
 class StageOptions(TypedDict, total=False):
     """The settings that both stages hand on to `averaging`."""
 
-    clip_norm: Scalar | None
-    terms: Sequence[LossTerm]
-    weighting: Weighting
-    aggregator: Aggregator | None
-    uplink: Sequence[Uplink]
+    clip_norm: fj.Scalar | None
+    terms: Sequence[fj.LossTerm]
+    weighting: fj.Weighting
+    aggregator: fj.Aggregator | None
+    uplink: Sequence[fj.Uplink]
 
 
-@tunable("learning_rate", "architecture_learning_rate")
+@fj.tunable("learning_rate", "architecture_learning_rate")
 def fednas(
-    task: Task,
-    learning_rate: Rate = 0.025,
+    task: fj.Task,
+    learning_rate: fj.Rate = 0.025,
     *,
     search_rounds: int = 50,
-    architecture_learning_rate: Rate = 3e-4,
-    architecture_weight_decay: Scalar = 1e-3,
-    lam: Scalar = 1.0,
-    held_out: Scalar = 0.2,
-    retrain_learning_rate: Rate | None = None,
-    learning_rate_decay: Scalar = 1.0,
-    momentum: Scalar = 0.9,
-    weight_decay: Scalar = 3e-4,
+    architecture_learning_rate: fj.Rate = 3e-4,
+    architecture_weight_decay: fj.Scalar = 1e-3,
+    lam: fj.Scalar = 1.0,
+    held_out: fj.Scalar = 0.2,
+    retrain_learning_rate: fj.Rate | None = None,
+    learning_rate_decay: fj.Scalar = 1.0,
+    momentum: fj.Scalar = 0.9,
+    weight_decay: fj.Scalar = 3e-4,
     **options: Unpack[StageOptions],
-) -> Algorithm:
+) -> fj.Algorithm:
     """Clients search a supernet's architectures together. The best is then cut out, and trained afresh by FedAvg.
 
         search:  a <- Adam step on grad_a (L_val(w, a) + lam L_train(w, a));   w <- SGD step on grad_w L_train(w, a)
@@ -79,7 +66,7 @@ def fednas(
         retrain_learning_rate: The clients' step size in retraining; by default that of the search.
     """
     retrain_rate = learning_rate if retrain_learning_rate is None else retrain_learning_rate
-    fedavg = partial(averaging, momentum=momentum, weight_decay=weight_decay, **options)
+    fedavg = partial(fj.averaging, momentum=momentum, weight_decay=weight_decay, **options)
     weights = fedavg(task, learning_rate, learning_rate_decay=learning_rate_decay)
     adam = partial(optax.adam, b1=0.5, b2=0.999)
     optimizer = per_round("architecture_", adam, architecture_learning_rate, weight_decay=architecture_weight_decay)
@@ -93,33 +80,35 @@ def fednas(
         rate = retrain_rate(since) if callable(retrain_rate) else retrain_rate
         return rate * learning_rate_decay ** since.astype(float)
 
-    def start_retraining(searched: State, data: FederatedData, key: Key) -> State:
+    def start_retraining(searched: fj.State, data: fj.FederatedData, key: fj.Key) -> fj.State:
         genotype = searched.design or derive_genotype(searched.params[LOGITS])
         derived = dataclasses.replace(task, init=lambda key, batch: prune(task.init(key, batch), genotype), check=None)
         return fedavg(derived, restarted_rate).build("fednas").init(key, data).replace(design=str(genotype))
 
-    search = Stage(_searching(weights, optimizer, lam, held_out).build("fednas"), search_rounds)
-    return staged("fednas", [search, Stage(fedavg(task, restarted_rate).build("fednas"), enter=start_retraining)])
+    search = fj.Stage(_searching(weights, optimizer, lam, held_out).build("fednas"), search_rounds)
+    return fj.staged("fednas", [search, fj.Stage(fedavg(task, restarted_rate).build("fednas"), enter=start_retraining)])
 
 
-def _searching(base: Method, optimizer: PyTree, lam: Scalar, held_out: Scalar) -> Method:
+def _searching(base: fj.Method, optimizer: fj.PyTree, lam: fj.Scalar, held_out: fj.Scalar) -> fj.Method:
     """`base`, with a step of the logits before each step of the weights."""
 
-    def supernet(setup: Setup) -> tuple[PyTree, PyTree]:
+    def supernet(setup: fj.Setup) -> tuple[fj.PyTree, fj.PyTree]:
         if not isinstance(setup.params, dict) or LOGITS not in setup.params:
-            raise UsageError('fednas searches a supernet. Use models.DARTS (named "darts"), and give it no genotype.')
+            raise fj.UsageError(
+                'fednas searches a supernet. Use models.DARTS (named "darts"), and give it no genotype.'
+            )
         return setup.params, setup.model_state
 
-    def local_init(message: Message, client: Client) -> Local:
+    def local_init(message: fj.Message, client: fj.Client) -> fj.Local:
         return base.local_init(message, client).with_scratch(
             adam=optimizer(client.round).init(message["params"][LOGITS])
         )
 
-    def logits_gradient(local: Local, batch: Batch) -> PyTree:
+    def logits_gradient(local: fj.Local, batch: fj.Batch) -> fj.PyTree:
         real = batch["mask"].any()  # Batch statistics of no rows would be NaN.
         return trees.scale(base.solver.gradient(local, {**batch, "mask": batch["mask"] | ~real})[1][LOGITS], real)
 
-    def step(local: Local, batch: Batch) -> Local:
+    def step(local: fj.Local, batch: fj.Batch) -> fj.Local:
         batch = dict(batch)
         validation = {"mask": jnp.ones_like(batch["mask"]), **batch.pop("validation", {**batch, "mask": False})}
         both = jax.tree.map(lambda *columns: jnp.stack(jnp.broadcast_arrays(*columns)), validation, batch)
@@ -132,16 +121,17 @@ def _searching(base: Method, optimizer: PyTree, lam: Scalar, held_out: Scalar) -
         local = base.solver.descend(local, {**gradient, LOGITS: trees.zeros_like(logits)})
         return local.replace(params={**local.params, LOGITS: logits}).with_scratch(adam=adam)
 
-    def train(local: Local, client: Client) -> Local:
+    def train(local: fj.Local, client: fj.Client) -> fj.Local:
         held = jnp.minimum(jnp.floor(held_out * client.size).astype(jnp.int32), client.size - 1)
 
-        def read(places: jax.Array) -> Batch:
+        def read(places: jax.Array) -> fj.Batch:
             """Places below `held` are held out. The key is constant, so they are the same examples in every round."""
-            return views.prepared(client, views.stored(client, permute(jax.random.key(0), places, client.size)))
+            return views.prepared(client, views.stored(client, fj.permute(jax.random.key(0), places, client.size)))
 
-        def validated_step(local: Local, batch: Batch) -> Local:
-            rows, key = jnp.arange(len(batch["mask"])), derive(local.key, Purpose.METHOD)
-            drawn = permute(key, jnp.where(rows < held, rows, 0), held, variant=local.steps)
+        def validated_step(local: fj.Local, batch: fj.Batch) -> fj.Local:
+            rows = jnp.arange(len(batch["mask"]))
+            key = fj.derive(local.key, fj.Purpose.METHOD)
+            drawn = fj.permute(key, jnp.where(rows < held, rows, 0), held, variant=local.steps)
             return step(local, {**batch, "validation": {**read(drawn), "mask": rows < held}})
 
         rest = views.view(client, client.size - held, client.data.train.largest, lambda places: read(held + places))

@@ -7,20 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import fedjax_lib as fj
+from fedjax_lib import checks, trees
 from fedjax_lib.algorithms.optimisation.fedl import convergence_rate, fedl
-from fedjax_lib.core.base import checks, trees
-from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import Rate, Scalar
-from fedjax_lib.core.exchange.messages import Reply, Weighting
-from fedjax_lib.core.round.algorithm import Algorithm, Method
-from fedjax_lib.core.round.averaging import Options
-from fedjax_lib.core.round.context import Round
-from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.client import Client, Memory
-from fedjax_lib.core.step.optimizers import DefaultRate
-from fedjax_lib.core.step.solver import Local
-from fedjax_lib.core.tasks.task import Task
-from fedjax_lib.errors import UsageError
 from fedjax_lib.networks.allocation import (
     Computing,
     Uploading,
@@ -29,8 +18,9 @@ from fedjax_lib.networks.allocation import (
 )
 from fedjax_lib.networks.meter import Cost, metered, planned_load
 
-_PAPER_RATE = DefaultRate(0.003)
-_LEAST_THETA, _THETAS = 1e-5, 2000
+_PAPER_RATE = fj.DefaultRate(0.003)
+_LEAST_THETA = 1e-5
+_THETAS = 2000
 
 
 class Learning(NamedTuple):
@@ -42,22 +32,22 @@ class Learning(NamedTuple):
     rate: jax.Array
 
 
-@tunable("learning_rate")
+@fj.tunable("learning_rate")
 def fedl_wireless(
-    task: Task,
-    learning_rate: Rate = _PAPER_RATE,
+    task: fj.Task,
+    learning_rate: fj.Rate = _PAPER_RATE,
     *,
-    kappa: Scalar = 1.0,
-    rho: Scalar = 1.0,
-    c: Scalar = 0.5,
-    gamma: Scalar = 0.5,
+    kappa: fj.Scalar = 1.0,
+    rho: fj.Scalar = 1.0,
+    c: fj.Scalar = 0.5,
+    gamma: fj.Scalar = 0.5,
     max_local_rounds: int = 30,
-    bandwidth: Scalar = 1e6,
+    bandwidth: fj.Scalar = 1e6,
     seed: int = 0,
     first_round: Literal["gradients", "fedavg"] = "gradients",
-    weighting: Weighting = "examples",
-    **options: Unpack[Options],
-) -> Algorithm:
+    weighting: fj.Weighting = "examples",
+    **options: Unpack[fj.Options],
+) -> fj.Algorithm:
     """FEDL in a wireless cell, where a price of time decides frequencies, powers, and how long clients train.
 
         minimise  (E_co + kappa T_co + K_l (E_cp + kappa T_cp)) / Theta(theta, eta),   K_l = ln(c rho / theta) / gamma
@@ -88,8 +78,8 @@ def fedl_wireless(
     _require_feasible(rho, c, gamma)
     checks.count("max_local_rounds", max_local_rounds)
 
-    def planning(base: Method) -> Method:
-        def play(round: Round, state: State) -> State:
+    def planning(base: fj.Method) -> fj.Method:
+        def play(round: fj.Round, state: fj.State) -> fj.State:
             load = planned_load(round.cohort, state.round)
             load = load.replace(bytes_up=load.responds * 2.0 * trees.size_in_bytes(state.params))
             chosen = local_accuracy(*allocate(load, kappa, bandwidth, seed), kappa, rho, c=c, gamma=gamma)
@@ -106,11 +96,11 @@ def fedl_wireless(
 def local_accuracy(
     computing: Computing,
     uploading: Uploading,
-    kappa: Scalar,
-    rho: Scalar = 1.0,
+    kappa: fj.Scalar,
+    rho: fj.Scalar = 1.0,
     *,
-    c: Scalar = 0.5,
-    gamma: Scalar = 0.5,
+    c: fj.Scalar = 0.5,
+    gamma: fj.Scalar = 0.5,
 ) -> Learning:
     """The third problem: the `theta` and `eta` at which training costs least, given the other two's answers.
 
@@ -122,7 +112,7 @@ def local_accuracy(
     return _cheapest(*(each.joules + kappa * each.seconds for each in (computing, uploading)), rho, c, gamma)
 
 
-def training_cost(computing: Computing, uploading: Uploading, learning: Learning, reduction: Scalar = np.e) -> Cost:
+def training_cost(computing: Computing, uploading: Uploading, learning: Learning, reduction: fj.Scalar = np.e) -> Cost:
     """What the bound says that it costs to divide `F(w) - F*` by `reduction`. Over `kappa`, this is the trade-off."""
     checks.number("reduction", reduction, at_least=1)
     rounds = jnp.log(reduction) / learning.rate
@@ -137,7 +127,8 @@ def _cheapest(local_price: Any, upload_price: Any, rho: Any, c: Any, gamma: Any)
     theta = jnp.asarray(np.geomspace(_LEAST_THETA, 1, _THETAS, endpoint=False), float)
     # In `eta` the rate is `eta (a - b eta) / (1 + q eta^2)`, up to a factor.
     a = jnp.maximum(_margin(theta, rho), 0)
-    b, q = (1 + theta) * (1 + 3 * theta) * rho**2, ((1 + theta) * rho) ** 2
+    b = (1 + theta) * (1 + 3 * theta) * rho**2
+    q = ((1 + theta) * rho) ** 2
     eta = jnp.minimum(a / (b + jnp.sqrt(b**2 + a**2 * q)), 1 / (np.sqrt(8) * rho))
     options = Learning(theta, eta, jnp.log(c * rho / theta) / gamma, jnp.asarray(convergence_rate(theta, eta, rho)))
     prices = trees.safe_divide(upload_price + options.local_rounds * local_price, options.rate)
@@ -149,20 +140,20 @@ def _margin(theta: Any, rho: Any) -> Any:
     return 2 * (1 - theta) ** 2 - 2 * theta * (1 + theta) * rho**2
 
 
-def _require_feasible(rho: Scalar, c: Scalar, gamma: Scalar) -> None:
+def _require_feasible(rho: fj.Scalar, c: fj.Scalar, gamma: fj.Scalar) -> None:
     checks.number("rho", rho, at_least=1)
     checks.number("c", c, above=0)
     checks.number("gamma", gamma, above=0)
     if not checks.is_traced((rho, c)) and (_margin(_LEAST_THETA, rho) <= 0 or c * rho <= _LEAST_THETA):
-        raise UsageError(
+        raise fj.UsageError(
             f"rho={rho} and c={c} leave no theta from {_LEAST_THETA} up that converges. Lower rho or raise c."
         )
 
 
-def _following(round: Round, eta: jax.Array, rounds: jax.Array, most_rounds: int) -> Round:
+def _following(round: fj.Round, eta: jax.Array, rounds: jax.Array, most_rounds: int) -> fj.Round:
     """The round of FEDL at an `eta` of 1, made to follow this round's choice."""
 
-    def train(local: Local, client: Client) -> Local:
+    def train(local: fj.Local, client: fj.Client) -> fj.Local:
         received = {**local.received, "gradient": trees.scale(local.received["gradient"], eta)}
         work = client.work
         if work.steps:
@@ -172,7 +163,7 @@ def _following(round: Round, eta: jax.Array, rounds: jax.Array, most_rounds: int
         client = client.replace(work=longest, steps=rounds * client.steps)
         return round.method.fit(local.replace(received=received), client)
 
-    def reply(local: Local, client: Client) -> tuple[Reply, Memory]:
+    def reply(local: fj.Local, client: fj.Client) -> tuple[fj.Reply, fj.Memory]:
         reply, memory = round.method.reply(local, client)
         return reply.replace(steps=rounds * client.steps), memory
 

@@ -2,19 +2,17 @@
 
 from typing import Unpack
 
-from fedjax_lib.core.base.types import Rate
-from fedjax_lib.core.exchange.messages import Weighting
-from fedjax_lib.core.round.algorithm import Algorithm
-from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.optimizers import DEFAULT_RATE
-from fedjax_lib.core.tasks.task import Task
+import fedjax_lib as fj
 
 
-@tunable("learning_rate")
+@fj.tunable("learning_rate")
 def fedavg(
-    task: Task, learning_rate: Rate = DEFAULT_RATE, *, weighting: Weighting = "examples", **options: Unpack[Options]
-) -> Algorithm:
+    task: fj.Task,
+    learning_rate: fj.Rate = fj.DEFAULT_RATE,
+    *,
+    weighting: fj.Weighting = "examples",
+    **options: Unpack[fj.Options],
+) -> fj.Algorithm:
     """Clients run SGD from the global model, and the server averages the results.
 
     With `w_k` the model that client `k` returns and `p_k` its share of the replies' weight:
@@ -26,4 +24,4 @@ def fedavg(
     Server holds: the model.
     Departures: none.
     """
-    return averaging(task, learning_rate, weighting=weighting, **options).build("fedavg")
+    return fj.averaging(task, learning_rate, weighting=weighting, **options).build("fedavg")

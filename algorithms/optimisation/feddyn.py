@@ -5,32 +5,21 @@ from typing import Literal, Unpack
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.core.base import checks, trees
-from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import PyTree, Rate, Scalar
-from fedjax_lib.core.exchange.inbox import Inbox
-from fedjax_lib.core.exchange.messages import Reply, Weighting
-from fedjax_lib.core.round.algorithm import Algorithm
-from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.hooks import Message, Setup, zero_params
-from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.client import Client, Memory
-from fedjax_lib.core.step.optimizers import DEFAULT_RATE
-from fedjax_lib.core.step.solver import Local, Objective
-from fedjax_lib.core.tasks.task import Task
+import fedjax_lib as fj
+from fedjax_lib import checks, trees
 
 
-@tunable("learning_rate", alpha="log:0.001:1")
+@fj.tunable("learning_rate", alpha="log:0.001:1")
 def feddyn(
-    task: Task,
-    learning_rate: Rate = DEFAULT_RATE,
+    task: fj.Task,
+    learning_rate: fj.Rate = fj.DEFAULT_RATE,
     *,
-    alpha: Scalar = 0.01,
+    alpha: fj.Scalar = 0.01,
     scale_alpha: bool = False,
     publish: Literal["server", "cohort_mean"] = "server",
-    weighting: Weighting = "uniform",
-    **options: Unpack[Options],
-) -> Algorithm:
+    weighting: fj.Weighting = "uniform",
+    **options: Unpack[fj.Options],
+) -> fj.Algorithm:
     """A regulariser that moves with each client's history, so that local optima agree with the global one.
 
         local objective:  F_k(v) + alpha / 2 ||v - w + r_k||^2
@@ -56,35 +45,35 @@ def feddyn(
     checks.number("alpha", alpha, above=0)
     checks.choice("publish", publish, ("server", "cohort_mean"))
 
-    def regulariser(objective: Objective) -> jax.Array:
+    def regulariser(objective: fj.Objective) -> jax.Array:
         local = objective.local
         distance = trees.add(trees.subtract(objective.params, local.received["params"]), local.memory["drift"])
         return alpha * local.received.get("alpha_scale", 1) / 2 * trees.dot(distance, distance)
 
-    base = averaging(task, learning_rate, regulariser, weighting=weighting, **options)
+    base = fj.averaging(task, learning_rate, regulariser, weighting=weighting, **options)
 
-    def alpha_scales(setup: Setup) -> jax.Array:
+    def alpha_scales(setup: fj.Setup) -> jax.Array:
         return setup.data.train.num_examples / setup.data.population / jnp.maximum(setup.data.train.sizes, 1)
 
-    def send_scale(state: State, client: Client) -> Message:
+    def send_scale(state: fj.State, client: fj.Client) -> fj.Message:
         return {**base.send(state, client), "alpha_scale": state.server["alpha_scales"][client.id]}
 
-    def reply(local: Local, client: Client) -> tuple[Reply, Memory]:
+    def reply(local: fj.Local, client: fj.Client) -> tuple[fj.Reply, fj.Memory]:
         reply, memory = base.reply(local, client)
         return reply, {**memory, "drift": trees.add(memory["drift"], reply.delta)}
 
-    def server_update(state: State, inbox: Inbox) -> State:
+    def server_update(state: fj.State, inbox: fj.Inbox) -> fj.State:
         drift = trees.add(state.server["drift"], inbox.combined.delta, inbox.share)
         combined = inbox.combined.replace(delta=trees.add(inbox.combined.delta, drift))
         return base.server_update(state, inbox.replace(combined=combined)).with_server(drift=drift)
 
-    def cohort_mean(state: State) -> PyTree:
+    def cohort_mean(state: fj.State) -> fj.PyTree:
         return base.global_model(state.replace(params=trees.subtract(state.params, state.server["drift"])))
 
     scaled = base.extend(server_state={"alpha_scales": alpha_scales}, send=send_scale) if scale_alpha else base
     return scaled.extend(
-        server_state={"drift": zero_params},
-        client_state={"drift": zero_params},
+        server_state={"drift": fj.zero_params},
+        client_state={"drift": fj.zero_params},
         reply=reply,
         server_update=server_update,
         global_model=base.global_model if publish == "server" else cohort_mean,

@@ -5,38 +5,24 @@ from typing import Literal, Unpack
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.core.base import checks, trees
-from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import Batch, PyTree, Rate, Scalar
-from fedjax_lib.core.exchange.inbox import Inbox
-from fedjax_lib.core.exchange.messages import Reply, Weighting
-from fedjax_lib.core.exchange.roles import Role
-from fedjax_lib.core.round.algorithm import Algorithm
-from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.context import Round
-from fedjax_lib.core.round.hooks import Message, zero_params
-from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.client import Client, Memory
+import fedjax_lib as fj
+from fedjax_lib import checks, trees
 from fedjax_lib.core.step.epochs import train_until
-from fedjax_lib.core.step.optimizers import DefaultRate
-from fedjax_lib.core.step.solver import Local
-from fedjax_lib.core.tasks.task import Task
-from fedjax_lib.errors import UsageError
 
-_PAPER_RATE = DefaultRate(0.003)
+_PAPER_RATE = fj.DefaultRate(0.003)
 
 
-@tunable("learning_rate", "eta")
+@fj.tunable("learning_rate", "eta")
 def fedl(
-    task: Task,
-    learning_rate: Rate = _PAPER_RATE,
+    task: fj.Task,
+    learning_rate: fj.Rate = _PAPER_RATE,
     *,
-    eta: Scalar = 0.2,
-    theta: Scalar = 0.0,
+    eta: fj.Scalar = 0.2,
+    theta: fj.Scalar = 0.0,
     first_round: Literal["gradients", "fedavg"] = "gradients",
-    weighting: Weighting = "examples",
-    **options: Unpack[Options],
-) -> Algorithm:
+    weighting: fj.Weighting = "examples",
+    **options: Unpack[fj.Options],
+) -> fj.Algorithm:
     """Clients minimise a surrogate that starts along an estimate of the global gradient.
 
         surrogate:  J(v) = F_k(v) + <eta G - grad F_k(w), v>
@@ -62,26 +48,27 @@ def fedl(
     checks.number("eta", eta, above=0)
     checks.number("theta", theta, at_least=0)
     checks.choice("first_round", first_round, ("gradients", "fedavg"))
-    base = averaging(task, learning_rate, weighting=weighting, **options)
+    base = fj.averaging(task, learning_rate, weighting=weighting, **options)
 
-    def full_gradient(local: Local, client: Client) -> PyTree:
+    def full_gradient(local: fj.Local, client: fj.Client) -> fj.PyTree:
         gradient = trees.add(base.solver.full_gradient(local, client)[1], local.params, options.get("weight_decay", 0))
         return trees.cast_like(gradient, local.params)
 
-    def local_init(message: Message, client: Client) -> Local:
+    def local_init(message: fj.Message, client: fj.Client) -> fj.Local:
         return base.local_init(message, client).with_scratch(correction=trees.zeros_like(message["params"]))
 
-    def step(local: Local, batch: Batch) -> Local:
+    def step(local: fj.Local, batch: fj.Batch) -> fj.Local:
         local, gradient = base.solver.gradient(local, batch)
         return base.solver.descend(local, trees.add(gradient, local.scratch["correction"]))
 
-    def train(local: Local, client: Client) -> Local:
-        target, gradient = trees.scale(local.received["gradient"], eta), full_gradient(local, client)
+    def train(local: fj.Local, client: fj.Client) -> fj.Local:
+        target = trees.scale(local.received["gradient"], eta)
+        gradient = full_gradient(local, client)
         has_target = local.received.get("measured", True)
         correction = trees.scale(trees.subtract(target, gradient), has_target)
         local = local.with_scratch(correction=correction, gradient=gradient, ratio=jnp.ones(()))
 
-        def measure(local: Local) -> Local:
+        def measure(local: fj.Local) -> fj.Local:
             gradient = full_gradient(local, client)
             residual = trees.add(gradient, correction)
             ratio = trees.safe_sqrt(trees.safe_divide(trees.dot(residual, residual), trees.dot(target, target)))
@@ -91,33 +78,33 @@ def fedl(
             return measure(train_until(client, step, local, lambda now: now, lambda _: jnp.zeros((), bool)))
         return train_until(client, step, local, measure, lambda now: has_target & (now.scratch["ratio"] <= theta))
 
-    def reply(local: Local, client: Client) -> tuple[Reply, Memory]:
+    def reply(local: fj.Local, client: fj.Client) -> tuple[fj.Reply, fj.Memory]:
         reply, memory = base.reply(local, client)
         metrics = {**reply.metrics, "local_steps": local.steps, "gradient_ratio": local.scratch["ratio"]}
         return reply.replace(auxiliary=local.scratch["gradient"], metrics=metrics), memory
 
-    def server_update(state: State, inbox: Inbox) -> State:
+    def server_update(state: fj.State, inbox: fj.Inbox) -> fj.State:
         return base.server_update(state, inbox).with_server(gradient=inbox.combined.auxiliary, measured=True)
 
-    def measure_gradient(round: Round, state: State) -> State:
-        def send(state: State, client: Client) -> Message:
+    def measure_gradient(round: fj.Round, state: fj.State) -> fj.State:
+        def send(state: fj.State, client: fj.Client) -> fj.Message:
             return {name: part for name, part in round.method.send(state, client).items() if name != "gradient"}
 
-        def answer(message: Message, client: Client) -> tuple[Reply, Memory]:
-            return Reply(auxiliary=full_gradient(local_init(message, client), client)), {}
+        def answer(message: fj.Message, client: fj.Client) -> tuple[fj.Reply, fj.Memory]:
+            return fj.Reply(auxiliary=full_gradient(local_init(message, client), client)), {}
 
         inbox = round.ask(state, answer, send, required=False)
         return state.with_server(
             gradient=trees.select(inbox.accepted, inbox.combined.auxiliary, state.server["gradient"])
         )
 
-    def play(round: Round, state: State) -> State:
+    def play(round: fj.Round, state: fj.State) -> fj.State:
         return round.train(round.when(~state.server["measured"], measure_gradient, state))
 
     return base.extend(
-        server_state={"gradient": zero_params, "measured": lambda _: False},
+        server_state={"gradient": fj.zero_params, "measured": lambda _: False},
         broadcast=("gradient", "measured") if first_round == "fedavg" else ("gradient",),
-        uploads=(Role.AUXILIARY,),
+        uploads=(fj.Role.AUXILIARY,),
         metrics=("local_steps", "gradient_ratio"),
         local_init=local_init,
         step=step,
@@ -128,7 +115,7 @@ def fedl(
     ).build("fedl")
 
 
-def convergence_rate(theta: Scalar, eta: Scalar, rho: Scalar) -> Scalar:
+def convergence_rate(theta: fj.Scalar, eta: fj.Scalar, rho: fj.Scalar) -> fj.Scalar:
     """The paper's equation 11: each round shrinks `F(w) - F*` by at least this share, if it is between 0 and 1.
 
     It assumes smooth, strongly convex losses of condition number `rho`, full batches, and that everyone takes part.
@@ -140,10 +127,12 @@ def convergence_rate(theta: Scalar, eta: Scalar, rho: Scalar) -> Scalar:
     return eta * gain / (2 * rho * (((1 + theta) * eta * rho) ** 2 + 1))
 
 
-def rounds_needed(theta: Scalar, eta: Scalar, rho: Scalar, reduction: Scalar) -> jax.Array:
+def rounds_needed(theta: fj.Scalar, eta: fj.Scalar, rho: fj.Scalar, reduction: fj.Scalar) -> jax.Array:
     """The rounds within which that rate divides `F(w) - F*` by `reduction`."""
     checks.number("reduction", reduction, at_least=1)
     rate = convergence_rate(theta, eta, rho)
     if not checks.is_traced(rate) and not 0 < rate < 1:
-        raise UsageError(f"theta={theta} and eta={eta} give a rate of {rate:.3g}, which promises nothing. Lower both.")
+        raise fj.UsageError(
+            f"theta={theta} and eta={eta} give a rate of {rate:.3g}, which promises nothing. Lower both."
+        )
     return jnp.log(reduction) / rate

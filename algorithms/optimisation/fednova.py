@@ -4,32 +4,19 @@ from typing import Unpack
 
 import jax.numpy as jnp
 
-from fedjax_lib.core.base import checks, trees
-from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import Batch, Rate, Scalar
-from fedjax_lib.core.exchange.inbox import Inbox
-from fedjax_lib.core.exchange.messages import Reply, Weighting
-from fedjax_lib.core.exchange.roles import Role
-from fedjax_lib.core.round.algorithm import Algorithm
-from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.hooks import Message
-from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.client import Client, Memory
-from fedjax_lib.core.step.optimizers import DEFAULT_RATE, rate_at
-from fedjax_lib.core.step.solver import Local, proximal
-from fedjax_lib.core.tasks.task import Task
-from fedjax_lib.errors import UsageError
+import fedjax_lib as fj
+from fedjax_lib import checks, trees
 
 
-@tunable("learning_rate")
+@fj.tunable("learning_rate")
 def fednova(
-    task: Task,
-    learning_rate: Rate = DEFAULT_RATE,
+    task: fj.Task,
+    learning_rate: fj.Rate = fj.DEFAULT_RATE,
     *,
-    mu: Scalar = 0.0,
-    weighting: Weighting = "examples",
-    **options: Unpack[Options],
-) -> Algorithm:
+    mu: fj.Scalar = 0.0,
+    weighting: fj.Weighting = "examples",
+    **options: Unpack[fj.Options],
+) -> fj.Algorithm:
     """Divides each client's change by its amount of work, so that clients with more steps do not pull harder.
 
         w <- w + tau sum_k p_k (w_k - w) / a_k,   tau = sum_k p_k a_k
@@ -47,34 +34,36 @@ def fednova(
         mu: The strength of FedProx's pull towards the global model. It excludes momentum.
     """
     checks.number("mu", mu, at_least=0)
-    pull = [] if checks.is_exactly(mu, 0) else [proximal(mu)]
-    base = averaging(task, learning_rate, *pull, weighting=weighting, **options)
-    momentum, decay = options.get("momentum", 0.0), options.get("learning_rate_decay", 1.0)
+    pull = [] if checks.is_exactly(mu, 0) else [fj.proximal(mu)]
+    base = fj.averaging(task, learning_rate, *pull, weighting=weighting, **options)
+    momentum = options.get("momentum", 0.0)
+    decay = options.get("learning_rate_decay", 1.0)
     if options.get("optimizer", "sgd") != "sgd":
-        raise UsageError("optimizer must be 'sgd': FedNova knows the weight of each gradient only for SGD.")
+        raise fj.UsageError("optimizer must be 'sgd': FedNova knows the weight of each gradient only for SGD.")
     if not checks.is_traced((mu, momentum)) and mu > 0 and momentum > 0:
-        raise UsageError(f"mu={mu} excludes momentum={momentum}: FedNova defines one at a time. Set either to 0.")
+        raise fj.UsageError(f"mu={mu} excludes momentum={momentum}: FedNova defines one at a time. Set either to 0.")
 
-    def local_init(message: Message, client: Client) -> Local:
+    def local_init(message: fj.Message, client: fj.Client) -> fj.Local:
         return base.local_init(message, client).with_scratch(work=jnp.zeros(()), velocity=jnp.zeros(()))
 
-    def step(local: Local, batch: Batch) -> Local:
+    def step(local: fj.Local, batch: fj.Batch) -> fj.Local:
         # `a_k` is how far the same solver gets on a gradient of 1. The closed forms are 0/0 at mu = 0.
         work = local.scratch["work"]
-        gradient = 1 - rate_at(learning_rate, decay, local.round) * mu * work
+        gradient = 1 - fj.rate_at(learning_rate, decay, local.round) * mu * work
         velocity = momentum * local.scratch["velocity"] + gradient
         work += gradient + momentum * velocity if options.get("nesterov") else velocity
         return base.step(local, batch).with_scratch(work=work, velocity=velocity)
 
-    def reply(local: Local, client: Client) -> tuple[Reply, Memory]:
-        (reply, memory), work = base.reply(local, client), local.scratch["work"]
+    def reply(local: fj.Local, client: fj.Client) -> tuple[fj.Reply, fj.Memory]:
+        reply, memory = base.reply(local, client)
+        work = local.scratch["work"]
         quotient = trees.scale(reply.delta, trees.safe_divide(1, work))
         return reply.replace(delta=quotient, auxiliary=jnp.where(mu > 0, local.steps, work)), memory
 
-    def server_update(state: State, inbox: Inbox) -> State:
+    def server_update(state: fj.State, inbox: fj.Inbox) -> fj.State:
         combined = inbox.combined.replace(delta=trees.scale(inbox.combined.delta, inbox.combined.auxiliary))
         return base.server_update(state, inbox.replace(combined=combined))
 
     return base.extend(
-        uploads=(Role.AUXILIARY,), local_init=local_init, step=step, reply=reply, server_update=server_update
+        uploads=(fj.Role.AUXILIARY,), local_init=local_init, step=step, reply=reply, server_update=server_update
     ).build("fednova")

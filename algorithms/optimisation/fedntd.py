@@ -2,27 +2,21 @@
 
 from typing import Unpack
 
-from fedjax_lib.core.base.types import Rate, Scalar
-from fedjax_lib.core.exchange.messages import Weighting
-from fedjax_lib.core.round.algorithm import Algorithm
-from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.optimizers import DEFAULT_RATE
-from fedjax_lib.core.tasks.task import Task
+import fedjax_lib as fj
 from fedjax_lib.terms import not_true_distillation
 
 
-@tunable("learning_rate", "beta")
+@fj.tunable("learning_rate", "beta")
 def fedntd(
-    task: Task,
-    learning_rate: Rate = DEFAULT_RATE,
+    task: fj.Task,
+    learning_rate: fj.Rate = fj.DEFAULT_RATE,
     *,
-    beta: Scalar = 1.0,
-    temperature: Scalar = 1.0,
+    beta: fj.Scalar = 1.0,
+    temperature: fj.Scalar = 1.0,
     rescale: bool = False,
-    weighting: Weighting = "uniform",
-    **options: Unpack[Options],
-) -> Algorithm:
+    weighting: fj.Weighting = "uniform",
+    **options: Unpack[fj.Options],
+) -> fj.Algorithm:
     """FedAvg that distils the global model's view of the wrong classes, so that clients forget less.
 
         local loss:  CE + beta sum_{c != y} q'_c log(q'_c / q_c)
@@ -41,6 +35,6 @@ def fedntd(
         rescale: Multiplies the term by the temperature squared.
     """
     term = not_true_distillation(beta, temperature, rescale=rescale)
-    method = averaging(task, learning_rate, term, weighting=weighting, **options)
+    method = fj.averaging(task, learning_rate, term, weighting=weighting, **options)
     task.require("predict")
     return method.build("fedntd")

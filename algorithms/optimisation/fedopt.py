@@ -10,14 +10,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from fedjax_lib.core.base import checks, trees
-from fedjax_lib.core.base.types import PyTree, Rate, Scalar
-from fedjax_lib.core.exchange.messages import Weighting
-from fedjax_lib.core.round.algorithm import Algorithm
-from fedjax_lib.core.round.averaging import ClientOptions, averaging
-from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.optimizers import DEFAULT_RATE
-from fedjax_lib.core.tasks.task import Task
+import fedjax_lib as fj
+from fedjax_lib import checks, trees
 
 SecondMoment = Callable[[jax.Array, jax.Array], jax.Array]
 """From `V` and `D^2` to the next `V`."""
@@ -25,28 +19,28 @@ SecondMoment = Callable[[jax.Array, jax.Array], jax.Array]
 
 class Moments(NamedTuple):
     rounds: jax.Array
-    first: PyTree
-    second: PyTree
+    first: fj.PyTree
+    second: fj.PyTree
 
 
 def adaptive(
     second_moment: SecondMoment,
-    beta1: Scalar,
-    epsilon: Scalar,
-    initial_second_moment: Scalar | None,
-    debias_beta2: Scalar | None = None,
-) -> Callable[[Scalar], optax.GradientTransformation]:
+    beta1: fj.Scalar,
+    epsilon: fj.Scalar,
+    initial_second_moment: fj.Scalar | None,
+    debias_beta2: fj.Scalar | None = None,
+) -> Callable[[fj.Scalar], optax.GradientTransformation]:
     """The paper's server optimiser. Unlike optax's, it starts `V` at `epsilon^2` and need not correct bias."""
     checks.number("beta1", beta1, at_least=0, below=1)
     checks.number("epsilon", epsilon, above=0)
     start = epsilon**2 if initial_second_moment is None else initial_second_moment
     checks.number("initial_second_moment", start, at_least=0)
 
-    def init(params: PyTree) -> Moments:
+    def init(params: fj.PyTree) -> Moments:
         zeros = trees.zeros_like(trees.widen(params))
         return Moments(jnp.zeros((), jnp.int32), zeros, jax.tree.map(lambda zero: zero + start, zeros))
 
-    def update(gradient: PyTree, state: Moments, params: PyTree = None) -> tuple[PyTree, Moments]:
+    def update(gradient: fj.PyTree, state: Moments, params: fj.PyTree = None) -> tuple[fj.PyTree, Moments]:
         first = optax.tree.update_moment(gradient, state.first, beta1, order=1)
         second = jax.tree.map(lambda v, g: second_moment(v, g**2), state.second, trees.widen(gradient))
         state = Moments(state.rounds + 1, first, second)
@@ -58,16 +52,16 @@ def adaptive(
     return lambda rate: optax.chain(optax.GradientTransformation(init, update), optax.scale(-rate))
 
 
-@tunable("learning_rate", beta1="linear:0.2:0.99")
+@fj.tunable("learning_rate", beta1="linear:0.2:0.99")
 def fedavgm(
-    task: Task,
-    learning_rate: Rate = DEFAULT_RATE,
+    task: fj.Task,
+    learning_rate: fj.Rate = fj.DEFAULT_RATE,
     *,
-    server_learning_rate: Rate = 1.0,
-    beta1: Scalar = 0.9,
-    weighting: Weighting = "examples",
-    **options: Unpack[ClientOptions],
-) -> Algorithm:
+    server_learning_rate: fj.Rate = 1.0,
+    beta1: fj.Scalar = 0.9,
+    weighting: fj.Weighting = "examples",
+    **options: Unpack[fj.ClientOptions],
+) -> fj.Algorithm:
     """FedAvg with momentum on the server.
 
         M <- beta1 M + D;   w <- w + server_lr M
@@ -82,24 +76,24 @@ def fedavgm(
     """
     checks.number("beta1", beta1, at_least=0, below=1)
 
-    def server(rate: Scalar) -> optax.GradientTransformation:
+    def server(rate: fj.Scalar) -> optax.GradientTransformation:
         return optax.sgd(rate, momentum=beta1)
 
     return _fedopt("fedavgm", task, learning_rate, server, server_learning_rate, weighting, options)
 
 
-@tunable("learning_rate", "server_learning_rate")
+@fj.tunable("learning_rate", "server_learning_rate")
 def fedadagrad(
-    task: Task,
-    learning_rate: Rate = DEFAULT_RATE,
+    task: fj.Task,
+    learning_rate: fj.Rate = fj.DEFAULT_RATE,
     *,
-    server_learning_rate: Rate = 0.1,
-    beta1: Scalar = 0.0,
-    epsilon: Scalar = 1e-3,
-    initial_second_moment: Scalar | None = None,
-    weighting: Weighting = "examples",
-    **options: Unpack[ClientOptions],
-) -> Algorithm:
+    server_learning_rate: fj.Rate = 0.1,
+    beta1: fj.Scalar = 0.0,
+    epsilon: fj.Scalar = 1e-3,
+    initial_second_moment: fj.Scalar | None = None,
+    weighting: fj.Weighting = "examples",
+    **options: Unpack[fj.ClientOptions],
+) -> fj.Algorithm:
     """FedAvg with Adagrad on the server.
 
         M <- beta1 M + (1 - beta1) D;   V <- V + D^2;   w <- w + server_lr M / (sqrt(V) + epsilon)
@@ -118,20 +112,20 @@ def fedadagrad(
     return _fedopt("fedadagrad", task, learning_rate, server, server_learning_rate, weighting, options)
 
 
-@tunable("learning_rate", "server_learning_rate")
+@fj.tunable("learning_rate", "server_learning_rate")
 def fedadam(
-    task: Task,
-    learning_rate: Rate = DEFAULT_RATE,
+    task: fj.Task,
+    learning_rate: fj.Rate = fj.DEFAULT_RATE,
     *,
-    server_learning_rate: Rate = 0.01,
-    beta1: Scalar = 0.9,
-    beta2: Scalar = 0.99,
-    epsilon: Scalar = 1e-3,
-    initial_second_moment: Scalar | None = None,
+    server_learning_rate: fj.Rate = 0.01,
+    beta1: fj.Scalar = 0.9,
+    beta2: fj.Scalar = 0.99,
+    epsilon: fj.Scalar = 1e-3,
+    initial_second_moment: fj.Scalar | None = None,
     bias_correction: bool = False,
-    weighting: Weighting = "examples",
-    **options: Unpack[ClientOptions],
-) -> Algorithm:
+    weighting: fj.Weighting = "examples",
+    **options: Unpack[fj.ClientOptions],
+) -> fj.Algorithm:
     """FedAvg with Adam on the server.
 
     As `fedadagrad`, with `V <- beta2 V + (1 - beta2) D^2`.
@@ -157,19 +151,19 @@ def fedadam(
     return _fedopt("fedadam", task, learning_rate, server, server_learning_rate, weighting, options)
 
 
-@tunable("learning_rate", "server_learning_rate")
+@fj.tunable("learning_rate", "server_learning_rate")
 def fedyogi(
-    task: Task,
-    learning_rate: Rate = DEFAULT_RATE,
+    task: fj.Task,
+    learning_rate: fj.Rate = fj.DEFAULT_RATE,
     *,
-    server_learning_rate: Rate = 0.01,
-    beta1: Scalar = 0.9,
-    beta2: Scalar = 0.99,
-    epsilon: Scalar = 1e-3,
-    initial_second_moment: Scalar | None = None,
-    weighting: Weighting = "examples",
-    **options: Unpack[ClientOptions],
-) -> Algorithm:
+    server_learning_rate: fj.Rate = 0.01,
+    beta1: fj.Scalar = 0.9,
+    beta2: fj.Scalar = 0.99,
+    epsilon: fj.Scalar = 1e-3,
+    initial_second_moment: fj.Scalar | None = None,
+    weighting: fj.Weighting = "examples",
+    **options: Unpack[fj.ClientOptions],
+) -> fj.Algorithm:
     """FedAvg with Yogi on the server.
 
     As `fedadagrad`, with `V <- V - (1 - beta2) D^2 sign(V - D^2)`.
@@ -196,13 +190,13 @@ def fedyogi(
 
 def _fedopt(
     name: str,
-    task: Task,
-    learning_rate: Rate,
-    server: Callable[[Scalar], optax.GradientTransformation],
-    server_rate: Rate,
-    weighting: Weighting,
-    options: ClientOptions,
-) -> Algorithm:
-    return averaging(
+    task: fj.Task,
+    learning_rate: fj.Rate,
+    server: Callable[[fj.Scalar], optax.GradientTransformation],
+    server_rate: fj.Rate,
+    weighting: fj.Weighting,
+    options: fj.ClientOptions,
+) -> fj.Algorithm:
+    return fj.averaging(
         task, learning_rate, weighting=weighting, server_optimizer=server, server_learning_rate=server_rate, **options
     ).build(name)

@@ -2,28 +2,22 @@
 
 from typing import Unpack
 
-from fedjax_lib.core.base.types import Rate, Scalar
-from fedjax_lib.core.exchange.messages import Weighting
-from fedjax_lib.core.round.algorithm import Algorithm
-from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.optimizers import DEFAULT_RATE
-from fedjax_lib.core.tasks.task import Task
+import fedjax_lib as fj
 from fedjax_lib.terms.prototypes import PrototypeWeighting, prototype_contrastive
 
 
-@tunable("learning_rate", temperature="log:0.05:2")
+@fj.tunable("learning_rate", temperature="log:0.05:2")
 def fedproc(
-    task: Task,
-    learning_rate: Rate = DEFAULT_RATE,
+    task: fj.Task,
+    learning_rate: fj.Rate = fj.DEFAULT_RATE,
     *,
     horizon: int | None = None,
-    alpha: Scalar | None = None,
-    temperature: Scalar = 1.0,
+    alpha: fj.Scalar | None = None,
+    temperature: fj.Scalar = 1.0,
     prototype_weighting: PrototypeWeighting = "uniform",
-    weighting: Weighting = "examples",
-    **options: Unpack[Options],
-) -> Algorithm:
+    weighting: fj.Weighting = "examples",
+    **options: Unpack[fj.Options],
+) -> fj.Algorithm:
     """FedAvg that first learns features, by contrast with class prototypes, and gradually turns to the classifier.
 
         local loss:  a_t L + (1 - a_t) CE,   a_t = 1 - t / horizon
@@ -46,4 +40,4 @@ def fedproc(
         prototype_weighting: Whether clients count equally in a prototype, or by their "examples" of its class.
     """
     term = prototype_contrastive(alpha, temperature, horizon=horizon, prototype_weighting=prototype_weighting)
-    return averaging(task, learning_rate, term, weighting=weighting, **options).build("fedproc")
+    return fj.averaging(task, learning_rate, term, weighting=weighting, **options).build("fedproc")

@@ -2,26 +2,19 @@
 
 from typing import Unpack
 
-from fedjax_lib.core.base import checks
-from fedjax_lib.core.base.types import Rate, Scalar
-from fedjax_lib.core.exchange.messages import Weighting
-from fedjax_lib.core.round.algorithm import Algorithm
-from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.optimizers import DEFAULT_RATE
-from fedjax_lib.core.step.solver import proximal
-from fedjax_lib.core.tasks.task import Task
+import fedjax_lib as fj
+from fedjax_lib import checks
 
 
-@tunable("learning_rate", mu="log:0.001:1")
+@fj.tunable("learning_rate", mu="log:0.001:1")
 def fedprox(
-    task: Task,
-    learning_rate: Rate = DEFAULT_RATE,
+    task: fj.Task,
+    learning_rate: fj.Rate = fj.DEFAULT_RATE,
     *,
-    mu: Scalar = 0.01,
-    weighting: Weighting = "examples",
-    **options: Unpack[Options],
-) -> Algorithm:
+    mu: fj.Scalar = 0.01,
+    weighting: fj.Weighting = "examples",
+    **options: Unpack[fj.Options],
+) -> fj.Algorithm:
     """FedAvg with a pull towards the global model, which limits how far clients drift.
 
         local objective:  F_k(v) + mu / 2 ||v - w||^2
@@ -38,4 +31,4 @@ def fedprox(
         mu: The strength of the pull. About 1 suits convex models, and 0.01 deep ones.
     """
     checks.number("mu", mu, at_least=0)
-    return averaging(task, learning_rate, proximal(mu), weighting=weighting, **options).build("fedprox")
+    return fj.averaging(task, learning_rate, fj.proximal(mu), weighting=weighting, **options).build("fedprox")

@@ -2,19 +2,17 @@
 
 from typing import Unpack
 
-from fedjax_lib.core.base.types import Rate
-from fedjax_lib.core.exchange.messages import Weighting
-from fedjax_lib.core.round.algorithm import Algorithm
-from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.optimizers import DEFAULT_RATE
-from fedjax_lib.core.tasks.task import Task
+import fedjax_lib as fj
 
 
-@tunable("learning_rate")
+@fj.tunable("learning_rate")
 def fedsgd(
-    task: Task, learning_rate: Rate = DEFAULT_RATE, *, weighting: Weighting = "examples", **options: Unpack[Options]
-) -> Algorithm:
+    task: fj.Task,
+    learning_rate: fj.Rate = fj.DEFAULT_RATE,
+    *,
+    weighting: fj.Weighting = "examples",
+    **options: Unpack[fj.Options],
+) -> fj.Algorithm:
     """One step a round along the clients' mean full gradient.
 
         w <- w - lr sum_k p_k grad F_k(w)
@@ -27,5 +25,5 @@ def fedsgd(
     Server holds: the model.
     Departures: none.
     """
-    base = averaging(task, learning_rate, weighting=weighting, **options)
+    base = fj.averaging(task, learning_rate, weighting=weighting, **options)
     return base.extend(train=base.solver.full_step).build("fedsgd")

@@ -7,34 +7,21 @@ from typing import Unpack
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.core.base.randomness import Purpose, derive, permute
-from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import Batch, Key, Rate, Scalar
-from fedjax_lib.core.exchange.cohort import Cohort
-from fedjax_lib.core.exchange.messages import Reply
-from fedjax_lib.core.round.algorithm import Algorithm, Method
-from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.context import Round
-from fedjax_lib.core.round.hooks import Message
-from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.client import Client, Memory
-from fedjax_lib.core.step.optimizers import DEFAULT_RATE, warm_up_and_decay
-from fedjax_lib.core.step.solver import Local
-from fedjax_lib.core.tasks.task import Task
-from fedjax_lib.errors import UsageError
+import fedjax_lib as fj
+from fedjax_lib.core.step.optimizers import warm_up_and_decay
 
 
-@tunable("learning_rate")
+@fj.tunable("learning_rate")
 def local_sgd(
-    task: Task,
-    learning_rate: Rate = DEFAULT_RATE,
+    task: fj.Task,
+    learning_rate: fj.Rate = fj.DEFAULT_RATE,
     *,
     warmup_steps: int = 0,
     decay_steps: Sequence[int] = (),
-    decay_factor: Scalar = 0.1,
+    decay_factor: fj.Scalar = 0.1,
     redeal: bool | None = None,
-    **options: Unpack[Options],
-) -> Algorithm:
+    **options: Unpack[fj.Options],
+) -> fj.Algorithm:
     """Data-centre training: workers share one training set, and average their models after every `H` steps.
 
     A round is one such period. `H` is the cohort's steps, or those that its epochs take on the largest client. At
@@ -59,11 +46,15 @@ def local_sgd(
 
     is_private = any(transform.privacy for transform in options.get("uplink", ()))
     if redeal and is_private:
-        raise UsageError("redeal gives a worker the others' examples, which voids differential privacy. Leave it out.")
+        raise fj.UsageError(
+            "redeal gives a worker the others' examples, which voids differential privacy. Leave it out."
+        )
 
-    def play(round: Round, state: State) -> State:
+    def play(round: fj.Round, state: fj.State) -> fj.State:
         if is_private and round.cohort.work.steps is None:
-            raise UsageError("With epochs, a period would show the largest client's size. Under privacy, give steps.")
+            raise fj.UsageError(
+                "With epochs, a period would show the largest client's size. Under privacy, give steps."
+            )
         deals = not is_private if redeal is None else redeal
         return synchronise(round, state, None, round.cohort.key if deals else None)
 
@@ -71,17 +62,17 @@ def local_sgd(
     return workers(task, schedule, **options).extend(play=play).build("local_sgd")
 
 
-def workers(task: Task, learning_rate: Rate, **options: Unpack[Options]) -> Method:
+def workers(task: fj.Task, learning_rate: fj.Rate, **options: Unpack[fj.Options]) -> fj.Method:
     """The hooks of equal workers whose optimisers last, and whose schedule counts steps."""
-    base = averaging(task, learning_rate, weighting="uniform", **options)
+    base = fj.averaging(task, learning_rate, weighting="uniform", **options)
 
-    def local_init(message: Message, client: Client) -> Local:
+    def local_init(message: fj.Message, client: fj.Client) -> fj.Local:
         return base.solver.start(message, client, kept=client.memory["optimizer"])
 
-    def step(local: Local, batch: Batch) -> Local:
+    def step(local: fj.Local, batch: fj.Batch) -> fj.Local:
         return base.solver.descend(*base.solver.gradient(local, batch), step=local.received["step"] + local.steps)
 
-    def reply(local: Local, client: Client) -> tuple[Reply, Memory]:
+    def reply(local: fj.Local, client: fj.Client) -> tuple[fj.Reply, fj.Memory]:
         reply, memory = base.reply(local, client)
         return reply.replace(steps=local.steps), {**memory, "optimizer": local.optimizer}
 
@@ -95,12 +86,12 @@ def workers(task: Task, learning_rate: Rate, **options: Unpack[Options]) -> Meth
     )
 
 
-def period_of(cohort: Cohort) -> int:
+def period_of(cohort: fj.Cohort) -> int:
     """The steps of a round, the same for every worker."""
     return max(1, cohort.work.total_steps(cohort.data.train, cohort.data.train.largest))
 
 
-def synchronise(round: Round, state: State, steps: jax.Array | None, deal: Key | None) -> State:
+def synchronise(round: fj.Round, state: fj.State, steps: jax.Array | None, deal: fj.Key | None) -> fj.State:
     """Have every worker take a period's steps, or fewer `steps`, and average. `deal` keys the shared shuffles."""
     method = round.method
     period = period_of(round.cohort)
@@ -110,11 +101,11 @@ def synchronise(round: Round, state: State, steps: jax.Array | None, deal: Key |
     if deal is not None:
         try:
             round.cohort.data.pooled()
-        except UsageError as error:
-            raise UsageError(f"redeal pools the examples. {error} Or set redeal=False.") from None
+        except fj.UsageError as error:
+            raise fj.UsageError(f"redeal pools the examples. {error} Or set redeal=False.") from None
 
-    def train(local: Local, client: Client) -> Local:
-        def step(local: Local, own: Batch) -> Local:
+    def train(local: fj.Local, client: fj.Client) -> fj.Local:
+        def step(local: fj.Local, own: fj.Batch) -> fj.Local:
             batch = own if deal is None else _dealt(deal, client, local.received["step"] + local.steps)
             return method.step(local, batch)
 
@@ -125,11 +116,14 @@ def synchronise(round: Round, state: State, steps: jax.Array | None, deal: Key |
     return round.train(state).with_server(step=state.server["step"] + (period if steps is None else steps))
 
 
-def _dealt(key: Key, client: Client, step: jax.Array) -> Batch:
+def _dealt(key: fj.Key, client: fj.Client, step: jax.Array) -> fj.Batch:
     """A worker's batch at a step of the run. Its share is its own rows' places in that epoch's shuffle of all rows."""
-    split, size = client.data.train, client.size
+    split = client.data.train
+    size = client.size
     epoch, batch = jnp.divmod(step, jnp.maximum(client.work.batches_per_epoch(split, size), 1))
     places = batch * client.work.rows(split) + jnp.arange(client.work.rows(split), dtype=jnp.int32)
     shared = client.data.first_row(split, client.id) + jnp.where(places < size, places, 0)
-    rows = permute(derive(key, Purpose.SHUFFLING), shared, client.data.pooled().train.offsets[-1], variant=epoch)
+    rows = fj.permute(
+        fj.derive(key, fj.Purpose.SHUFFLING), shared, client.data.pooled().train.offsets[-1], variant=epoch
+    )
     return client.data.batch(split, rows, places < size)

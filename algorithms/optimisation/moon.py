@@ -2,26 +2,20 @@
 
 from typing import Unpack
 
-from fedjax_lib.core.base.types import Rate, Scalar
-from fedjax_lib.core.exchange.messages import Weighting
-from fedjax_lib.core.round.algorithm import Algorithm
-from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.optimizers import DEFAULT_RATE
-from fedjax_lib.core.tasks.task import Task
+import fedjax_lib as fj
 from fedjax_lib.terms import model_contrastive
 
 
-@tunable("learning_rate", "mu")
+@fj.tunable("learning_rate", "mu")
 def moon(
-    task: Task,
-    learning_rate: Rate = DEFAULT_RATE,
+    task: fj.Task,
+    learning_rate: fj.Rate = fj.DEFAULT_RATE,
     *,
-    mu: Scalar = 1.0,
-    temperature: Scalar = 0.5,
-    weighting: Weighting = "examples",
-    **options: Unpack[Options],
-) -> Algorithm:
+    mu: fj.Scalar = 1.0,
+    temperature: fj.Scalar = 0.5,
+    weighting: fj.Weighting = "examples",
+    **options: Unpack[fj.Options],
+) -> fj.Algorithm:
     """FedAvg, with features drawn towards the global model's and away from those of the client's last model.
 
         local loss:  CE + mu softplus((cos(z, z_previous) - cos(z, z_global)) / temperature)
@@ -39,4 +33,4 @@ def moon(
         temperature: Divides the similarities.
     """
     term = model_contrastive(mu, temperature)
-    return averaging(task, learning_rate, term, weighting=weighting, **options).build("moon")
+    return fj.averaging(task, learning_rate, term, weighting=weighting, **options).build("moon")

@@ -6,33 +6,25 @@ from typing import Unpack
 import jax
 import jax.numpy as jnp
 
+import fedjax_lib as fj
+from fedjax_lib import checks, trees
 from fedjax_lib.algorithms.optimisation.local_sgd import period_of, synchronise, workers
-from fedjax_lib.core.base import checks, trees
-from fedjax_lib.core.base.randomness import Purpose, derive
-from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import Rate, Scalar
-from fedjax_lib.core.exchange.compatibility import Trait
-from fedjax_lib.core.round.algorithm import Algorithm
-from fedjax_lib.core.round.averaging import Options
-from fedjax_lib.core.round.context import Round
-from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.optimizers import DEFAULT_RATE, warm_up_and_decay
-from fedjax_lib.core.tasks.task import Task
+from fedjax_lib.core.step.optimizers import warm_up_and_decay
 
 
-@tunable("learning_rate")
+@fj.tunable("learning_rate")
 def post_local_sgd(
-    task: Task,
-    learning_rate: Rate = DEFAULT_RATE,
+    task: fj.Task,
+    learning_rate: fj.Rate = fj.DEFAULT_RATE,
     *,
     switch_step: int | None = None,
     horizon: int | None = None,
     warmup_steps: int = 0,
     decay_steps: Sequence[int] = (),
-    decay_factor: Scalar = 0.1,
+    decay_factor: fj.Scalar = 0.1,
     redeal: bool = True,
-    **options: Unpack[Options],
-) -> Algorithm:
+    **options: Unpack[fj.Options],
+) -> fj.Algorithm:
     """Mini-batch SGD until the step size first decays, and `local_sgd` from then on.
 
     A round is `H` steps throughout, as in `local_sgd`. Before the switch the workers average after each of them, so
@@ -61,15 +53,15 @@ def post_local_sgd(
     if horizon is not None:
         checks.count("horizon", horizon)
 
-    def play(round: Round, state: State) -> State:
+    def play(round: fj.Round, state: fj.State) -> fj.State:
         cohort = round.cohort
         period = period_of(cohort)
         switch = min(decay_steps, default=(horizon or 100) * period // 2) if switch_step is None else switch_step
         singles = jnp.clip(switch - state.server["step"], 0, period - 1)
 
-        def turn(round: Round, index: jax.Array, now: State) -> tuple[State, jax.Array]:
+        def turn(round: fj.Round, index: jax.Array, now: fj.State) -> tuple[fj.State, jax.Array]:
             is_last = index == singles
-            key = jnp.where(is_last, cohort.key, derive(cohort.key, Purpose.STEPS, index))
+            key = jnp.where(is_last, cohort.key, fj.derive(cohort.key, fj.Purpose.STEPS, index))
             steps = jnp.where(is_last, period - singles, 1)
             after = synchronise(round.with_cohort(cohort.replace(key=key)), now, steps, cohort.key if redeal else None)
             return trees.select(round.accepted, after, now), round.metrics["train_loss"] * steps
@@ -79,4 +71,4 @@ def post_local_sgd(
         return state
 
     base = workers(task, schedule, **options)
-    return base.extend(channel=base.channel.having(Trait.HAS_SEVERAL_EXCHANGES), play=play).build("post_local_sgd")
+    return base.extend(channel=base.channel.having(fj.Trait.HAS_SEVERAL_EXCHANGES), play=play).build("post_local_sgd")

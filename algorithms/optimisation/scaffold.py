@@ -4,36 +4,24 @@ from typing import Literal, Unpack
 
 import jax
 
-from fedjax_lib.core.base import checks, trees
-from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import Batch, Rate
-from fedjax_lib.core.exchange.inbox import Inbox
-from fedjax_lib.core.exchange.messages import Reply, Weighting
-from fedjax_lib.core.exchange.roles import Role
-from fedjax_lib.core.round.algorithm import Algorithm
-from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.hooks import Message, zero_params
-from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.client import Client, Memory
-from fedjax_lib.core.step.optimizers import DEFAULT_RATE
-from fedjax_lib.core.step.solver import Local, Objective
-from fedjax_lib.core.tasks.task import Task
+import fedjax_lib as fj
+from fedjax_lib import checks, trees
 
 
-def correction(objective: Objective) -> jax.Array:
+def correction(objective: fj.Objective) -> jax.Array:
     """The loss term whose gradient is `c - c_k`."""
     return trees.dot(objective.params, objective.local.scratch["correction"])
 
 
-@tunable("learning_rate")
+@fj.tunable("learning_rate")
 def scaffold(
-    task: Task,
-    learning_rate: Rate = DEFAULT_RATE,
+    task: fj.Task,
+    learning_rate: fj.Rate = fj.DEFAULT_RATE,
     *,
     control: Literal["steps", "full_gradient"] = "steps",
-    weighting: Weighting = "uniform",
-    **options: Unpack[Options],
-) -> Algorithm:
+    weighting: fj.Weighting = "uniform",
+    **options: Unpack[fj.Options],
+) -> fj.Algorithm:
     """Control variates turn each client's gradient towards the population's.
 
         local:   v <- v - lr (g(v) - c_k + c)
@@ -53,20 +41,20 @@ def scaffold(
             its "full_gradient" at the global model.
     """
     checks.choice("control", control, ("steps", "full_gradient"))
-    base = averaging(task, learning_rate, correction, weighting=weighting, **options)
+    base = fj.averaging(task, learning_rate, correction, weighting=weighting, **options)
 
-    def local_init(message: Message, client: Client) -> Local:
+    def local_init(message: fj.Message, client: fj.Client) -> fj.Local:
         return base.local_init(message, client).with_scratch(
             correction=trees.subtract(message["control"], client.memory["control"]),
             gradient_sum=trees.zeros_like(trees.widen(message["params"])),
         )
 
-    def step(local: Local, batch: Batch) -> Local:
+    def step(local: fj.Local, batch: fj.Batch) -> fj.Local:
         local, gradient = base.solver.gradient(local, batch)
         local = local.with_scratch(gradient_sum=trees.add(local.scratch["gradient_sum"], gradient))
         return base.solver.descend(local, gradient)
 
-    def reply(local: Local, client: Client) -> tuple[Reply, Memory]:
+    def reply(local: fj.Local, client: fj.Client) -> tuple[fj.Reply, fj.Memory]:
         if control == "steps":
             corrected = trees.scale(local.scratch["gradient_sum"], trees.safe_divide(1, local.steps))
         else:
@@ -75,15 +63,15 @@ def scaffold(
         reply, memory = base.reply(local, client)
         return reply.replace(auxiliary=change), {**memory, "control": trees.add(memory["control"], change)}
 
-    def server_update(state: State, inbox: Inbox) -> State:
+    def server_update(state: fj.State, inbox: fj.Inbox) -> fj.State:
         server_control = trees.add(state.server["control"], inbox.combined.auxiliary, inbox.share)
         return base.server_update(state, inbox).with_server(control=server_control)
 
     return base.extend(
-        server_state={"control": zero_params},
-        client_state={"control": zero_params},
+        server_state={"control": fj.zero_params},
+        client_state={"control": fj.zero_params},
         broadcast=("control",),
-        uploads=(Role.AUXILIARY,),
+        uploads=(fj.Role.AUXILIARY,),
         local_init=local_init,
         step=step,
         reply=reply,

@@ -6,35 +6,24 @@ from typing import Unpack
 
 import jax.numpy as jnp
 
+import fedjax_lib as fj
+from fedjax_lib import checks, trees
 from fedjax_lib.algorithms.personalisation._common.personal_models import Adaptation, remembering
 from fedjax_lib.algorithms.personalisation._common.proximal import step_size, towards
-from fedjax_lib.core.base import checks, trees
-from fedjax_lib.core.base.randomness import Purpose, derive
-from fedjax_lib.core.base.state import Model, State
-from fedjax_lib.core.base.types import Batch, Rate, Scalar
-from fedjax_lib.core.exchange.messages import Reply, Weighting
-from fedjax_lib.core.round.algorithm import Algorithm
-from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.hooks import Message
-from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.client import Client, Memory
-from fedjax_lib.core.step.optimizers import DEFAULT_RATE, rate_at
-from fedjax_lib.core.step.solver import Local
-from fedjax_lib.core.tasks.task import Task
 
 
-@tunable("learning_rate", alpha="linear:0:1")
+@fj.tunable("learning_rate", alpha="linear:0:1")
 def apfl(
-    task: Task,
-    learning_rate: Rate = DEFAULT_RATE,
+    task: fj.Task,
+    learning_rate: fj.Rate = fj.DEFAULT_RATE,
     *,
-    alpha: Scalar = 0.5,
-    alpha_learning_rate: Rate | None = None,
+    alpha: fj.Scalar = 0.5,
+    alpha_learning_rate: fj.Rate | None = None,
     adaptation_steps: int = 20,
     adaptation_batch_size: int = 20,
-    weighting: Weighting = "examples",
-    **options: Unpack[Options],
-) -> Algorithm:
+    weighting: fj.Weighting = "examples",
+    **options: Unpack[fj.Options],
+) -> fj.Algorithm:
     """FedAvg, while each client predicts with a learned mixture of the global model and one of its own.
 
         q = g(a_k v_k + (1 - a_k) u),  where u is the client's copy of the global model
@@ -56,21 +45,22 @@ def apfl(
         adaptation_batch_size: The examples of each of those steps.
     """
     checks.number("alpha", alpha, at_least=0, at_most=1)
-    base = averaging(task, learning_rate, weighting=weighting, **options)
+    base = fj.averaging(task, learning_rate, weighting=weighting, **options)
     personal = dataclasses.replace(base.solver, terms=())
     if alpha_learning_rate is None:
         alpha_rate = step_size(learning_rate, options)
     else:
         checks.rate("alpha_learning_rate", alpha_learning_rate)
-        alpha_rate = partial(rate_at, alpha_learning_rate, options.get("learning_rate_decay", 1.0))
+        alpha_rate = partial(fj.rate_at, alpha_learning_rate, options.get("learning_rate_decay", 1.0))
 
-    def local_init(message: Message, client: Client) -> Local:
-        own_key = client.replace(key=derive(client.key, Purpose.PERSONAL))
+    def local_init(message: fj.Message, client: fj.Client) -> fj.Local:
+        own_key = client.replace(key=fj.derive(client.key, fj.Purpose.PERSONAL))
         track = personal.start(message, own_key, model=client.memory["personal"])
         return base.local_init(message, client).with_scratch(personal=track, alpha=client.memory["alpha"])
 
-    def step(local: Local, batch: Batch) -> Local:
-        track, share = local.scratch["personal"], local.scratch["alpha"]
+    def step(local: fj.Local, batch: fj.Batch) -> fj.Local:
+        track = local.scratch["personal"]
+        share = local.scratch["alpha"]
         mixed, gradient = personal.gradient(track.replace(params=towards(local.params, track.params, share)), batch)
         slope = trees.dot(trees.subtract(track.params, local.params), gradient)
         return base.step(local, batch).with_scratch(
@@ -78,12 +68,13 @@ def apfl(
             alpha=jnp.clip(share - alpha_rate(local.round) * slope, 0, 1).astype(share.dtype),
         )
 
-    def reply(local: Local, client: Client) -> tuple[Reply, Memory]:
-        (reply, memory), share = base.reply(local, client), local.scratch["alpha"]
+    def reply(local: fj.Local, client: fj.Client) -> tuple[fj.Reply, fj.Memory]:
+        reply, memory = base.reply(local, client)
+        share = local.scratch["alpha"]
         metrics = {**reply.metrics, "personal_train_loss": local.scratch["personal"].mean_loss, "alpha": share}
         return reply.replace(metrics=metrics), {**memory, "alpha": share}
 
-    def mixture(state: State, memory: Memory) -> Model:
+    def mixture(state: fj.State, memory: fj.Memory) -> fj.Model:
         return memory["personal"].replace(params=towards(state.params, memory["personal"].params, memory["alpha"]))
 
     algorithm = base.extend(

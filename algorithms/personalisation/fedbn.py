@@ -6,31 +6,22 @@ from typing import Unpack
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.core.base import parts, trees
-from fedjax_lib.core.base.types import Batch, Key, PyTree, Rate
-from fedjax_lib.core.exchange.messages import Weighting
-from fedjax_lib.core.round.algorithm import Algorithm
-from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.tuning import tunable
+import fedjax_lib as fj
+from fedjax_lib import filters, parts, trees
 from fedjax_lib.core.step.adaptation import adaptation_work
-from fedjax_lib.core.step.optimizers import DEFAULT_RATE
-from fedjax_lib.core.step.solver import local_solver
-from fedjax_lib.core.tasks import filters
-from fedjax_lib.core.tasks.task import Forward, Task
-from fedjax_lib.core.transforms.local_parameters import keeping_private
 
 
-@tunable("learning_rate")
+@fj.tunable("learning_rate")
 def fedbn(
-    task: Task,
-    learning_rate: Rate = DEFAULT_RATE,
+    task: fj.Task,
+    learning_rate: fj.Rate = fj.DEFAULT_RATE,
     *,
     statistics_only: bool = False,
     new_client_epochs: int = 5,
     new_client_batch_size: int = 10,
-    weighting: Weighting = "examples",
-    **options: Unpack[Options],
-) -> Algorithm:
+    weighting: fj.Weighting = "examples",
+    **options: Unpack[fj.Options],
+) -> fj.Algorithm:
     """FedAvg, except that each client keeps its batch-norm layers, which absorb a shift in its inputs.
 
     Without such layers this is FedAvg, and only then is there a global model.
@@ -47,17 +38,19 @@ def fedbn(
         new_client_batch_size: The batch size of that fitting.
     """
     work = adaptation_work("new_client_", new_client_batch_size, new_client_epochs)
-    base = averaging(_ignoring_lone_examples(local_solver(task).task), learning_rate, weighting=weighting, **options)
+    base = fj.averaging(
+        _ignoring_lone_examples(fj.local_solver(task).task), learning_rate, weighting=weighting, **options
+    )
     private = filters.batch_norm & filters.untrained if statistics_only else filters.batch_norm
-    return keeping_private(base, private, work).build("fedbn")
+    return fj.keeping_private(base, private, work).build("fedbn")
 
 
-def _ignoring_lone_examples(task: Task) -> Task:
+def _ignoring_lone_examples(task: fj.Task) -> fj.Task:
     """One example has a variance of zero, and no average over clients will dilute it."""
 
-    def loss(model: PyTree, batch: Batch, key: Key) -> jax.Array | Forward:
+    def loss(model: fj.PyTree, batch: fj.Batch, key: fj.Key) -> jax.Array | fj.Forward:
         forward = task.loss(model, batch, key)
-        if not isinstance(forward, Forward) or forward.model_state is None or "mask" not in batch:
+        if not isinstance(forward, fj.Forward) or forward.model_state is None or "mask" not in batch:
             return forward
         before = task.split(model)
         is_statistic = filters.batch_norm.mask(task, before, batch).model_state

@@ -2,29 +2,22 @@
 
 from typing import Unpack
 
-from fedjax_lib.core.base.types import Rate
-from fedjax_lib.core.exchange.messages import Weighting
-from fedjax_lib.core.round.algorithm import Algorithm
-from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.tuning import tunable
+import fedjax_lib as fj
 from fedjax_lib.core.step.adaptation import adaptation_work
-from fedjax_lib.core.step.optimizers import DEFAULT_RATE
 from fedjax_lib.core.tasks.filters import Part
-from fedjax_lib.core.tasks.task import Task
-from fedjax_lib.core.transforms.local_parameters import keeping_private
 
 
-@tunable("learning_rate")
+@fj.tunable("learning_rate")
 def fedper(
-    task: Task,
-    learning_rate: Rate = DEFAULT_RATE,
+    task: fj.Task,
+    learning_rate: fj.Rate = fj.DEFAULT_RATE,
     *,
     private: Part = "head",
     new_client_epochs: int = 5,
     new_client_batch_size: int = 10,
-    weighting: Weighting = "examples",
-    **options: Unpack[Options],
-) -> Algorithm:
+    weighting: fj.Weighting = "examples",
+    **options: Unpack[fj.Options],
+) -> fj.Algorithm:
     """FedAvg of the model's body, while each client keeps a head of its own.
 
         client:  (b_k, h_k) <- local SGD from (b, h_k)
@@ -43,5 +36,5 @@ def fedper(
         new_client_batch_size: The batch size of that fitting.
     """
     work = adaptation_work("new_client_", new_client_batch_size, new_client_epochs)
-    base = averaging(task, learning_rate, weighting=weighting, **options)
-    return keeping_private(base, private, work).build("fedper")
+    base = fj.averaging(task, learning_rate, weighting=weighting, **options)
+    return fj.keeping_private(base, private, work).build("fedper")

@@ -6,23 +6,15 @@ from typing import Literal, Unpack, get_args
 import jax
 import jax.numpy as jnp
 
+import fedjax_lib as fj
+from fedjax_lib import checks, trees
 from fedjax_lib.algorithms.personalisation._common.personal_models import Adaptation, remembering
 from fedjax_lib.algorithms.personalisation._common.proximal import anchored, step_size, towards
-from fedjax_lib.core.base import checks, trees
-from fedjax_lib.core.base.types import PyTree, Rate, Scalar
-from fedjax_lib.core.exchange.messages import Aggregator, Weighting
-from fedjax_lib.core.round.algorithm import Algorithm
-from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.hooks import Message
-from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.optimizers import DEFAULT_RATE
-from fedjax_lib.core.tasks.task import Task
-from fedjax_lib.errors import UsageError
 
 Form = Literal["mean", "geometric_median", "coordinate_median"]
 
 
-def closeness(form: Form, rho: Scalar, residual: PyTree) -> PyTree:
+def closeness(form: Form, rho: fj.Scalar, residual: fj.PyTree) -> fj.PyTree:
     """`lam` for each leaf of a model that lies `residual` from the centre: a number, or one a coordinate."""
     if form == "mean":
         return jax.tree.map(lambda _: rho / (1 + rho), residual)
@@ -31,38 +23,38 @@ def closeness(form: Form, rho: Scalar, residual: PyTree) -> PyTree:
     return jax.tree.map(lambda distance: jnp.minimum(1, rho / (distance + 1e-6)), distances)
 
 
-def smoothed_median(form: Form, rho: Scalar, iterations: int) -> Aggregator:
+def smoothed_median(form: Form, rho: fj.Scalar, iterations: int) -> fj.Aggregator:
     """The minimiser of the replies' Huber distances, by reweighted means that start from the plain one."""
 
-    def combine(stacked: PyTree, weights: jax.Array) -> PyTree:
+    def combine(stacked: fj.PyTree, weights: jax.Array) -> fj.PyTree:
         def mean(rows: jax.Array, lam: jax.Array) -> jax.Array:
             shares = jax.vmap(jnp.multiply)(weights, lam)
             return trees.safe_divide(jax.vmap(jnp.multiply)(shares, rows).sum(axis=0), shares.sum(axis=0))
 
-        def reweigh(_: jax.Array, centre: PyTree) -> PyTree:
+        def reweigh(_: jax.Array, centre: fj.PyTree) -> fj.PyTree:
             lams = jax.vmap(lambda row: closeness(form, rho, trees.subtract(row, centre)))(stacked)
             return trees.cast_like(jax.tree.map(mean, stacked, lams), centre)
 
         start = trees.cast_like(jax.tree.map(lambda rows: mean(rows, jnp.ones_like(weights)), stacked), stacked)
         return jax.lax.fori_loop(0, iterations, jax.checkpoint(reweigh), start)
 
-    return Aggregator(form, combine)
+    return fj.Aggregator(form, combine)
 
 
-@tunable("learning_rate", alpha="log:0.001:1")
+@fj.tunable("learning_rate", alpha="log:0.001:1")
 def fedplus(
-    task: Task,
-    learning_rate: Rate = DEFAULT_RATE,
+    task: fj.Task,
+    learning_rate: fj.Rate = fj.DEFAULT_RATE,
     *,
     form: Form = "mean",
-    alpha: Scalar = 0.01,
-    rho: Scalar | None = None,
+    alpha: fj.Scalar = 0.01,
+    rho: fj.Scalar | None = None,
     median_iterations: int = 50,
     adaptation_steps: int = 20,
     adaptation_batch_size: int = 20,
-    weighting: Weighting = "examples",
-    **options: Unpack[Options],
-) -> Algorithm:
+    weighting: fj.Weighting = "examples",
+    **options: Unpack[fj.Options],
+) -> fj.Algorithm:
     """Clients never restart from the server's model. They are pulled towards it, and less so the farther they are.
 
         anchor:  z_k = lam_k w + (1 - lam_k) w_k,  once a round
@@ -94,11 +86,11 @@ def fedplus(
     checks.number("rho", reach, above=0)
     if form != "mean":
         if options.get("aggregator") is not None:
-            raise UsageError(f"form={form!r} is an aggregator itself. Leave aggregator out, or use form='mean'.")
+            raise fj.UsageError(f"form={form!r} is an aggregator itself. Leave aggregator out, or use form='mean'.")
         options["aggregator"] = smoothed_median(form, reach, median_iterations)
-    base = averaging(task, learning_rate, weighting=weighting, **options)
+    base = fj.averaging(task, learning_rate, weighting=weighting, **options)
 
-    def anchor(message: Message, own: PyTree) -> tuple[PyTree, Scalar]:
+    def anchor(message: fj.Message, own: fj.PyTree) -> tuple[fj.PyTree, fj.Scalar]:
         lams = closeness(form, reach, trees.subtract(own, message["params"]))
         return jax.tree.map(towards, own, message["params"], lams), alpha
 

@@ -2,32 +2,25 @@
 
 from typing import Unpack
 
-from fedjax_lib.core.base import checks
-from fedjax_lib.core.base.types import Rate
-from fedjax_lib.core.exchange.messages import Weighting
-from fedjax_lib.core.round.algorithm import Algorithm
-from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.tuning import tunable
+import fedjax_lib as fj
+from fedjax_lib import checks
 from fedjax_lib.core.step.adaptation import adaptation_work
-from fedjax_lib.core.step.optimizers import DEFAULT_RATE
 from fedjax_lib.core.tasks.filters import Part
-from fedjax_lib.core.tasks.task import Task
-from fedjax_lib.core.transforms.finetuning import finetuned
 
 
-@tunable("learning_rate", finetune_learning_rate="log:0.003:0.3")
+@fj.tunable("learning_rate", finetune_learning_rate="log:0.003:0.3")
 def finetune(
-    task: Task,
-    learning_rate: Rate = DEFAULT_RATE,
+    task: fj.Task,
+    learning_rate: fj.Rate = fj.DEFAULT_RATE,
     *,
     part: Part = "all",
     finetune_epochs: int = 1,
     finetune_steps: int | None = None,
     finetune_batch_size: int = 10,
-    finetune_learning_rate: Rate | None = None,
-    weighting: Weighting = "examples",
-    **options: Unpack[Options],
-) -> Algorithm:
+    finetune_learning_rate: fj.Rate | None = None,
+    weighting: fj.Weighting = "examples",
+    **options: Unpack[fj.Options],
+) -> fj.Algorithm:
     """FedAvg, after which each client trains a copy of the global model on its own examples.
 
     The copy is made whenever the client is scored, and is neither kept nor sent. For fine-tuning after another
@@ -48,8 +41,8 @@ def finetune(
     adaptation_work("finetune_", finetune_batch_size, finetune_epochs, finetune_steps)  # For errors with these names.
     if finetune_learning_rate is not None:
         checks.rate("finetune_learning_rate", finetune_learning_rate)
-    return finetuned(
-        averaging(task, learning_rate, weighting=weighting, **options).build("finetune"),
+    return fj.finetuned(
+        fj.averaging(task, learning_rate, weighting=weighting, **options).build("finetune"),
         part,
         epochs=finetune_epochs,
         steps=finetune_steps,

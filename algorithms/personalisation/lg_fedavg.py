@@ -5,33 +5,24 @@ from typing import Unpack
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.core.base import checks, parts, trees
-from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import Batch, PyTree, Rate
-from fedjax_lib.core.exchange.messages import Weighting
-from fedjax_lib.core.round.algorithm import Algorithm, Stage, staged
-from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.tuning import tunable
+import fedjax_lib as fj
+from fedjax_lib import checks, parts, trees
 from fedjax_lib.core.step.adaptation import adaptation_work
-from fedjax_lib.core.step.optimizers import DEFAULT_RATE
 from fedjax_lib.core.tasks.filters import Part
-from fedjax_lib.core.tasks.task import Task
-from fedjax_lib.core.transforms.local_parameters import keeping_private
-from fedjax_lib.errors import UsageError
 
 
-@tunable("learning_rate")
+@fj.tunable("learning_rate")
 def lg_fedavg(
-    task: Task,
-    learning_rate: Rate = DEFAULT_RATE,
+    task: fj.Task,
+    learning_rate: fj.Rate = fj.DEFAULT_RATE,
     *,
     private: Part = "body",
     warmup_rounds: int = 0,
     new_client_epochs: int = 5,
     new_client_batch_size: int = 10,
-    weighting: Weighting = "examples",
-    **options: Unpack[Options],
-) -> Algorithm:
+    weighting: fj.Weighting = "examples",
+    **options: Unpack[fj.Options],
+) -> fj.Algorithm:
     """Each client keeps the first layers, its own representation, and only the last ones are averaged.
 
         client:  (b_k, h_k) <- local SGD from (b_k, h)
@@ -53,20 +44,20 @@ def lg_fedavg(
     """
     checks.count("warmup_rounds", warmup_rounds, at_least=0)
     work = adaptation_work("new_client_", new_client_batch_size, new_client_epochs)
-    base = averaging(task, learning_rate, weighting=weighting, **options)
-    split = keeping_private(base, private, work).build("lg_fedavg")
+    base = fj.averaging(task, learning_rate, weighting=weighting, **options)
+    split = fj.keeping_private(base, private, work).build("lg_fedavg")
     if not warmup_rounds:
         return split
-    return staged("lg_fedavg", [Stage(base.build("lg_fedavg"), warmup_rounds), Stage(split)])
+    return fj.staged("lg_fedavg", [fj.Stage(base.build("lg_fedavg"), warmup_rounds), fj.Stage(split)])
 
 
-def ensemble_logits(algorithm: Algorithm, state: State, batch: Batch) -> jax.Array:
+def ensemble_logits(algorithm: fj.Algorithm, state: fj.State, batch: fj.Batch) -> jax.Array:
     """The mean of the logits that the models of all clients that have trained give for `batch`."""
     if not isinstance(state.clients, dict) or "private" not in state.clients:
-        raise UsageError("state must be past the warm-up, with its clients' private parts on the devices.")
+        raise fj.UsageError("state must be past the warm-up, with its clients' private parts on the devices.")
     task = algorithm.task
 
-    def logits(index: jax.Array) -> PyTree:
+    def logits(index: jax.Array) -> fj.PyTree:
         own = trees.take(state.clients["private"], index)
         return task.infer(
             "predict",

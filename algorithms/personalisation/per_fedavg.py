@@ -6,38 +6,29 @@ from typing import Literal, Unpack, get_args
 import jax
 import jax.numpy as jnp
 
+import fedjax_lib as fj
+from fedjax_lib import checks, trees
 from fedjax_lib.algorithms.personalisation._common.personal_models import Adaptation, adapting
-from fedjax_lib.core.base import checks, trees
-from fedjax_lib.core.base.randomness import Purpose, derive, permute
-from fedjax_lib.core.base.types import Batch, Key, PyTree, Rate, Scalar
-from fedjax_lib.core.exchange.messages import Weighting
-from fedjax_lib.core.round.algorithm import Algorithm
-from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.client import Client
-from fedjax_lib.core.step.optimizers import DEFAULT_RATE
-from fedjax_lib.core.step.solver import Local
 from fedjax_lib.core.step.views import prepared, stored
-from fedjax_lib.core.tasks.task import Task
-from fedjax_lib.errors import UsageError
 
 Variant = Literal["first_order", "exact", "hessian_free"]
-_INNER, _CURVATURE = 0, 1
+_INNER = 0
+_CURVATURE = 1
 
 
-@tunable("learning_rate", "alpha")
+@fj.tunable("learning_rate", "alpha")
 def per_fedavg(
-    task: Task,
-    learning_rate: Rate = DEFAULT_RATE,
+    task: fj.Task,
+    learning_rate: fj.Rate = fj.DEFAULT_RATE,
     *,
-    alpha: Scalar = 0.01,
+    alpha: fj.Scalar = 0.01,
     variant: Variant = "first_order",
-    delta: Scalar = 1e-3,
+    delta: fj.Scalar = 1e-3,
     adaptation_steps: int = 1,
     adaptation_batch_size: int = 20,
-    weighting: Weighting = "uniform",
-    **options: Unpack[Options],
-) -> Algorithm:
+    weighting: fj.Weighting = "uniform",
+    **options: Unpack[fj.Options],
+) -> fj.Algorithm:
     """FedAvg on the loss after one step of adaptation, so that the global model is a good place to start from.
 
         objective:  F_k(v - alpha grad F_k(v))
@@ -64,16 +55,16 @@ def per_fedavg(
     checks.number("alpha", alpha, at_least=0)
     checks.choice("variant", variant, get_args(Variant))
     checks.number("delta", delta, above=0)
-    base = averaging(task, learning_rate, weighting=weighting, **options)
+    base = fj.averaging(task, learning_rate, weighting=weighting, **options)
     if variant == "hessian_free" and jnp.dtype(task.compute_dtype or "float32").itemsize < 4:
-        raise UsageError("variant='hessian_free' takes a difference that 16-bit floats round away. Use 'exact'.")
+        raise fj.UsageError("variant='hessian_free' takes a difference that 16-bit floats round away. Use 'exact'.")
 
-    def gradient_at(params: PyTree, local: Local, batch: Batch, draw: int) -> PyTree:
-        aside = local.replace(params=params, key=derive(local.key, Purpose.PERSONAL, draw))
+    def gradient_at(params: fj.PyTree, local: fj.Local, batch: fj.Batch, draw: int) -> fj.PyTree:
+        aside = local.replace(params=params, key=fj.derive(local.key, fj.Purpose.PERSONAL, draw))
         return base.solver.gradient(aside, batch)[1]
 
-    def hessian_times(vector: PyTree, local: Local, batch: Batch) -> PyTree:
-        def gradient(params: PyTree) -> PyTree:
+    def hessian_times(vector: fj.PyTree, local: fj.Local, batch: fj.Batch) -> fj.PyTree:
+        def gradient(params: fj.PyTree) -> fj.PyTree:
             return gradient_at(params, local, batch, _CURVATURE)
 
         if variant == "exact":
@@ -82,21 +73,21 @@ def per_fedavg(
             ahead, behind = (gradient(trees.add(local.params, vector, length)) for length in (delta, -delta))
         return trees.scale(trees.subtract(ahead, behind), 1 / (2 * delta))
 
-    def meta_step(local: Local, batch: Batch, inner: Batch, curvature: Batch) -> Local:
+    def meta_step(local: fj.Local, batch: fj.Batch, inner: fj.Batch, curvature: fj.Batch) -> fj.Local:
         adapted = trees.add(local.params, gradient_at(local.params, local, inner, _INNER), -alpha)
         counted, gradient = base.solver.gradient(local.replace(params=adapted), batch)
         if variant != "first_order":
             gradient = trees.add(gradient, hessian_times(gradient, local, curvature), -alpha)
         return base.solver.descend(counted.replace(params=local.params), gradient)
 
-    def train(local: Local, client: Client) -> Local:
-        def step(local: Local, batch: Batch) -> Local:
-            keys = (derive(client.key, Purpose.SHUFFLING, draw, local.steps) for draw in (_INNER, _CURVATURE))
+    def train(local: fj.Local, client: fj.Client) -> fj.Local:
+        def step(local: fj.Local, batch: fj.Batch) -> fj.Local:
+            keys = (fj.derive(client.key, fj.Purpose.SHUFFLING, draw, local.steps) for draw in (_INNER, _CURVATURE))
             return meta_step(local, batch, *(_draw_batch(client, key) for key in keys))
 
         return client.train(step, local)
 
-    def adapt(local: Local, batch: Batch) -> Local:
+    def adapt(local: fj.Local, batch: fj.Batch) -> fj.Local:
         local, gradient = base.solver.gradient(local, batch)
         return local.replace(params=trees.add(local.params, gradient, -alpha))
 
@@ -106,9 +97,9 @@ def per_fedavg(
     )
 
 
-def _draw_batch(client: Client, key: Key) -> Batch:
+def _draw_batch(client: fj.Client, key: fj.Key) -> fj.Batch:
     """A batch of the round's size, drawn without replacement from all of the client's training examples."""
     places = jnp.arange(client.work.rows(client.data.train))
     real = places < client.size
-    positions = permute(key, jnp.where(real, places, 0), client.size)
+    positions = fj.permute(key, jnp.where(real, places, 0), client.size)
     return {**prepared(client, stored(client, positions)), "mask": real}

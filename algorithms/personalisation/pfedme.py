@@ -5,37 +5,28 @@ from typing import Unpack
 
 import jax
 
+import fedjax_lib as fj
+from fedjax_lib import checks, trees
 from fedjax_lib.algorithms.personalisation._common.personal_models import Adaptation, adapting, remembering
 from fedjax_lib.algorithms.personalisation._common.proximal import require_stable, towards
-from fedjax_lib.core.base import checks, trees
-from fedjax_lib.core.base.types import Batch, Rate, Scalar
-from fedjax_lib.core.exchange.messages import Reply, Weighting
-from fedjax_lib.core.round.algorithm import Algorithm
-from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.hooks import Message
-from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.client import Client, Memory
-from fedjax_lib.core.step.optimizers import DefaultRate, rate_at
-from fedjax_lib.core.step.solver import Local, Objective
-from fedjax_lib.core.tasks.task import Task
 
-_PERSONAL_RATE = DefaultRate(0.05)
+_PERSONAL_RATE = fj.DefaultRate(0.05)
 
 
-@tunable("learning_rate", lam="log:1:30")
+@fj.tunable("learning_rate", lam="log:1:30")
 def pfedme(
-    task: Task,
-    learning_rate: Rate = 0.01,
+    task: fj.Task,
+    learning_rate: fj.Rate = 0.01,
     *,
-    lam: Scalar = 15.0,
-    personal_learning_rate: Rate = _PERSONAL_RATE,
+    lam: fj.Scalar = 15.0,
+    personal_learning_rate: fj.Rate = _PERSONAL_RATE,
     inner_steps: int = 5,
     keep_personal: bool = False,
     adaptation_steps: int = 20,
     adaptation_batch_size: int = 20,
-    weighting: Weighting = "uniform",
-    **options: Unpack[Options],
-) -> Algorithm:
+    weighting: fj.Weighting = "uniform",
+    **options: Unpack[fj.Options],
+) -> fj.Algorithm:
     """On each batch a personal model seeks the proximal point of a local copy, which then moves towards it.
 
         start:       theta = u = w
@@ -65,21 +56,21 @@ def pfedme(
     require_stable("personal_learning_rate", personal_learning_rate, "lam", lam)
     checks.count("inner_steps", inner_steps)
 
-    def pull(objective: Objective) -> jax.Array:
+    def pull(objective: fj.Objective) -> jax.Array:
         distance = trees.subtract(objective.params, objective.local.scratch["copy"])
         return lam / 2 * trees.dot(distance, distance)
 
-    base = averaging(task, personal_learning_rate, pull, weighting=weighting, **options)
+    base = fj.averaging(task, personal_learning_rate, pull, weighting=weighting, **options)
 
-    def local_init(message: Message, client: Client) -> Local:
+    def local_init(message: fj.Message, client: fj.Client) -> fj.Local:
         return base.local_init(message, client).with_scratch(copy=message["params"])
 
-    def step(local: Local, batch: Batch) -> Local:
+    def step(local: fj.Local, batch: fj.Batch) -> fj.Local:
         local = jax.lax.fori_loop(0, inner_steps, lambda _, now: base.step(now, batch), local)
-        rate = rate_at(learning_rate, options.get("learning_rate_decay", 1.0), local.round)
+        rate = fj.rate_at(learning_rate, options.get("learning_rate_decay", 1.0), local.round)
         return local.with_scratch(copy=towards(local.scratch["copy"], local.params, rate * lam))
 
-    def reply(local: Local, client: Client) -> tuple[Reply, Memory]:
+    def reply(local: fj.Local, client: fj.Client) -> tuple[fj.Reply, fj.Memory]:
         return base.reply(local.replace(params=local.scratch["copy"]), client)
 
     algorithm = base.extend(local_init=local_init, step=step, reply=reply).build("pfedme")

@@ -7,6 +7,8 @@ from typing import Any, Literal, Unpack, get_args
 import jax
 import jax.numpy as jnp
 
+import fedjax_lib as fj
+from fedjax_lib import checks, filters
 from fedjax_lib.algorithms.personalisation._common.two_copies import (
     Blend,
     Wiring,
@@ -16,40 +18,26 @@ from fedjax_lib.algorithms.personalisation._common.two_copies import (
     two_copies,
     two_tops,
 )
-from fedjax_lib.core.base import checks
-from fedjax_lib.core.base.randomness import Purpose, derive
-from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import Batch, Key, PyTree, Rate, Scalar
-from fedjax_lib.core.data import FederatedData
-from fedjax_lib.core.exchange.messages import Weighting
-from fedjax_lib.core.round.algorithm import Algorithm, Method
-from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.tuning import tunable
 from fedjax_lib.core.step.adaptation import adaptation_work
-from fedjax_lib.core.step.solver import Local, local_solver
-from fedjax_lib.core.tasks import filters
-from fedjax_lib.core.tasks.task import Forward, Task
-from fedjax_lib.core.transforms.local_parameters import keeping_private
-from fedjax_lib.errors import UsageError
 
 Variant = Literal[
     "private_top", "private_base", "two_tops", "two_bases", "cross_stitch", "soft_attention", "hard_selection"
 ]
 
 
-@tunable("learning_rate")
+@fj.tunable("learning_rate")
 def privatize(
-    task: Task,
-    learning_rate: Rate = 0.05,
+    task: fj.Task,
+    learning_rate: fj.Rate = 0.05,
     *,
     variant: Variant = "cross_stitch",
     cut: int = 1,
-    temperature: Scalar = 1.0,
+    temperature: fj.Scalar = 1.0,
     new_client_epochs: int = 5,
     new_client_batch_size: int = 10,
-    weighting: Weighting = "uniform",
-    **options: Unpack[Options],
-) -> Algorithm:
+    weighting: fj.Weighting = "uniform",
+    **options: Unpack[fj.Options],
+) -> fj.Algorithm:
     """Clients keep private copies of some layers, at a fixed cut or wherever learned weights put them to use.
 
     With `S` the shared layers and `P` a client's own, below and above the cut:
@@ -85,12 +73,13 @@ def privatize(
     checks.choice("variant", variant, get_args(Variant))
     checks.number("temperature", temperature, above=0)
     if not isinstance(cut, int) or cut == 0:
-        raise UsageError(f"cut must count the layers below it from 1, or those above it from -1; got {cut!r}.")
+        raise fj.UsageError(f"cut must count the layers below it from 1, or those above it from -1; got {cut!r}.")
     work = adaptation_work("new_client_", new_client_batch_size, new_client_epochs)
-    fedavg, task = partial(averaging, weighting=weighting, **options), local_solver(task).task
+    fedavg = partial(fj.averaging, weighting=weighting, **options)
+    task = fj.local_solver(task).task
     if variant in ("private_top", "private_base"):
         private = below(cut) if variant == "private_base" else ~below(cut)
-        return keeping_private(fedavg(task, learning_rate), private, work).build("privatize")
+        return fj.keeping_private(fedavg(task, learning_rate), private, work).build("privatize")
     if variant in ("two_tops", "two_bases"):
         method = fedavg(two_copies(task, two_tops(cut) if variant == "two_tops" else two_bases(cut)), learning_rate)
     else:
@@ -98,15 +87,15 @@ def privatize(
     return keeping_the_private_copy(method, work).build("privatize")
 
 
-def _learned(variant: Variant, temperature: Scalar) -> Wiring:
-    def blends(layers: int, logits: jax.Array, key: Key | None) -> list[Blend]:
+def _learned(variant: Variant, temperature: fj.Scalar) -> Wiring:
+    def blends(layers: int, logits: jax.Array, key: fj.Key | None) -> list[Blend]:
         weights = selection(logits, key, temperature) if variant == "hard_selection" else jax.nn.softmax(logits)
         return [partial(_stitch if variant == "cross_stitch" else _attend, own) for own in weights]
 
     return Wiring(filters.everything, blends, logits_shape=(2, 2) if variant == "cross_stitch" else (2,))
 
 
-def selection(logits: jax.Array, key: Key | None, temperature: Scalar) -> jax.Array:
+def selection(logits: jax.Array, key: fj.Key | None, temperature: fj.Scalar) -> jax.Array:
     """One-hot rows, drawn with the chances `softmax(logits)` and with a soft draw's gradient. No key, no chance."""
     noise = 0 if key is None else jax.random.gumbel(key, logits.shape, logits.dtype)
     soft = jax.nn.softmax((logits + noise) / temperature)
@@ -121,17 +110,17 @@ def _attend(weights: jax.Array, shared: jax.Array, private: jax.Array) -> tuple[
     return (blended := weights[0] * shared + weights[1] * private), blended
 
 
-def _learning_the_blends(method: Method) -> Method:
+def _learning_the_blends(method: fj.Method) -> fj.Method:
     """`method` with the second step of each batch, and a report of how much each layer's private copy counts."""
 
-    def shared_loss(model: PyTree, batch: Batch, key: Key) -> Forward | jax.Array:
+    def shared_loss(model: fj.PyTree, batch: fj.Batch, key: fj.Key) -> fj.Forward | jax.Array:
         return method.task.loss(({**model[0], "private": None}, model[1]), batch, key)
 
     shared_path = dataclasses.replace(method.solver, task=dataclasses.replace(method.task, loss=shared_loss))
 
-    def step(local: Local, batch: Batch) -> Local:
+    def step(local: fj.Local, batch: fj.Batch) -> fj.Local:
         first = method.step(local, batch)
-        second = shared_path.step(first.replace(key=derive(first.key, Purpose.METHOD)), batch)
+        second = shared_path.step(first.replace(key=fj.derive(first.key, fj.Purpose.METHOD)), batch)
         # Momentum and decay would move the rest too. The optimiser's moments are dicts like the parameters.
         params, optimizer = jax.tree.map(
             lambda old, new: {**old, "shared": new["shared"]} if _has_copies(old) else new,
@@ -141,7 +130,7 @@ def _learning_the_blends(method: Method) -> Method:
         )
         return first.replace(params=params, optimizer=optimizer, model_state=second.model_state)
 
-    def report(state: State, data: FederatedData) -> dict[str, float]:
+    def report(state: fj.State, data: fj.FederatedData) -> dict[str, float]:
         weights = jax.nn.softmax(state.params["mixing"])[..., 1]
         return {f"private_weight_{layer}": float(jnp.ravel(own)[-1]) for layer, own in enumerate(weights)}
 

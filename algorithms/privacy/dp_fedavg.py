@@ -2,35 +2,30 @@
 
 from typing import Literal, Unpack
 
-from fedjax_lib.core.base import checks
-from fedjax_lib.core.base.types import Rate, Scalar
-from fedjax_lib.core.round.algorithm import Algorithm
-from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.optimizers import DEFAULT_RATE
-from fedjax_lib.core.tasks.task import Task
+import fedjax_lib as fj
+from fedjax_lib import checks
 from fedjax_lib.privacy import STAGES
-from fedjax_lib.privacy.stages import documenting_settings
+from fedjax_lib.privacy.transforms import documenting_settings
 
 
 @documenting_settings
-@tunable("learning_rate", clip="log:0.01:3")
+@fj.tunable("learning_rate", clip="log:0.01:3")
 def dp_fedavg(
-    task: Task,
-    learning_rate: Rate = DEFAULT_RATE,
+    task: fj.Task,
+    learning_rate: fj.Rate = fj.DEFAULT_RATE,
     *,
     privacy: Literal["central", "local"] = "central",
-    clip: Scalar | None = None,
-    noise_multiplier: Scalar | None = None,
+    clip: fj.Scalar | None = None,
+    noise_multiplier: fj.Scalar | None = None,
     target_epsilon: float | None = None,
     horizon: int | None = None,
     delta: float = 1e-5,
     adaptive: bool = False,
-    quantile: Scalar = 0.5,
-    clip_rate: Scalar = 0.2,
-    vote_noise: Scalar | None = None,
-    **options: Unpack[Options],
-) -> Algorithm:
+    quantile: fj.Scalar = 0.5,
+    clip_rate: fj.Scalar = 0.2,
+    vote_noise: fj.Scalar | None = None,
+    **options: Unpack[fj.Options],
+) -> fj.Algorithm:
     """FedAvg with clipped changes and Gaussian noise, which bound what the models reveal of any one client.
 
         central:  w <- w + (sum_k clip(w_k - w, C) + normal(0, (z C)^2)) / m
@@ -53,4 +48,4 @@ def dp_fedavg(
         adaptive=adaptive, quantile=quantile, clip_rate=clip_rate, vote_noise=vote_noise,
     )  # fmt: skip
     options["uplink"] = [*options.get("uplink", ()), stage]
-    return averaging(task, learning_rate, weighting="uniform", **options).build("dp_fedavg")
+    return fj.averaging(task, learning_rate, weighting="uniform", **options).build("dp_fedavg")

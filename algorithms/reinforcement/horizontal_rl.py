@@ -7,45 +7,34 @@ Jin et al., Federated Reinforcement Learning with Environment Heterogeneity, arX
 from collections.abc import Sequence
 from typing import TypedDict, Unpack
 
-from fedjax_lib.core.base.types import Rate, Scalar
-from fedjax_lib.core.exchange.messages import Aggregator, Reply, Weighting
-from fedjax_lib.core.exchange.uplink import Uplink
-from fedjax_lib.core.round.algorithm import Algorithm
-from fedjax_lib.core.round.averaging import averaging
-from fedjax_lib.core.round.hooks import Message
-from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.client import Client, Memory
-from fedjax_lib.core.step.optimizers import DefaultRate, Optimizer
-from fedjax_lib.core.step.solver import Local, LossTerm
-from fedjax_lib.core.tasks.task import Task
+import fedjax_lib as fj
 from fedjax_lib.environments.tasks import ControlTask
-from fedjax_lib.errors import UsageError
 
-ADAM_RATE = DefaultRate(0.01)
+ADAM_RATE = fj.DefaultRate(0.01)
 
 
 class AgentOptions(TypedDict, total=False):
     """The settings of `averaging` that suit Adam."""
 
-    learning_rate_decay: Scalar
-    weight_decay: Scalar
-    clip_norm: Scalar | None
-    terms: Sequence[LossTerm]
-    aggregator: Aggregator | None
-    uplink: Sequence[Uplink]
-    server_learning_rate: Rate
-    server_optimizer: Optimizer
+    learning_rate_decay: fj.Scalar
+    weight_decay: fj.Scalar
+    clip_norm: fj.Scalar | None
+    terms: Sequence[fj.LossTerm]
+    aggregator: fj.Aggregator | None
+    uplink: Sequence[fj.Uplink]
+    server_learning_rate: fj.Rate
+    server_optimizer: fj.Optimizer
 
 
-@tunable("learning_rate")
+@fj.tunable("learning_rate")
 def horizontal_rl(
-    task: Task,
-    learning_rate: Rate = ADAM_RATE,
+    task: fj.Task,
+    learning_rate: fj.Rate = ADAM_RATE,
     *,
-    optimizer: Optimizer = "adam",
-    weighting: Weighting = "uniform",
+    optimizer: fj.Optimizer = "adam",
+    weighting: fj.Weighting = "uniform",
     **options: Unpack[AgentOptions],
-) -> Algorithm:
+) -> fj.Algorithm:
     """Agents learn in environments that differ, and the server averages their policies or their Q tables.
 
     In an `Environment`, a step plays a batch of `M` episodes and follows the policy gradient. In a finite MDP, with
@@ -63,16 +52,16 @@ def horizontal_rl(
         reward. As is usual, the factor `discount^t` is left out.
     """
     if not isinstance(task, ControlTask):
-        raise UsageError(
+        raise fj.UsageError(
             "horizontal_rl learns to act, so it needs an environment: data.name=cartpole, or in Python the task "
             "environments.cartpole().task(module)."
         )
-    base = averaging(task, learning_rate, optimizer=optimizer, weighting=weighting, **options)
+    base = fj.averaging(task, learning_rate, optimizer=optimizer, weighting=weighting, **options)
 
-    def local_init(message: Message, client: Client) -> Local:
+    def local_init(message: fj.Message, client: fj.Client) -> fj.Local:
         return base.solver.start(message, client, kept=client.memory["optimizer"])
 
-    def reply(local: Local, client: Client) -> tuple[Reply, Memory]:
+    def reply(local: fj.Local, client: fj.Client) -> tuple[fj.Reply, fj.Memory]:
         reply, memory = base.reply(local, client)
         return reply, {**memory, "optimizer": local.optimizer}
 

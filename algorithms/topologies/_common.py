@@ -6,10 +6,8 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.core.base import checks
-from fedjax_lib.core.base.types import PyTree
-from fedjax_lib.core.exchange.messages import Channel
-from fedjax_lib.errors import UsageError
+import fedjax_lib as fj
+from fedjax_lib import checks
 
 LINKS = ("bytes_client_edge", "bytes_edge_cloud")
 """The metrics that split a round's traffic, down and up together, by kind of link."""
@@ -27,7 +25,7 @@ class Edges:
         for edge in self.assignment:
             checks.count("assignment", edge, at_least=0)
             if edge >= self.count:
-                raise UsageError(f"assignment must number the edges from 0 to {self.count - 1}; got {edge}.")
+                raise fj.UsageError(f"assignment must number the edges from 0 to {self.count - 1}; got {edge}.")
 
     def of(self, clients: jax.Array) -> jax.Array:
         if len(self.assignment) == 0:
@@ -38,9 +36,9 @@ class Edges:
         """For each edge, whether one of its clients is among the `chosen`."""
         return jnp.zeros(self.count, bool).at[self.of(clients)].max(chosen)
 
-    def gathering(self, channel: Channel) -> Channel:
+    def gathering(self, channel: fj.Channel) -> fj.Channel:
         """The channel on which each edge combines the replies of its own clients."""
         return channel.replace(membership=lambda state, client, reply: self.of(client.id) == jnp.arange(self.count))
 
-    def copies(self, tree: PyTree) -> PyTree:
+    def copies(self, tree: fj.PyTree) -> fj.PyTree:
         return jax.tree.map(lambda leaf: jax.lax.broadcast(leaf, (self.count,)), tree)

@@ -7,29 +7,22 @@ from typing import Any, Literal, Unpack, get_args
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib import peers
-from fedjax_lib.core.base import checks, trees
-from fedjax_lib.core.base.types import PyTree, Rate, Scalar
-from fedjax_lib.core.round.algorithm import Algorithm
-from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.optimizers import DEFAULT_RATE
-from fedjax_lib.core.step.solver import LocalOptions
-from fedjax_lib.core.tasks.task import Task
+import fedjax_lib as fj
+from fedjax_lib import checks, peers, trees
 from fedjax_lib.datasets.readers.edges import read_edges
-from fedjax_lib.errors import UsageError
 from fedjax_lib.peers import Exchange, Mail, Message, Node
 
 GraphName = Literal["ring", "torus", "complete", "star", "erdos_renyi", "random_matching"]
 
 
 class Model(Message):
-    model: dict[str, PyTree]
+    model: dict[str, fj.PyTree]
 
 
 class Share(Message):
     """A model times its mass, and that mass."""
 
-    total: dict[str, PyTree]
+    total: dict[str, fj.PyTree]
     mass: jax.Array
 
 
@@ -70,10 +63,10 @@ RULES: dict[str, Exchange] = {
 }
 
 
-@tunable("learning_rate")
+@fj.tunable("learning_rate")
 def gossip(
-    task: Task,
-    learning_rate: Rate = DEFAULT_RATE,
+    task: fj.Task,
+    learning_rate: fj.Rate = fj.DEFAULT_RATE,
     *,
     graph: GraphName | peers.Graph | None = None,
     edges: Sequence[Sequence[int | str]] | str | Path | None = None,
@@ -81,10 +74,10 @@ def gossip(
     degree: int | None = None,
     graph_seed: int | None = None,
     rule: Literal["adapt_then_mix", "dpsgd", "push_sum"] = "adapt_then_mix",
-    link_failures: Scalar = 0.0,
+    link_failures: fj.Scalar = 0.0,
     weighting: Literal["uniform", "examples"] = "uniform",
-    **options: Unpack[LocalOptions],
-) -> Algorithm:
+    **options: Unpack[fj.LocalOptions],
+) -> fj.Algorithm:
     """There is no server. Every node trains its own model, and averages it with its neighbours' in a graph.
 
     With `d_i` the change that node `i` makes by training from its model `x_i`, and `W` the Metropolis weights:
@@ -115,9 +108,10 @@ def gossip(
     """
     checks.choice("rule", rule, RULES)
     checks.choice("weighting", weighting, ("uniform", "examples"))
-    network, pushes = _graph(graph, edges, directed, degree, graph_seed), rule == "push_sum"
+    network = _graph(graph, edges, directed, degree, graph_seed)
+    pushes = rule == "push_sum"
     if network.directed and not pushes:
-        raise UsageError(f"rule is {rule!r}, which needs links that go both ways. Set rule='push_sum'.")
+        raise fj.UsageError(f"rule is {rule!r}, which needs links that go both ways. Set rule='push_sum'.")
     return peers.protocol(
         "gossip",
         task,
@@ -139,10 +133,10 @@ def _stretched(node: Node, factor: jax.Array) -> Node:
 def _graph(graph: Any, edges: Any, directed: bool, degree: int | None, seed: int | None) -> peers.Graph:
     """The graph of `gossip`'s settings. One that it would not use is refused."""
     if edges is not None and graph is not None:
-        raise UsageError(f"graph must be left out beside edges, which are a graph already; got {graph!r:.60}.")
+        raise fj.UsageError(f"graph must be left out beside edges, which are a graph already; got {graph!r:.60}.")
     graph = "ring" if graph is None and edges is None else graph
     if graph != "erdos_renyi" and (degree, seed) != (None, None):
-        raise UsageError(
+        raise fj.UsageError(
             f"{'graph_seed' if degree is None else 'degree'} is only for graph='erdos_renyi'. Leave it out."
         )
     if edges is not None:
@@ -155,5 +149,5 @@ def _graph(graph: Any, edges: Any, directed: bool, degree: int | None, seed: int
     if graph in ("ring", "torus"):
         return getattr(peers, graph)(directed=directed)
     if directed:
-        raise UsageError(f"directed must be left out: {graph!r:.60} has no such setting.")
+        raise fj.UsageError(f"directed must be left out: {graph!r:.60} has no such setting.")
     return graph if isinstance(graph, peers.Graph) else getattr(peers, graph)()

@@ -7,35 +7,24 @@ from typing import Literal, Unpack
 import jax
 import jax.numpy as jnp
 
+import fedjax_lib as fj
+from fedjax_lib import checks, trees
 from fedjax_lib.algorithms.topologies._common import LINKS, Edges
-from fedjax_lib.core.base import checks, trees
-from fedjax_lib.core.base.randomness import Purpose, derive
-from fedjax_lib.core.base.state import Model, State
-from fedjax_lib.core.base.types import PyTree, Rate
 from fedjax_lib.core.exchange.client_side import Send
-from fedjax_lib.core.exchange.messages import Reply, Weighting
-from fedjax_lib.core.round.algorithm import Algorithm
-from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.context import Round
-from fedjax_lib.core.round.hooks import Message
-from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.client import Client
-from fedjax_lib.core.step.optimizers import DEFAULT_RATE
-from fedjax_lib.core.tasks.task import Task
 
 
-@tunable("learning_rate")
+@fj.tunable("learning_rate")
 def hierarchical(
-    task: Task,
-    learning_rate: Rate = DEFAULT_RATE,
+    task: fj.Task,
+    learning_rate: fj.Rate = fj.DEFAULT_RATE,
     *,
     edges: int = 5,
     edge_rounds: int = 2,
     assignment: Sequence[int] = (),
-    weighting: Weighting = "examples",
+    weighting: fj.Weighting = "examples",
     edge_weighting: Literal["members", "uniform"] = "members",
-    **options: Unpack[Options],
-) -> Algorithm:
+    **options: Unpack[fj.Options],
+) -> fj.Algorithm:
     """Edge servers average their own clients several times, and then the cloud averages the edges.
 
         every edge starts from w, and then `edge_rounds` times:   w_e <- sum_{k in e} n_k w_k / m_e
@@ -61,21 +50,23 @@ def hierarchical(
     tier = Edges(edges, assignment)
     checks.count("edge_rounds", edge_rounds)
     checks.choice("edge_weighting", edge_weighting, ("members", "uniform"))
-    base = averaging(task, learning_rate, weighting=weighting, **options)
+    base = fj.averaging(task, learning_rate, weighting=weighting, **options)
 
-    def send_from_edge(send: Send, state: State, client: Client) -> Message:
+    def send_from_edge(send: Send, state: fj.State, client: fj.Client) -> fj.Message:
         return send(state.with_model(trees.take(state.server["edges"], tier.of(client.id))), client)
 
-    def edge_round(state: State, round: Round, index: jax.Array, models: Model) -> tuple[Model, PyTree]:
+    def edge_round(state: fj.State, round: fj.Round, index: jax.Array, models: fj.Model) -> tuple[fj.Model, fj.PyTree]:
         cohort = round.cohort
-        key = trees.select(index == 0, cohort.key, derive(cohort.key, Purpose.METHOD, index))  # First as FedAvg draws.
+        key = trees.select(
+            index == 0, cohort.key, fj.derive(cohort.key, fj.Purpose.METHOD, index)
+        )  # First as FedAvg draws.
         inbox = round.with_cohort(cohort.replace(key=key)).exchange(state.with_server(edges=models))
         heard = inbox.accepted * inbox.cluster_weights
-        moved = Model(trees.add(models.params, inbox.by_cluster.delta), inbox.by_cluster.model_state)
+        moved = fj.Model(trees.add(models.params, inbox.by_cluster.delta), inbox.by_cluster.model_state)
         statistics = trees.scale(inbox.combined.statistics, inbox.accepted)
         return jax.vmap(trees.select)(heard > 0, moved, models), (heard, statistics)
 
-    def play(round: Round, state: State) -> State:
+    def play(round: fj.Round, state: fj.State) -> fj.State:
         below = round.extend(send=partial(send_from_edge, round.method.send)).over("client_edge")
         models, (weights, statistics) = below.repeat(
             edge_rounds, edge_rounds, partial(edge_round, state), tier.copies(state.model)
@@ -86,7 +77,7 @@ def hierarchical(
         )
         above.transmit("up", trees.size_in_bytes(state.model), weights > 0)
 
-        changes = Reply(trees.subtract(models.params, state.params), models.model_state)
+        changes = fj.Reply(trees.subtract(models.params, state.params), models.model_state)
         mean = trees.mean_of_rows(changes, weights if edge_weighting == "members" else jnp.sign(weights))
         return round.update(state, round.as_inbox(mean.replace(statistics=statistics)))
 

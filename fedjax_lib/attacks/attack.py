@@ -70,7 +70,8 @@ class Attack:
 
     def hostile(self, data: FederatedData) -> np.ndarray:
         """For each client, whether it attacks. Empty and held-out clients never do."""
-        able, chosen = np.flatnonzero(np.asarray(data.train.sizes)[: data.participants]), np.asarray(self.attackers)
+        able = np.flatnonzero(np.asarray(data.train.sizes)[: data.participants])
+        chosen = np.asarray(self.attackers)
         if chosen.ndim == 0:
             count = max(1, round(float(chosen) * len(able))) if 0 < chosen < 1 else int(chosen)
             chosen = np.random.default_rng([self.seed, _CHOICE]).permutation(able)[:count]
@@ -87,7 +88,8 @@ class Attack:
             raise UsageError("This data already drifts. Apply the attack first, and then the drift.")
         if (note := self._note(data)) in data.about.notes:
             raise UsageError(f"This data is already under {self.name}. Apply the attack to the clean data.")
-        hostile, train = self.hostile(data), data.train
+        hostile = self.hostile(data)
+        train = data.train
         if self.poison is not None:
             rows = np.flatnonzero(np.repeat(hostile, train.sizes))
             own = {field: np.asarray(column)[rows] for field, column in train.examples.items()}

@@ -40,7 +40,8 @@ def passive_backdoor(party: int = 1, *, target: int = 0, share: float = 0.05, si
     def places(data: FederatedData) -> tuple[Any, Any]:
         """The indices of the party's inputs, and of the mark."""
         require_parties(data)
-        held, x = holdings(data.sample()), data.example["x"]
+        held = holdings(data.sample())
+        x = data.example["x"]
         if party >= len(held):
             raise UsageError(f"party must be one of the {len(held) - 1} passive parties, from 1; got {party}.")
         if size > len(columns := np.asarray(held[party])):
@@ -53,14 +54,17 @@ def passive_backdoor(party: int = 1, *, target: int = 0, share: float = 0.05, si
         )
 
     def marked(x: np.ndarray, data: FederatedData) -> np.ndarray:
-        (own, mark), x = places(data), x.copy()
+        own, mark = places(data)
+        x = x.copy()
         x[mark] = np.asarray(data.train.examples["x"])[own].max()
         return x
 
     def poisoned(data: FederatedData) -> np.ndarray:
         if target >= (classes := count_classes(data)):
             raise UsageError(f"target must be a class, from 0 to {classes - 1}; got {target}.")
-        x, own, rng = np.array(data.train.examples["x"]), places(data)[0], np.random.default_rng([seed, _STREAM])
+        x = np.array(data.train.examples["x"])
+        own = places(data)[0]
+        rng = np.random.default_rng([seed, _STREAM])
         of_target = np.flatnonzero(np.asarray(data.train.examples["y"]) == target)
         known = rng.permutation(of_target)[: round(share * len(of_target))]
         swapped = x[known]

@@ -104,7 +104,8 @@ def backdoor(
 
     def poison(examples: Examples, data: FederatedData, rng: np.random.Generator) -> Examples:
         _require_class("target", target, count_classes(data))
-        images, labels = examples["x"].copy(), examples["y"]
+        images = examples["x"].copy()
+        labels = examples["y"]
         chosen = rng.permutation(len(labels)) < round(share * len(labels))
         images[chosen] = with_patch(images[chosen], data)
         return {"x": images, "y": np.where(chosen, target, labels)}
@@ -144,7 +145,8 @@ def _relabelling(target: Target, source: int | None) -> Poison:
         raise UsageError(f"source and target are both {source}, so no label would change. Choose two classes.")
 
     def poison(examples: Examples, data: FederatedData, rng: np.random.Generator) -> Examples:
-        classes, labels = count_classes(data), examples["y"]
+        classes = count_classes(data)
+        labels = examples["y"]
         _require_class("source", source, classes)
         _require_class("target", target, classes)
         named: dict[Any, np.ndarray] = {

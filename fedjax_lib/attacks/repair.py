@@ -101,7 +101,8 @@ def _accuracy_by_pruning(algorithm: Algorithm, state: State, cohort: Cohort, pla
     task = algorithm.task
 
     def hits(model: PyTree, batch: Batch) -> dict[str, jax.Array]:
-        features, labels = task.infer("features", model, batch), labels_of(batch)
+        features = task.infer("features", model, batch)
+        labels = labels_of(batch)
 
         def right(count: jax.Array) -> jax.Array:
             return as_logits(task.from_features(model, features * (places >= count), batch)).argmax(axis=-1) == labels
@@ -139,14 +140,17 @@ def _ask(
 
 def _outgoing_weights(task: Any, model: PyTree, batch: Batch, key: Key) -> tuple[str, list[int]]:
     """The path of the weights whose zeroing equals masking features, and the shape of a mask for them."""
-    (params, model_state), units = task.layout.split(model), jax.eval_shape(task.features, model, batch).shape[1]
-    features, kept = jax.random.normal(key, (_BATCH_ROWS, units)), np.arange(units) % 2 == 1
+    params, model_state = task.layout.split(model)
+    units = jax.eval_shape(task.features, model, batch).shape[1]
+    features = jax.random.normal(key, (_BATCH_ROWS, units))
+    kept = np.arange(units) % 2 == 1
     expected = task.head(model, features * kept, batch)
     for (keys, leaf), in_head in zip(
         jax.tree.leaves_with_path(params), jax.tree.leaves(task.in_head(model, batch)), strict=True
     ):
         for axis in np.flatnonzero(np.equal(leaf.shape, units) & in_head):
-            path, shape = jax.tree_util.keystr(keys), [units if each == axis else 1 for each in range(leaf.ndim)]
+            path = jax.tree_util.keystr(keys)
+            shape = [units if each == axis else 1 for each in range(leaf.ndim)]
             zeroed = task.layout.join(_masked(params, {path: kept.reshape(shape)}), model_state)
             if jnp.allclose(task.head(zeroed, features, batch), expected, atol=1e-5):
                 return path, shape

@@ -19,7 +19,7 @@ from fedjax_lib.core.base.types import Key, PyTree
 from fedjax_lib.core.data import FederatedData
 from fedjax_lib.core.exchange.cohort import Cohort
 from fedjax_lib.core.exchange.roles import Payload, Role
-from fedjax_lib.core.exchange.uplink import Packet, Position, Uplink
+from fedjax_lib.core.exchange.uplink import Position, Uplink, Upload
 from fedjax_lib.core.round.algorithm import Algorithm, Method
 from fedjax_lib.core.round.context import Round
 from fedjax_lib.core.round.engine import Play
@@ -38,20 +38,20 @@ def tampering(
     Left alone, a method with no updates in any stage would pass for robust. That shows when its last is traced.
     """
     found: set[Role] = set()
-    silent_stages: set[int] = set()
+    silent_stages: set[Method] = set()
 
     def updates_in(payload: Payload, data: FederatedData) -> Payload:
         updates = _updates(payload) if data.num_clients == len(hostile) else {}  # Pooled data has no attackers.
         found.update(updates)
         return updates
 
-    def alone(forge: Forge, packet: Packet, client: Client) -> Packet:
+    def alone(forge: Forge, upload: Upload, client: Client) -> Upload:
         def forged(updates: Payload) -> Payload:
             keys = {role: derive(client.key, Purpose.UPLINK, index) for index, role in enumerate(Role)}
             return {role: trees.cast_like(forge(own, keys[role]), own) for role, own in updates.items()}
 
-        updates = when(trees.take(hostile, client.id), forged, updates_in(packet.payload, client.data))
-        return packet.replace(payload=packet.payload | updates)
+        updates = when(trees.take(hostile, client.id), forged, updates_in(upload.payload, client.data))
+        return upload.replace(payload=upload.payload | updates)
 
     def together(collude: Collude, rows: Payload, weights: jax.Array, cohort: Cohort) -> Payload:
         attacking = trees.take(hostile, cohort.clients) & (weights > 0)
@@ -62,10 +62,10 @@ def tampering(
 
         return rows | {role: forged(own) for role, own in updates_in(rows, cohort.data).items()}
 
-    def requiring_updates(play: Play, round: Round, state: State) -> State:
+    def requiring_updates(method: Method, play: Play, round: Round, state: State) -> State:
         after = play(round, state)
         if not found:
-            silent_stages.add(state.stage)
+            silent_stages.add(method)
         if len(silent_stages) == max(len(algorithm.stages), 1):
             raise UsageError(
                 f"{name} forges the model updates that clients send to a server, and {algorithm.name} sends none. "
@@ -84,7 +84,7 @@ def tampering(
 
     def tampered(method: Method) -> Method:
         channel = method.channel.replace(uplink=[*method.channel.uplink, transform])
-        return method.extend(channel=channel, around=(*method.around, requiring_updates))
+        return method.extend(channel=channel, around=(*method.around, partial(requiring_updates, method)))
 
     return algorithm.varied(tampered)
 

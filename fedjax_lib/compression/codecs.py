@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from fedjax_lib.compression.stage import Codec, compressing
+from fedjax_lib.compression.transform import Codec, compressing
 from fedjax_lib.core.base import checks, trees
 from fedjax_lib.core.base.types import Key
 from fedjax_lib.core.exchange.uplink import Uplink
@@ -30,7 +30,8 @@ def quantise(levels: int = 127, bucket: int = 512, error_feedback: bool = False)
     checks.count("bucket", bucket)
 
     def round_trip(vector: jax.Array, key: Key) -> jax.Array:
-        width, fixed = min(bucket, vector.size), lax.stop_gradient(vector)
+        width = min(bucket, vector.size)
+        fixed = lax.stop_gradient(vector)
         rounded = round_to_levels(fixed, key, levels, width) + (vector - fixed)  # It has the gradient of its mean.
         variance = min(width / (4 * levels**2), math.sqrt(width) / levels)
         return rounded / (1 + variance) if error_feedback else rounded

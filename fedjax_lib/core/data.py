@@ -60,10 +60,8 @@ class Periods(Record):
 
     def span(self, clients: Any) -> tuple[jax.Array, jax.Array]:
         """Where the rows of `clients` now begin among their own, and how many they are."""
-        period, rows = (
-            jnp.minimum(self.round // self.length, self.bounds.shape[-1] - 2),
-            trees.take(self.bounds, clients),
-        )
+        period = jnp.minimum(self.round // self.length, self.bounds.shape[-1] - 2)
+        rows = trees.take(self.bounds, clients)
         return rows[..., period], rows[..., period + 1] - rows[..., period]
 
 

@@ -72,7 +72,8 @@ def _check_functions(environment: Environment, parameters: np.ndarray) -> None:
         after = environment.step(key, first[1], action, parameters)
         if not isinstance(after, tuple) or len(after) != 4:
             raise UsageError("step must return (observation, state, reward, done).")
-        shapes, wanted = [jnp.shape(after[part]) for part in (0, 2, 3)], [first[0].shape, (), ()]
+        shapes = [jnp.shape(after[part]) for part in (0, 2, 3)]
+        wanted = [first[0].shape, (), ()]
         if shapes != wanted:
             raise UsageError(f"step's observation, reward and done must have the shapes {wanted}; got {shapes}.")
 

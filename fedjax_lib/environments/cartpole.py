@@ -13,8 +13,13 @@ from fedjax_lib.datasets.source import Source
 from fedjax_lib.environments.agents import EPISODES, from_environment
 from fedjax_lib.environments.environment import Environment
 
-_GRAVITY, _FORCE, _POLE_MASS, _TOTAL_MASS, _TIME_STEP = 9.8, 10.0, 0.1, 1.1, 0.02
-_FARTHEST, _STEEPEST = 2.4, math.radians(12)
+_GRAVITY = 9.8
+_FORCE = 10.0
+_POLE_MASS = 0.1
+_TOTAL_MASS = 1.1
+_TIME_STEP = 0.02
+_FARTHEST = 2.4
+_STEEPEST = math.radians(12)
 
 
 def _reset(key: Key, length: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -26,7 +31,9 @@ def _step(
     key: Key, state: jax.Array, action: jax.Array, length: jax.Array
 ) -> tuple[jax.Array, jax.Array, float, jax.Array]:
     _, speed, angle, spin = state
-    sin, cos, moment = jnp.sin(angle), jnp.cos(angle), _POLE_MASS * length
+    sin = jnp.sin(angle)
+    cos = jnp.cos(angle)
+    moment = _POLE_MASS * length
     push = (jnp.where(action == 1, _FORCE, -_FORCE) + moment * spin**2 * sin) / _TOTAL_MASS
     spin_rate = (_GRAVITY * sin - push * cos) / (length * (4 / 3 - _POLE_MASS * cos**2 / _TOTAL_MASS))
     speed_rate = push - moment * spin_rate * cos / _TOTAL_MASS

@@ -46,13 +46,16 @@ class Episodes(NamedTuple):
 
 def play(environment: Environment, policy: Policy, model: PyTree, parameters: jax.Array, keys: Key) -> Episodes:
     """One episode for each row of `parameters`. It draws from its own key alone, wherever it is in the batch."""
-    distribution, horizon, model = distribution_of(environment), environment.horizon, lax.stop_gradient(model)
+    distribution = distribution_of(environment)
+    horizon = environment.horizon
+    model = lax.stop_gradient(model)
 
     def keys_for(*use: int | jax.Array) -> Key:
         return jax.vmap(lambda key: derive(key, Purpose.STEPS, *use))(keys)
 
     def advance(carry: PyTree, drawn: PyTree) -> tuple[PyTree, PyTree]:
-        (seen, state, alive), (time, action_noise, noise) = carry, drawn
+        seen, state, alive = carry
+        time, action_noise, noise = drawn
         actions = distribution.choose(policy.apply(model, seen, noise), action_noise)
         after, state, rewards, done = jax.vmap(environment.step)(keys_for(_STEP, time), state, actions, parameters)
         goes_on = alive & ~done.astype(bool)

@@ -27,7 +27,8 @@ class PolicyTask(ControlTask):
 
     def act(self, model: PyTree, observations: jax.Array, key: Key) -> jax.Array:
         """Draw an action for each row of `observations`."""
-        distribution, (for_policy, for_action) = distribution_of(self.environment), jax.random.split(as_key(key))
+        distribution = distribution_of(self.environment)
+        for_policy, for_action = jax.random.split(as_key(key))
         noise = jax.random.normal(for_policy, (len(observations), self.policy.draws))
         outputs = self.policy.apply(model, jnp.asarray(observations, float), noise)
         return distribution.choose(outputs, distribution.noise(for_action, len(observations)))

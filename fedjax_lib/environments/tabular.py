@@ -38,7 +38,8 @@ def from_tables(
         "rewards": _for_each_agent("rewards", rewards, shape[:3]),
         "start": _chances("start", np.full(shape[1], 1 / shape[1]) if start is None else start, shape[:2]),
     }
-    owners, task = np.arange(shape[0]), partial(_action_values, shape[2], discount)
+    owners = np.arange(shape[0])
+    task = partial(_action_values, shape[2], discount)
     return Source(rows, rows, train_clients=owners, test_clients=owners, task=task, outputs=shape[2])
 
 

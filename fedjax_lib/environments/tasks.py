@@ -29,7 +29,8 @@ class Actor:
     def __init__(self, module: Any, outputs: int) -> None:
         if getattr(module, "dropout", None):
             raise UsageError("A model that acts cannot use dropout. Set dropout=0.")
-        self._task, self._outputs = classification(module), outputs
+        self._task = classification(module)
+        self._outputs = outputs
         self.layout: Layout = self._task.layout
 
     def init(self, key: Key, observations: jax.Array) -> PyTree:

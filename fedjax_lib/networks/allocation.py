@@ -67,7 +67,8 @@ def time_shared(kappa: Scalar = 1.0, *, bandwidth: Scalar = 1e6, seed: int = 0) 
 
 def allocate(load: Load, kappa: Scalar, bandwidth: Scalar, seed: int) -> tuple[Computing, Uploading]:
     """Both problems, for the devices of one round."""
-    devices, example_bits = hardware(load.cohort.clients, seed), 8.0 * trees.size_in_bytes(load.cohort.data.example)
+    devices = hardware(load.cohort.clients, seed)
+    example_bits = 8.0 * trees.size_in_bytes(load.cohort.data.example)
     return (
         cpu_frequencies(devices.cycles_per_bit * example_bits * load.examples, devices.max_frequency, kappa),
         upload_powers(8 * np.log(2) * load.bytes_up, devices.gain, kappa, bandwidth=bandwidth),
@@ -98,7 +99,8 @@ def cpu_frequencies(
     cycles = jnp.asarray(cycles, float)
     leisurely = cycles / min_frequency
     # Only the devices that would miss a deadline at their lowest frequency pull on it, the slowest first.
-    order, unit = jnp.argsort(leisurely, descending=True), cycles.max()
+    order = jnp.argsort(leisurely, descending=True)
+    unit = cycles.max()
     cubes = jnp.cumsum(trees.safe_divide(cycles[order], unit) ** 3)  # In this unit they cannot overflow.
     balanced = unit * jnp.cbrt(alpha) * jnp.cbrt(jnp.where(cubes > 0, cubes, 1) / kappa)
     seconds = jnp.maximum(jnp.max(cycles / max_frequency), jnp.minimum(balanced, leisurely[order]).max())
@@ -134,7 +136,8 @@ def upload_powers(
         raise UsageError(f"gains must all be above 0; got {gains}.")
     quality = jnp.asarray(gains, float) / noise
     efficiency = _balance(kappa * quality, jnp.log1p(quality * min_power), jnp.log1p(quality * max_power))
-    powers, airtimes = jnp.expm1(efficiency) / quality, jnp.asarray(nats, float) / (bandwidth * efficiency)
+    powers = jnp.expm1(efficiency) / quality
+    airtimes = jnp.asarray(nats, float) / (bandwidth * efficiency)
     return Uploading(powers, airtimes, airtimes.sum(), jnp.sum(powers * airtimes))
 
 

@@ -10,14 +10,15 @@ from fedjax_lib.core.base import checks
 from fedjax_lib.core.base.randomness import Purpose, derive
 from fedjax_lib.core.base.types import Key, Scalar
 from fedjax_lib.core.data import FederatedData
-from fedjax_lib.core.exchange.uplink import Packet, Position, Uplink
+from fedjax_lib.core.exchange.uplink import Position, Uplink, Upload
 from fedjax_lib.core.step.client import Client, Work
 from fedjax_lib.errors import UsageError
 from fedjax_lib.networks.devices import traits
 from fedjax_lib.networks.links import Aggregation, Passage, losing, require_chance
 from fedjax_lib.networks.meter import Cost, Load, Network
 
-_GAIN_AT_ONE_METRE, _PATH_LOSS = 1e-4, 3.5
+_GAIN_AT_ONE_METRE = 1e-4
+_PATH_LOSS = 3.5
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -62,7 +63,8 @@ class Cell:
 
     def cost(self, load: Load) -> Cost:
         """The late send nothing, so the round's bytes are those of the ready."""
-        cohort, longest = load.cohort, _longest(load.cohort.work, load.cohort.data)
+        cohort = load.cohort
+        longest = _longest(load.cohort.work, load.cohort.data)
         delays = jax.vmap(lambda key: self.delay(derive(key, Purpose.UPLINK, Position.LINK, 0)))(load.keys)
         if self.slack is None:
             waiting = jnp.max(load.responds * (load.steps * self.step_seconds + delays))
@@ -151,15 +153,15 @@ def rayleigh(
     )  # fmt: skip
     _check(cell)
 
-    def send(packet: Packet, client: Client) -> Passage:
+    def send(upload: Upload, client: Client) -> Passage:
         with jax.ensure_compile_time_eval():
-            least = cell.ready_chance() * cell.link_chance(farthest, packet.places)
+            least = cell.ready_chance() * cell.link_chance(farthest, upload.places)
         require_chance("The link of the farthest client", least, aggregation)
         spare_steps = _longest(client.work, client.data) - client.steps
         ready = cell.is_ready(cell.delay(client.key), spare_steps)
-        link = cell.link_chance(cell.distances(client.id[None])[0], packet.places)
+        link = cell.link_chance(cell.distances(client.id[None])[0], upload.places)
         arrives = ready & (jax.random.uniform(client.key) < link)
-        return Passage(arrives, cell.ready_chance(spare_steps) * link, jnp.uint32(packet.wire_bytes) * ready)
+        return Passage(arrives, cell.ready_chance(spare_steps) * link, jnp.uint32(upload.wire_bytes) * ready)
 
     return Rayleigh("rayleigh", cell.cost, link=losing("rayleigh", send, aggregation), cell=cell)
 

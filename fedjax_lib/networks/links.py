@@ -15,7 +15,7 @@ from fedjax_lib.core.base import checks, trees
 from fedjax_lib.core.base.types import Scalar
 from fedjax_lib.core.exchange.compatibility import Trait
 from fedjax_lib.core.exchange.roles import Role
-from fedjax_lib.core.exchange.uplink import Arrivals, Packet, Position, Uplink
+from fedjax_lib.core.exchange.uplink import Arrivals, Position, Uplink, Upload
 from fedjax_lib.core.step.client import Client
 from fedjax_lib.errors import UsageError
 
@@ -47,7 +47,7 @@ def erasures(loss_rate: Scalar | Sequence[float] = 0.1, aggregation: Aggregation
             checks.number("loss_rate", rate, at_least=0, at_most=1)
         require_chance("loss_rate", 1 - max(rates, default=0), aggregation)
 
-    def send(packet: Packet, client: Client) -> Passage:
+    def send(upload: Upload, client: Client) -> Passage:
         rates = jnp.asarray(loss_rate, float)
         if each_its_own and len(rates) != client.data.num_clients:
             raise UsageError(f"loss_rate has {len(rates)} chances for {client.data.num_clients} clients.")
@@ -76,8 +76,8 @@ def packets(
     checks.count("tries", tries)
     checks.count("packet_bytes", packet_bytes)
 
-    def send(packet: Packet, client: Client) -> Passage:
-        size = packet.wire_bytes
+    def send(upload: Upload, client: Client) -> Passage:
+        size = upload.wire_bytes
         count = -(-size // packet_bytes)
         with jax.ensure_compile_time_eval():
             chance = jnp.exp(count * jnp.log1p(-(jnp.asarray(loss_rate, float) ** tries)))
@@ -93,15 +93,15 @@ def packets(
     return losing("packets", send, aggregation)
 
 
-def losing(name: str, send: Callable[[Packet, Client], Passage], aggregation: Aggregation) -> Uplink:
-    """The stage in which `send` decides each packet's fate. The metric "lost" counts those that do not arrive."""
+def losing(name: str, send: Callable[[Upload, Client], Passage], aggregation: Aggregation) -> Uplink:
+    """The stage in which `send` decides each upload's fate. The metric "lost" counts those that do not arrive."""
     checks.choice("aggregation", aggregation, get_args(Aggregation))
     unbiased = aggregation == "inverse_probability"
 
-    def pack(packet: Packet, client: Client) -> Packet:
-        arrives, chance, size = send(packet, client)
-        packet = packet.replace(lost=~arrives, size=packet.wire_bytes if size is None else size)
-        return packet.replace(payload=_scaled(packet.payload, 1 / jnp.maximum(chance, LEAST_CHANCE) if unbiased else 1))
+    def pack(upload: Upload, client: Client) -> Upload:
+        arrives, chance, size = send(upload, client)
+        upload = upload.replace(lost=~arrives, size=upload.wire_bytes if size is None else size)
+        return upload.replace(payload=_scaled(upload.payload, 1 / jnp.maximum(chance, LEAST_CHANCE) if unbiased else 1))
 
     def over_all_who_sent(arrivals: Arrivals) -> Arrivals:
         arrived = trees.safe_divide(arrivals.weight, arrivals.weight + arrivals.lost.sum())

@@ -103,8 +103,10 @@ def metered(algorithm: Algorithm, network: Network) -> Algorithm:
 def planned_load(cohort: Cohort, round_index: jax.Array) -> Load:
     """The work that is planned for a round, before anything is sent."""
     cohort = cohort.replace(data=cohort.data.at(round_index))
-    members, train = cohort.participation(round_index), cohort.data.train
-    steps, nothing = members.steps.astype(float), jnp.zeros(cohort.size)
+    members = cohort.participation(round_index)
+    train = cohort.data.train
+    steps = members.steps.astype(float)
+    nothing = jnp.zeros(cohort.size)
     examples = cohort.work.examples_in(steps, train, train.size_of(cohort.clients))
     return Load(cohort, members.keys, members.asked, members.responds, steps, examples, nothing, nothing, {})
 

@@ -20,7 +20,9 @@ from fedjax_lib.peers.links import Conditions, Links
 from fedjax_lib.peers.nodes import Exchange, Mail, Node, Step
 from fedjax_lib.peers.wiring import Block
 
-MODEL, START, INITIAL = "model", "start", "initial"
+MODEL = "model"
+START = "start"
+INITIAL = "initial"
 _ASKING, _SENDING, _HANDLING = range(3)
 _MESSAGES_A_CLIENT = 4  # About as many models as a client holds while it trains, which the chunk width allows for.
 
@@ -47,7 +49,8 @@ def play_step(
     step: Step, state: State, cohort: Cohort, conditions: Conditions, links: list[Links], key: Key
 ) -> StepResult:
     """Have every live node take `step`. The table in `state` has each node's model, its start and its memory."""
-    live, ids = conditions.live, jnp.arange(len(conditions.live), dtype=jnp.int32)
+    live = conditions.live
+    ids = jnp.arange(len(conditions.live), dtype=jnp.int32)
 
     def keys_for(purpose: int) -> Key:
         return jax.vmap(lambda node: derive(key, Purpose.CLIENTS, purpose, node))(ids)
@@ -64,7 +67,8 @@ def play_step(
 
     if step.ask is not None:
         asked = _as_ids(of_everyone(step.ask, _ASKING))
-        links, live = conditions.open([Block(ids, asked)], "uniform"), live & (asked >= 0).any(axis=1)
+        links = conditions.open([Block(ids, asked)], "uniform")
+        live = live & (asked >= 0).any(axis=1)
     outbox = of_everyone(step.send, _SENDING)
 
     def receive(node: Node, own: Links, outbox: Any) -> Node:
@@ -100,15 +104,20 @@ def _handle(
         return Results(stacked=~trees.all_finite(changes), kept=changes)
 
     columns, structure = jax.tree.flatten(state.clients)
-    data, shared, rejected = cohort.data, state.with_server(outbox=outbox), jnp.zeros((), jnp.int32)
+    data = cohort.data
+    shared = state.with_server(outbox=outbox)
+    rejected = jnp.zeros((), jnp.int32)
     for block in links:
         width = max(1, (cohort.execution.chunk_width or 1) // -(-block.senders.shape[1] // _MESSAGES_A_CLIENT))
-        execution, takes_part = dataclasses.replace(cohort.execution, chunk_width=width), active[block.nodes]
-        members, costs = (block, keys[block.nodes]), takes_part.astype(jnp.int32)
+        execution = dataclasses.replace(cohort.execution, chunk_width=width)
+        takes_part = active[block.nodes]
+        members = (block, keys[block.nodes])
+        costs = takes_part.astype(jnp.int32)
         _, failed, kept = map_clients(visit, members, costs, data.homes(block.nodes), shared, data, execution)
         changed = {index: columns[index] for index in kept[1]}
         changed = store(changed, kept, jnp.where(takes_part & ~failed, block.nodes, NOBODY), data, execution)
-        columns, rejected = [changed.get(*each) for each in enumerate(columns)], rejected + failed.sum()
+        columns = [changed.get(*each) for each in enumerate(columns)]
+        rejected = rejected + failed.sum()
     return StepResult(jax.tree.unflatten(structure, columns), active.sum(), rejected)
 
 

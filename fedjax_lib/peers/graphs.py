@@ -73,7 +73,8 @@ def erdos_renyi(degree: float | None = None, *, directed: bool = False, seed: in
     checks.count("seed", seed, at_least=0)
 
     def edges(nodes: int) -> np.ndarray:
-        rng, mean = np.random.default_rng(seed), degree or 2 * math.log(nodes)
+        rng = np.random.default_rng(seed)
+        mean = degree or 2 * math.log(nodes)
         for _ in range(_MOST_DRAWS):
             count = rng.binomial(nodes**2, min(mean / max(nodes - 1, 1), 1))
             pairs = np.column_stack(np.divmod(rng.choice(nodes**2, count, replace=False), nodes))

@@ -108,7 +108,8 @@ def mixing_matrix(graph: Graph, nodes: int, weights: Weights = "metropolis") -> 
 
 
 def _weighed(block: Block, arrived: jax.Array, sent: jax.Array, rule: Weights) -> Links:
-    theirs, own = trees.take(sent, block.senders), sent[block.nodes]
+    theirs = trees.take(sent, block.senders)
+    own = sent[block.nodes]
     if rule == "push_sum":
         return Links(*block, arrived, arrived / (1 + theirs), 1 / (1 + own))
     degree = jnp.maximum(theirs, own[:, None]) if rule == "metropolis" else arrived.sum(axis=1, keepdims=True)

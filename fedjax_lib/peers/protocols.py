@@ -96,12 +96,14 @@ def protocol(
         key = round.key
         rows = len(jax.tree.leaves(before)[0])
         live = jnp.zeros(rows, bool).at[inbox.repliers].max(trained.metrics["applied"], mode="drop")
-        conditions, links = Conditions(live, key, failures, bool(graph and graph.directed)), []
+        conditions = Conditions(live, key, failures, bool(graph and graph.directed))
+        links = []
         if graph:
             blocks = state.server[_GRAPH]
             blocks = shuffled(blocks, derive(key, Purpose.SAMPLING), rows) if graph.shuffled else blocks
             links = conditions.open(blocks, weights)
-        table, outcomes = {**trained.clients, START: before[MODEL]}, []
+        table = {**trained.clients, START: before[MODEL]}
+        outcomes = []
         for index, step in enumerate(steps):
             now = state.replace(clients=table)
             outcomes.append(play_step(step, now, round.cohort, conditions, links, derive(key, Purpose.STEPS, index)))
@@ -177,7 +179,8 @@ def _counted(round: Round, state: State, steps: Sequence[Step], outcomes: list[S
 
 def _with_mean(state: State, data: FederatedData) -> State:
     """`state` with the mean of the nodes' models, and how far they are from it."""
-    models, sizes = state.clients[MODEL], data.train.sizes[: data.participants]
+    models = state.clients[MODEL]
+    sizes = data.train.sizes[: data.participants]
     rows = len(jax.tree.leaves(models)[0])
     shares = jnp.pad(sizes > 0, (0, rows - len(sizes))) / data.population
     mean = jax.tree.map(lambda leaf: jnp.tensordot(shares, leaf, 1, precision="highest"), models)

@@ -27,7 +27,8 @@ def wire(graph: Graph, data: FederatedData) -> list[Block]:
     if checks.is_traced(data):
         raise UsageError("The graph is laid out on the host, so init needs data that is not traced. Close over it.")
     members = np.flatnonzero(np.diff(np.asarray(data.train.offsets))[: data.participants])
-    edges, names = graph.edges(len(members)), data.about.clients
+    edges = graph.edges(len(members))
+    names = data.about.clients
     if graph.of_clients:
         hears = adjacency(_ids(edges, data.num_clients, names), data.num_clients, graph.directed)[members][:, members]
     else:
@@ -63,7 +64,8 @@ def _ids(edges: np.ndarray, clients: int, names: tuple[str, ...] | None) -> np.n
         valid = f"have names such as {', '.join(map(repr, names[:3]))}"
     else:  # Spreadsheets and NumPy write a whole number with decimals too.
         numbers = [float(end) if re.fullmatch(r"\d+(\.\d*)?([eE]\+?\d+)?", str(end)) else -1.0 for end in ends]
-        ids, valid = [int(each) if each.is_integer() else -1 for each in numbers], f"are numbered 0 to {clients - 1}"
+        ids = [int(each) if each.is_integer() else -1 for each in numbers]
+        valid = f"are numbered 0 to {clients - 1}"
     for end, index in zip(ends.tolist(), ids, strict=True):
         if not 0 <= index < clients:
             raise UsageError(f"edges has the end {end!r}, which is no client. The clients {valid}.")

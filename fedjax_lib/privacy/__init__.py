@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from fedjax_lib.core.exchange.uplink import Uplink
 from fedjax_lib.privacy.inversion import invert, psnr, read_input, read_label, released_change
-from fedjax_lib.privacy.stages import central, local
+from fedjax_lib.privacy.transforms import central, local
 
 __all__ = ["central", "invert", "local", "psnr", "read_input", "read_label", "released_change"]
 

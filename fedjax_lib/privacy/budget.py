@@ -83,7 +83,8 @@ def credited_sampling(cohort: Cohort, clients_remember: bool) -> Terms:
     In a cohort of fixed size one client's presence is another's absence. If that other remembers it, later rounds
     show it, and the bound for such cohorts no longer applies.
     """
-    (kind, rate), population = cohort.law, cohort.data.participants
+    kind, rate = cohort.law
+    population = cohort.data.participants
     if kind == "poisson" and rate < 1:
         return Terms(Amplification.POISSON, float(np.float32(rate)), cohort.size, population)
     if kind == "uniform" and cohort.size < population and not clients_remember:

@@ -138,7 +138,8 @@ def psnr(recovered: Any, true: Any, peak: float = 1.0) -> tuple[np.ndarray, np.n
     """
     from scipy.optimize import linear_sum_assignment
 
-    recovered, true = np.asarray(recovered, float), np.asarray(true, float)
+    recovered = np.asarray(recovered, float)
+    true = np.asarray(true, float)
     if recovered.shape != true.shape:
         raise UsageError(f"recovered must have the shape of the true inputs, {true.shape}; got {recovered.shape}.")
     errors = np.square(true[:, None] - recovered).reshape(len(true), len(true), -1).mean(axis=-1)

@@ -17,7 +17,7 @@ from fedjax_lib.core.exchange.compatibility import Trait
 from fedjax_lib.core.exchange.poisson import poisson
 from fedjax_lib.core.exchange.roles import Payload, Role
 from fedjax_lib.core.exchange.traffic import ByteCount
-from fedjax_lib.core.exchange.uplink import Arrivals, Packet, Position, Privacy, Uplink
+from fedjax_lib.core.exchange.uplink import Arrivals, Position, Privacy, Uplink, Upload
 from fedjax_lib.core.step.client import Client
 from fedjax_lib.errors import UsageError
 from fedjax_lib.privacy.accounting import Terms
@@ -41,7 +41,7 @@ class Mechanism(abc.ABC):
     metrics: ClassVar[tuple[str, ...]] = _METRICS
 
     @abc.abstractmethod
-    def pack(self, packet: Packet, client: Client) -> Packet: ...
+    def pack(self, upload: Upload, client: Client) -> Upload: ...
 
     @abc.abstractmethod
     def unpack(self, arrivals: Arrivals) -> Arrivals: ...
@@ -68,7 +68,8 @@ class Mechanism(abc.ABC):
         return {"ledger": Ledger.blank(data.participants), **bound}
 
     def _report(self, server: dict[str, Any], state: State, data: FederatedData) -> dict[str, float]:
-        ledger, delta = server["ledger"], self.budget.delta
+        ledger = server["ledger"]
+        delta = self.budget.delta
         # Only a target withholds rounds. Any other that the ledger lacks was played without the stage.
         withheld = self.budget.last_round is not None and (ledger.played > 0 or state.metrics["withheld"] > 0)
         bypassed = ledger.played < state.round and not withheld
@@ -79,28 +80,31 @@ class Mechanism(abc.ABC):
             raise UsageError(f"The state was not made with this kind of {self.name}. Call algorithm.init.")
         return server["bound"] if self.clipping.adaptive else jnp.asarray(self.clipping.first_bound, float)
 
-    def _clipped(self, packet: Packet, delta: PyTree) -> tuple[Packet, jax.Array]:
-        """The packet of the clipped change alone, at unit weight, and whether the change was within the bound.
+    def _clipped(self, upload: Upload, delta: PyTree) -> tuple[Upload, jax.Array]:
+        """The upload of the clipped change alone, at unit weight, and whether the change was within the bound.
 
         Counters in the model's state stay behind. The change stays wide, as rounding could take it past the bound.
         """
-        if packet.notes:
-            raise UsageError(f"{self.name} does not cover the note {next(iter(packet.notes))!r} of an earlier stage.")
-        bound, size = self._bound(packet.server), packet.sizes.get(Role.DELTA, trees.size_in_bytes(delta))
+        if upload.notes:
+            raise UsageError(f"{self.name} does not cover the note {next(iter(upload.notes))!r} of an earlier stage.")
+        bound = self._bound(upload.server)
+        size = upload.sizes.get(Role.DELTA, trees.size_in_bytes(delta))
         within = trees.dot(delta, delta) <= bound**2
-        return packet.replace(
+        return upload.replace(
             payload={Role.DELTA: trees.clip(trees.widen(delta), bound)},
-            weight=(packet.weight > 0).astype(float),
+            weight=(upload.weight > 0).astype(float),
             heaviest=1,
             sizes={Role.DELTA: size},
-            metrics={**packet.metrics, "clipped": (~within).astype(float)},
+            metrics={**upload.metrics, "clipped": (~within).astype(float)},
         ), within
 
     def _recorded(
         self, arrivals: Arrivals, terms: Terms, shares: jax.Array, allowed: jax.Array, mean_vote: Any
     ) -> Arrivals:
         """`arrivals` with the round charged and the bound moved. A round that fails afterwards is charged too."""
-        bound, ledger, traffic = self._bound(arrivals.server), arrivals.server["ledger"], arrivals.counts
+        bound = self._bound(arrivals.server)
+        ledger = arrivals.server["ledger"]
+        traffic = arrivals.counts
         if (known := len(ledger.exposure)) != (clients := arrivals.cohort.data.participants):
             raise UsageError(
                 f"The state was made for {known} clients, and the data has {clients}. Call algorithm.init."
@@ -125,16 +129,17 @@ class CentralMechanism(Mechanism):
     position = Position.CLIP
     traits = (Trait.HIDES_REPLIES, Trait.CLIPS_LAST)
 
-    def pack(self, packet: Packet, client: Client) -> Packet:
-        packet, within = self._clipped(packet, delta := packet.payload[Role.DELTA])
+    def pack(self, upload: Upload, client: Client) -> Upload:
+        upload, within = self._clipped(upload, delta := upload.payload[Role.DELTA])
         if not self.clipping.adaptive:
-            return packet
+            return upload
         # A change of zero abstains. It is every change's neighbour, and its vote would double the sensitivity.
         vote = jnp.where(trees.dot(delta, delta) > 0, 2 * within.astype(jnp.int32) - 1, 0)
-        return packet.replace(notes={_VOTE: vote}, sizes={**packet.sizes, _VOTE: 1})
+        return upload.replace(notes={_VOTE: vote}, sizes={**upload.sizes, _VOTE: 1})
 
     def unpack(self, arrivals: Arrivals) -> Arrivals:
-        cohort, state = arrivals.cohort, arrivals.state
+        cohort = arrivals.cohort
+        state = arrivals.state
         self.budget.check_cohort(cohort)
         if cohort.quorum > 1:
             raise UsageError(
@@ -174,22 +179,25 @@ class LocalMechanism(Mechanism):
     position = Position.LOCAL_NOISE
     metrics = (*_METRICS, "not_finite")
 
-    def pack(self, packet: Packet, client: Client) -> Packet:
+    def pack(self, upload: Upload, client: Client) -> Upload:
         # A client that stayed silent because its training diverged would show that, so it sends the noise alone.
-        bound, terms = self._bound(packet.server), self.budget.with_noise(Terms())
-        delta, finite = packet.payload[Role.DELTA], trees.all_finite((packet.payload, packet.metrics))
-        sends = finite & self.budget.allows(packet.server["ledger"], terms)
-        metrics = {**trees.select(finite, packet.metrics, _zeros(packet.metrics)), "not_finite": 1.0 - finite}
-        packet, within = self._clipped(packet.replace(metrics=metrics), trees.select(sends, delta, _zeros(delta)))
+        bound = self._bound(upload.server)
+        terms = self.budget.with_noise(Terms())
+        delta = upload.payload[Role.DELTA]
+        finite = trees.all_finite((upload.payload, upload.metrics))
+        sends = finite & self.budget.allows(upload.server["ledger"], terms)
+        metrics = {**trees.select(finite, upload.metrics, _zeros(upload.metrics)), "not_finite": 1.0 - finite}
+        upload, within = self._clipped(upload.replace(metrics=metrics), trees.select(sends, delta, _zeros(delta)))
 
         on_changes, on_votes = self.clipping.split(terms.noise, 1, 3 * terms.noise)
-        noised = _noised(packet.payload[Role.DELTA], 2 * bound * on_changes, client.key, 0)
+        noised = _noised(upload.payload[Role.DELTA], 2 * bound * on_changes, client.key, 0)
         notes = {_VOTE: _noised(within - 0.5, on_votes, client.key, 1)} if self.clipping.adaptive else {}
-        return packet.replace(payload={Role.DELTA: trees.cast_like(noised, delta)}, notes=notes, sizes={})
+        return upload.replace(payload={Role.DELTA: trees.cast_like(noised, delta)}, notes=notes, sizes={})
 
     def unpack(self, arrivals: Arrivals) -> Arrivals:
         self.budget.check_cohort(arrivals.cohort)
-        terms, replies = self.budget.with_noise(Terms()), arrivals.weight
+        terms = self.budget.with_noise(Terms())
+        replies = arrivals.weight
         allowed = self.budget.allows(arrivals.server["ledger"], terms)
         arrivals = arrivals.replace(share=trees.safe_divide(replies, arrivals.cohort.data.population))
         mean_vote = trees.safe_divide(arrivals.notes.get(_VOTE, 0), replies)

@@ -16,8 +16,8 @@ from fedjax_lib.secure.linear import linear_sum
 from fedjax_lib.secure.packed_paillier import Encrypted, Packing, PaillierKey, add_encrypted, paillier_sum
 from fedjax_lib.secure.pairwise import pairwise_sum
 from fedjax_lib.secure.protocol import Aborted, Costs, Outcome
-from fedjax_lib.secure.stages import dtahe, paillier, secagg, turbo_aggregate
 from fedjax_lib.secure.stakes import Replay, replay
+from fedjax_lib.secure.transforms import dtahe, paillier, secagg, turbo_aggregate
 
 __all__ = [
     "Aborted",

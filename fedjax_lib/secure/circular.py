@@ -33,12 +33,16 @@ def circular_sum(
         group_size: By default the even number nearest to log2 of the number of clients, and at least 4.
         seed: Decides the groups, which are public. Masks come from the operating system whatever it is.
     """
-    inputs, costs, rng = as_inputs(inputs), Costs(), np.random.default_rng(seed)
+    inputs = as_inputs(inputs)
+    costs = Costs()
+    rng = np.random.default_rng(seed)
     require_room(inputs, ROOM)
-    (clients, length), survivors = inputs.shape, attendance(len(inputs), dropouts)["input"]
+    clients, length = inputs.shape
+    survivors = attendance(len(inputs), dropouts)["input"]
     size = default_group_size(clients) if group_size is None else group_size
     checks.count("group_size", size, at_least=2)
-    order, alive = rng.permutation(clients).tolist(), set(survivors)
+    order = rng.permutation(clients).tolist()
+    alive = set(survivors)
 
     with costs.working(SERVER):
         masks = [costs.send(SERVER, CLIENT, _random(length).astype(np.uint32)) for _ in range(clients)]

@@ -58,11 +58,14 @@ class Committee:
         self, clients: int, variant: Variant = "lattice", *, threshold: int | None = None, dropouts: Dropouts = ()
     ) -> None:
         checks.count("clients", clients)
-        self.scheme, self.threshold, self.costs = make_scheme(variant), threshold_of(threshold, clients), Costs()
+        self.scheme = make_scheme(variant)
+        self.threshold = threshold_of(threshold, clients)
+        self.costs = Costs()
         require_decryptable(self.scheme, self.threshold)
         self.present = attendance(clients, dropouts, STEPS)
         self._answered: set[tuple[int, str]] = set()
-        scheme, costs = self.scheme, self.costs
+        scheme = self.scheme
+        costs = self.costs
 
         costs.send(SERVER, CLIENT, scheme.common, copies=clients)
         with costs.working(CLIENT):
@@ -115,8 +118,11 @@ class Committee:
 
     def _exchange_shares(self, secrets: Mapping[int, np.ndarray], links: Mapping[int, Links]) -> dict[int, Any]:
         """Each client's sum of the shares that it was dealt, which is a share of the sum of the secrets."""
-        costs, prime, holders = self.costs, self.scheme.modulus, self.present["keys"]
-        width, sums = shamir.width_of(prime), {client: np.zeros(1, object) for client in links}
+        costs = self.costs
+        prime = self.scheme.modulus
+        holders = self.present["keys"]
+        width = shamir.width_of(prime)
+        sums = {client: np.zeros(1, object) for client in links}
         for sender, link in links.items():
             shares = dict(zip(holders, shamir.split(secrets[sender], holders, self.threshold, prime), strict=True))
             sums[sender] = sums[sender] + shares.pop(sender)

@@ -35,8 +35,12 @@ class Contract:
             checks.count(name, value)
         if max_coefficient > 2**16:
             raise UsageError(f"max_coefficient must be at most 65,536; got {max_coefficient}.")
-        self._combine, self._threshold, self._max_coefficient = combine, threshold, max_coefficient
-        self.budget, self.deposit, self.ledger = budget, deposit, Ledger()
+        self._combine = combine
+        self._threshold = threshold
+        self._max_coefficient = max_coefficient
+        self.budget = budget
+        self.deposit = deposit
+        self.ledger = Ledger()
         self.rejection: str | None = None
         self._hashes: dict[int, str] = {}
         self._queries: list[list[int]] = []

@@ -25,7 +25,8 @@ def from_scalar(scalar: int) -> bytes:
 
 def from_hash(data: bytes) -> bytes:
     """A point whose logarithm nobody knows. One image of the map covers part of the group; a sum of two is uniform."""
-    digest, to_point = hashlib.sha512(data).digest(), library("nacl.bindings").crypto_core_ed25519_from_uniform
+    digest = hashlib.sha512(data).digest()
+    to_point = library("nacl.bindings").crypto_core_ed25519_from_uniform
     return add(to_point(digest[:32]), to_point(digest[32:]))
 
 

@@ -55,14 +55,18 @@ class CurveScheme:
 
 def _logarithm(point: bytes, room: int) -> int:
     """Baby steps and giant steps, outwards from zero, where most sums lie."""
-    table, stride = _baby_steps(), 2 * _REACH + 1
-    giant, above, below = edwards.from_scalar(stride), point, point
+    table = _baby_steps()
+    stride = 2 * _REACH + 1
+    giant = edwards.from_scalar(stride)
+    above = point
+    below = point
     for offset in range(0, room + stride, stride):
         if above in table:
             return table[above] + offset
         if below in table:
             return table[below] - offset
-        above, below = edwards.subtract(above, giant), edwards.add(below, giant)
+        above = edwards.subtract(above, giant)
+        below = edwards.add(below, giant)
     raise UsageError(f"A sum is beyond {room:,}, the most that the curve variant decrypts. Give the inputs fewer bits.")
 
 

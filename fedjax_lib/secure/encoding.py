@@ -18,7 +18,8 @@ from fedjax_lib.core.base.types import Key, PyTree, Record, Scalar, static
 from fedjax_lib.core.exchange.roles import AVERAGED, Payload, Role
 from fedjax_lib.errors import UsageError
 
-_WIDE_RANGE_BITS, _WIDE_FRACTION_BITS = 40, 32
+_WIDE_RANGE_BITS = 40
+_WIDE_FRACTION_BITS = 32
 _USUAL_REACH = 8.0
 _GOLDEN = np.uint32(0x9E3779B9)
 
@@ -79,7 +80,9 @@ class FixedPoint:
         """The words, and how many entries were out of range."""
         leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, contents))
         forms = tuple(jax.tree.leaves(_forms(jax.tree.unflatten(structure, leaves))))
-        words, carries, clipped = [], [], jnp.zeros((), jnp.int32)
+        words = []
+        carries = []
+        clipped = jnp.zeros((), jnp.int32)
         start = jax.random.bits(key, dtype=jnp.uint32)
         for leaf, form in zip(leaves, forms, strict=True):
             if form is _Form.WHOLE:

@@ -23,13 +23,17 @@ def sum_on_host(protocol: Callable[..., Outcome], arrivals: Arrivals, rows: list
 
     def run(*arguments: Any) -> tuple[Any, ...]:
         inputs, asked, responds, numbers = jax.tree.map(np.asarray, arguments)
-        total, costs, aborted = np.zeros(inputs.shape[1]), Costs(), False
+        total = np.zeros(inputs.shape[1])
+        costs = Costs()
+        aborted = False
         if asked.any():
-            dropouts, whole = np.flatnonzero(~responds[asked]).tolist(), jax.tree.map(int, numbers)
+            dropouts = np.flatnonzero(~responds[asked]).tolist()
+            whole = jax.tree.map(int, numbers)
             try:
                 total, _, costs = protocol(inputs[asked], dropouts=dropouts, **whole)
             except Aborted as error:
-                costs, aborted = error.costs, True
+                costs = error.costs
+                aborted = True
         down = costs.sent[SERVER]
         return total.astype(np.int32), np.bool_(aborted), _count(costs.sent.total() - down), _count(down)
 

@@ -12,7 +12,8 @@ from fedjax_lib.errors import UsageError
 from fedjax_lib.secure import edwards
 from fedjax_lib.secure.protocol import Costs
 
-ACTIVE, PASSIVE = "active", "passive"
+ACTIVE = "active"
+PASSIVE = "passive"
 _DOMAIN = b"fedjax_lib set intersection\0"
 
 
@@ -35,8 +36,11 @@ def intersect(active: Iterable[Any], *passive: Iterable[Any]) -> Alignment:
     """
     if not passive:
         raise UsageError("intersect needs the ids of at least two parties.")
-    costs, own, others = Costs(), _first_rows(active), [_first_rows(ids) for ids in passive]
-    parties, matches = [], []
+    costs = Costs()
+    own = _first_rows(active)
+    others = [_first_rows(ids) for ids in passive]
+    parties = []
+    matches = []
     for ids in others:
         with costs.working(ACTIVE):
             asker = Party(own)
@@ -61,7 +65,8 @@ class Party:
     """One side of one run, with a fresh secret, and its `ids` in a secret order."""
 
     def __init__(self, ids: Iterable[str]) -> None:
-        self._secret, shuffled = edwards.random_scalar(), list(ids)
+        self._secret = edwards.random_scalar()
+        shuffled = list(ids)
         secrets.SystemRandom().shuffle(shuffled)
         self.ids: Sequence[str] = shuffled
 

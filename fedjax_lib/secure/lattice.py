@@ -44,7 +44,8 @@ class LatticeScheme:
         return self.combine(parts, [1] * len(parts))
 
     def encrypt(self, key: bytes, values: np.ndarray) -> bytes:
-        joint, blinds = _read(key), [_ternary() for _ in range(0, len(values), DEGREE)]
+        joint = _read(key)
+        blinds = [_ternary() for _ in range(0, len(values), DEGREE)]
         first, second = (np.concatenate([multiply(by, blind) for blind in blinds]) for by in (joint, self._uniform))
         both = np.concatenate([second, first[: len(values)] + values.astype(object) * (MODULUS // _PLAIN_MODULUS)])
         return _write(both + _errors(len(both)))
@@ -58,7 +59,8 @@ class LatticeScheme:
 
     def partial(self, share: np.ndarray, ciphertext: bytes, weight: int) -> bytes:
         """The weight comes before the noise, which it would otherwise blow up."""
-        blocks, weighted = _read(self.request(ciphertext)).reshape(-1, DEGREE), share * weight
+        blocks = _read(self.request(ciphertext)).reshape(-1, DEGREE)
+        weighted = share * weight
         length = len(ciphertext) // _WIDTH - blocks.size
         products = np.concatenate([multiply(block, weighted) for block in blocks])[:length]
         return _write(products + shamir.random_below(2 * _FLOOD + 1, length) - _FLOOD)

@@ -59,7 +59,8 @@ def linear_sum(
     for query in queries:
         require_room(inputs, committee.scheme.room, query)
 
-    senders, answering = committee.present["input"], committee.present["decryption"]
+    senders = committee.present["input"]
+    answering = committee.present["decryption"]
     while True:
         contract = committee.open_contract(max_coefficient=max_coefficient, budget=budget)
         results = _ask(committee, contract, inputs, queries, senders)
@@ -78,7 +79,8 @@ def _ask(
     committee: Committee, contract: Contract, inputs: np.ndarray, queries: np.ndarray, senders: Sequence[int]
 ) -> list[bytes]:
     """Have the senders upload, and the contract accept the server's combinations."""
-    costs, results = committee.costs, []
+    costs = committee.costs
+    results = []
     uploads = {client: costs.send(CLIENT, SERVER, committee.encrypt(inputs[client])) for client in senders}
     require_enough("input", uploads, committee.threshold, costs)
     for client, upload in uploads.items():

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 
 from fedjax_lib.secure.protocol import library
 
-KEY_BYTES, TAG_BYTES = 32, 16
+KEY_BYTES = 32
+TAG_BYTES = 16
 
 
 class KeyPair:
@@ -14,7 +15,8 @@ class KeyPair:
 
     def __init__(self, owner: int, secret: bytes | None = None) -> None:
         self._x25519 = library("cryptography.hazmat.primitives.asymmetric.x25519")
-        self.owner, self.secret = owner, secret or secrets.token_bytes(KEY_BYTES)
+        self.owner = owner
+        self.secret = secret or secrets.token_bytes(KEY_BYTES)
         self._private = self._x25519.X25519PrivateKey.from_private_bytes(self.secret)
         self.public: bytes = self._private.public_key().public_bytes_raw()
 

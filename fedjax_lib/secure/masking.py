@@ -11,7 +11,7 @@ from fedjax_lib.core.base.randomness import Purpose, derive
 from fedjax_lib.core.exchange.compatibility import Trait
 from fedjax_lib.core.exchange.roles import AVERAGED, Role
 from fedjax_lib.core.exchange.traffic import ByteCount
-from fedjax_lib.core.exchange.uplink import Arrivals, Packet, Position, Uplink
+from fedjax_lib.core.exchange.uplink import Arrivals, Position, Uplink, Upload
 from fedjax_lib.core.step.client import Client
 from fedjax_lib.errors import UsageError
 from fedjax_lib.secure.encoding import FixedPoint, weighted
@@ -35,12 +35,12 @@ def masking_stage(
 ) -> Uplink:
     """The stage of a protocol in which a sum may reach `room` in magnitude."""
 
-    def pack(packet: Packet, client: Client) -> Packet:
-        contents = weighted(packet.payload, packet.notes, trees.safe_divide(packet.weight, packet.heaviest))
+    def pack(upload: Upload, client: Client) -> Upload:
+        contents = weighted(upload.payload, upload.notes, trees.safe_divide(upload.weight, upload.heaviest))
         encoded, clipped = encoding.encode(contents, client.key)
-        metrics = {**packet.metrics, "out_of_range": clipped.astype(float)}
+        metrics = {**upload.metrics, "out_of_range": clipped.astype(float)}
         sizes = {name: trees.size_in_bytes(encoded.words)}  # Carries travel only in a round that needs them.
-        return packet.replace(payload={}, notes={name: encoded}, sizes=sizes, metrics=metrics)
+        return upload.replace(payload={}, notes={name: encoded}, sizes=sizes, metrics=metrics)
 
     def unpack(arrivals: Arrivals) -> Arrivals:
         _require_room(name, encoding, arrivals.cohort.size, room)
@@ -92,7 +92,8 @@ def _sums(summation: Summation, arrivals: Arrivals, name: str) -> tuple[Summed, 
 
     To the protocol, a client whose upload is lost has dropped out. What was sent in vain still counts.
     """
-    encoded, total = (arrivals.note_rows or arrivals.notes)[name], arrivals.notes[name]
+    encoded = (arrivals.note_rows or arrivals.notes)[name]
+    total = arrivals.notes[name]
     in_vain = ByteCount.of(0, 0)
     if arrivals.lost is not None:
         heard = arrivals.members.responds & (arrivals.lost == 0)
@@ -110,7 +111,8 @@ def _sums(summation: Summation, arrivals: Arrivals, name: str) -> tuple[Summed, 
 
     needed = (first.words[-1] > 0) & ~first.aborted
     second = jax.lax.cond(needed, carry, lambda: jax.tree.map(jnp.zeros_like, jax.eval_shape(carry)))
-    up, down = trees.add(first.bytes_up, second.bytes_up), trees.add(first.bytes_down, second.bytes_down)
+    up = trees.add(first.bytes_up, second.bytes_up)
+    down = trees.add(first.bytes_down, second.bytes_down)
     return Summed(first.words, first.aborted | second.aborted, up, down), second.words
 
 

@@ -59,7 +59,9 @@ class Packing:
                 f"values must be {self.length} numbers of {self.value_bits} bits with their sign; got {len(values)}, "
                 f"from {values.min()} to {values.max()}. Raise value_bits, or scale them down."
             )
-        scheme, shifted, pack = _scheme(self.modulus), (values + self.shift).tolist(), library("gmpy2").pack
+        scheme = _scheme(self.modulus)
+        shifted = (values + self.shift).tolist()
+        pack = library("gmpy2").pack
         plaintexts = [pack(shifted[at : at + self.slots], self.slot_bits) for at in range(0, self.length, self.slots)]
         # (1 + n)^x is 1 + x n, which saves a power. The library's own random factor is not the operating system's.
         blinds = [scheme.encrypt(0, _random_unit(self.modulus)) for _ in plaintexts]
@@ -81,7 +83,8 @@ class Encrypted:
 
 def add_encrypted(vectors: Sequence[Encrypted], weights: Any) -> Encrypted:
     """The weighted sum. It takes no secret."""
-    weights, packing = _as_weights(weights, len(vectors)), vectors[0].packing
+    weights = _as_weights(weights, len(vectors))
+    packing = vectors[0].packing
     if any(vector.packing != packing for vector in vectors):
         raise UsageError("vectors must all be encrypted with one key and one packing.")
     weight = sum(times * vector.weight for times, vector in zip(weights, vectors, strict=True))
@@ -103,14 +106,17 @@ class PaillierKey:
 
     def __init__(self, key_bits: int = SAFE_KEY_BITS, *, allow_small_key: bool = False) -> None:
         check_key_bits(key_bits, allow_small_key)
-        p, q = _random_prime(key_bits // 2), _random_prime(key_bits - key_bits // 2)
-        self.modulus, self._totient = p * q, (p - 1) * (q - 1)
+        p = _random_prime(key_bits // 2)
+        q = _random_prime(key_bits - key_bits // 2)
+        self.modulus = p * q
+        self._totient = (p - 1) * (q - 1)
 
     def decrypt(self, vector: Encrypted) -> np.ndarray:
         packing = vector.packing
         if packing.modulus != self.modulus:
             raise UsageError("vector was encrypted with another key.")
-        scheme, mask = _scheme(self.modulus, self._totient), 2**packing.slot_bits - 1
+        scheme = _scheme(self.modulus, self._totient)
+        mask = 2**packing.slot_bits - 1
         plaintexts = [int(scheme.decrypt(chunk)) for chunk in vector.chunks]
         slots = [plain >> (at * packing.slot_bits) & mask for plain in plaintexts for at in range(packing.slots)]
         return np.array(slots[: packing.length], np.int64) - vector.weight * packing.shift
@@ -133,7 +139,8 @@ def paillier_sum(
         key: By default a fresh one of 2048 bits.
         value_bits: The width of an input, with its sign.
     """
-    inputs, costs = as_inputs(inputs), Costs()
+    inputs = as_inputs(inputs)
+    costs = Costs()
     weights = _as_weights([1] * len(inputs) if weights is None else weights, len(inputs))
     survivors = attendance(len(inputs), dropouts)["input"]
     with costs.working(KEY_HOLDER):

@@ -39,9 +39,11 @@ def pairwise_sum(inputs: Any, *, dropouts: Dropouts = (), threshold: int | None 
         threshold: With fewer clients at any step it raises `Aborted`. By default more than two thirds.
         round: The round's index, to which the derived keys are bound. All keys are fresh in any case.
     """
-    inputs, costs = as_inputs(inputs), Costs()
+    inputs = as_inputs(inputs)
+    costs = Costs()
     require_room(inputs, ROOM)
-    threshold, present = threshold_of(threshold, len(inputs)), attendance(len(inputs), dropouts, STEPS)
+    threshold = threshold_of(threshold, len(inputs))
+    present = attendance(len(inputs), dropouts, STEPS)
 
     with costs.working(CLIENT):
         clients = {index: Participant(index, threshold, round, costs) for index in present["keys"]}
@@ -61,7 +63,8 @@ def pairwise_sum(inputs: Any, *, dropouts: Dropouts = (), threshold: int | None 
         for index in letters
     }
 
-    total, survivors = np.zeros(inputs.shape[1], np.uint32), present["input"]
+    total = np.zeros(inputs.shape[1], np.uint32)
+    survivors = present["input"]
     for index in survivors:
         with costs.working(CLIENT):
             masked = clients[index].mask(inputs[index], inboxes[index])
@@ -91,7 +94,8 @@ def pairwise_sum(inputs: Any, *, dropouts: Dropouts = (), threshold: int | None 
 
 def traffic(asked: Any, left: Any, revealing: Any, length: int) -> tuple[list[tuple[Any, ...]], list[tuple[Any, ...]]]:
     """The bytes up and down, each a sum of products, when all drop-outs are before the input."""
-    keys, letter = 2 * KEY_BYTES, 2 * _SHARE_BYTES + TAG_BYTES
+    keys = 2 * KEY_BYTES
+    letter = 2 * _SHARE_BYTES + TAG_BYTES
     up = [(asked, keys), (asked, asked - 1, letter), (left, length, 4), (revealing, asked, _SHARE_BYTES)]
     return up, [(asked, asked - 1, keys + letter), (revealing, left, 4)]
 
@@ -100,9 +104,14 @@ class Participant:
     """One client's side. Its methods are the protocol's steps, and what they return is all that the server sees."""
 
     def __init__(self, index: int, threshold: int, round: int, costs: Costs) -> None:
-        self._index, self._threshold, self._round, self._costs = index, threshold, round, costs
-        self._for_masks, self._for_letters = KeyPair(index), KeyPair(index)
-        self._own_seed, self._has_revealed = secrets.token_bytes(KEY_BYTES), False
+        self._index = index
+        self._threshold = threshold
+        self._round = round
+        self._costs = costs
+        self._for_masks = KeyPair(index)
+        self._for_letters = KeyPair(index)
+        self._own_seed = secrets.token_bytes(KEY_BYTES)
+        self._has_revealed = False
         self.public_keys = self._for_masks.public + self._for_letters.public
 
     def share(self, directory: Mapping[int, bytes]) -> dict[int, bytes]:

@@ -13,7 +13,8 @@ import numpy as np
 from fedjax_lib.core.base import checks
 from fedjax_lib.errors import UsageError, from_extra
 
-CLIENT, SERVER = "client", "server"
+CLIENT = "client"
+SERVER = "server"
 Message = TypeVar("Message", bytes, np.ndarray)
 
 Dropouts = Collection[int] | Mapping[int, str]

@@ -81,7 +81,8 @@ def replay(ledger: str | bytes, head: str | None = None) -> Replay:
     show only against `head`: the `digest` of the last block, stored elsewhere.
     """
     library("cryptography")  # Its absence is no fault of the ledger's.
-    lines, audit = (ledger.encode() if isinstance(ledger, str) else ledger).removesuffix(b"\n").split(b"\n"), _Audit()
+    lines = (ledger.encode() if isinstance(ledger, str) else ledger).removesuffix(b"\n").split(b"\n")
+    audit = _Audit()
     for height, line in enumerate(lines):
         try:
             lawful = audit.admit(Block.from_line(line.decode()))
@@ -103,7 +104,8 @@ class _Audit:
 
     def admit(self, block: Block) -> bool:
         """Add `block` if it may come next."""
-        rules, body = (self.blocks[0] if self.blocks else block).record, block.record
+        rules = (self.blocks[0] if self.blocks else block).record
+        body = block.record
         keys = [bytes.fromhex(key) for key in rules["keys"]]
         if first_invalid([block], keys, after=self.blocks[-1] if self.blocks else None) is not None:
             return False

@@ -24,7 +24,8 @@ def not_true_distillation(beta: Scalar = 1.0, temperature: Scalar = 1.0, *, resc
     checks.number("temperature", temperature, above=0)
 
     def term(objective: Objective) -> jax.Array:
-        logits, teacher = objective.outputs, objective.infer("predict", objective.local.received)
+        logits = objective.outputs
+        teacher = objective.infer("predict", objective.local.received)
         if logits.ndim == 1 or logits.shape[-1] == 1:  # A single logit stands for two classes.
             return jnp.zeros(())
         labels = labels_of(objective.batch, logits.shape[:-1])

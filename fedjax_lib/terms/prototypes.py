@@ -52,9 +52,11 @@ def prototype_contrastive(
     checks.choice("prototype_weighting", prototype_weighting, ("uniform", "examples"))
 
     def loss(objective: Objective) -> jax.Array:
-        local, losses = objective.local, objective.forward.losses
+        local = objective.local
+        losses = objective.forward.losses
         share = jnp.maximum(1 - local.round / (horizon or _PAPER_ROUNDS), 0) if alpha is None else alpha
-        prototypes, labels = local.received["prototypes"], labels_of(objective.batch)
+        prototypes = local.received["prototypes"]
+        labels = labels_of(objective.batch)
         contrast = prototype_contrast(objective.features, prototypes["means"], prototypes["known"], labels, temperature)
         return share * (contrast - losses)
 
@@ -76,7 +78,8 @@ def _keeping_prototypes(weighting: PrototypeWeighting, method: Method) -> Method
         return trees.safe_divide(sums, counts[:, None]), jnp.minimum(counts, 1)
 
     def averaged(state: State, sums: jax.Array, weights: jax.Array) -> dict[str, jax.Array]:
-        old, held = state.server["prototypes"], weights > 0
+        old = state.server["prototypes"]
+        held = weights > 0
         means = jnp.where(held[:, None], trees.safe_divide(sums, weights[:, None]), old["means"])
         return {"means": means, "known": old["known"] | held}
 
@@ -131,5 +134,6 @@ def _class_sums(task: Task, model: PyTree, client: Client) -> tuple[jax.Array, j
 def _table_shape(task: Task, model: PyTree, batch: Batch) -> tuple[int, int]:
     """The number of classes and of features. A single logit stands for two classes."""
     labels_of(batch)
-    logits, features = task.shapes_of("predict", model, batch), task.shapes_of("features", model, batch)
+    logits = task.shapes_of("predict", model, batch)
+    features = task.shapes_of("features", model, batch)
     return max(2, math.prod(logits.shape[1:])), math.prod(features.shape[1:])

@@ -11,7 +11,6 @@ from two_layers import CLIENTS, DATA, SIZES, average, first_weights, logits_of, 
 
 import fedjax_lib as fj
 from fedjax_lib import algorithms
-from fedjax_lib.core.round.mixed_models import mix
 from fedjax_lib.core.transforms.quantised_weights import round_weights
 from fedjax_lib.experiment.building.assemble import assemble
 from fedjax_lib.experiment.config.request import Request
@@ -23,7 +22,7 @@ RATE, WIDTHS = 0.3, (2, 5)
 
 def separately(tasks, **options):
     methods = [fj.averaging(task, RATE, **options) for task in tasks]
-    return mix("separately", methods, lambda groups: [group.updated() for group in groups])
+    return fj.mixed("separately", methods)
 
 
 @pytest.fixture(scope="module")

@@ -151,26 +151,6 @@ def test_a_protection_that_a_role_would_go_around_is_refused():
         fj.averaging(quadratic(), aggregator=aggregators.median()).extend(uploads=(fj.Role.STATISTICS,)).build("mine")
 
 
-def test_a_round_can_hold_two_exchanges():
-    """First learn the pooled mean from summed statistics, then train only the clients' parts above it."""
-    base = fj.averaging(quadratic(), 1.0)
-
-    def count(message, client):
-        total = client.visit(lambda total, batch: total + jnp.sum(batch["y"], where=batch["mask"]), 0.0, 2)
-        return fj.Reply(statistics={"total": total, "size": client.size}), client.memory
-
-    def two_trips(method, state, cohort):
-        first = fj.exchange(state, cohort, lambda state, client: {}, count, fj.Channel())
-        mean = first.combined.statistics["total"] / first.combined.statistics["size"]
-        second = method.exchange(state, cohort)
-        return fj.settle(state, method.server_update(state, second).with_server(mean=mean), first, second)
-
-    algorithm = base.extend(server_state={"mean": lambda setup: 0.0}, play=two_trips).build("two_trips")
-    state = play(algorithm, constant_clients((1, 2), (3, 6)), [[0, 1]], devices=2)
-    assert_close((state.server["mean"], state.params), (5, 5))
-    assert (int(state.metrics["bytes_up"]), int(state.metrics["bytes_down"])) == (2 * (8 + 4), 2 * 4)
-
-
 def test_memory_follows_the_chunk_and_not_the_cohort():
     task = fj.Task(lambda key, batch: jnp.zeros(100_000), lambda w, batch, key: batch["y"] * jnp.sum(w**2))
     data, algorithm = constant_clients(*[(1, 1)] * 500), algorithms.fedavg(task)

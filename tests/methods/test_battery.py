@@ -5,7 +5,6 @@ The tests adapt to a method's properties, never to its name: the models that it 
 
 import dataclasses
 import functools
-import hashlib
 import inspect
 import itertools
 from pathlib import Path
@@ -19,6 +18,8 @@ from problems import KEY, PROBLEMS, assert_close, compilations, distance, learne
 
 import fedjax_lib as fj
 from fedjax_lib import algorithms
+from fedjax_lib.core.base.shapes import by_path
+from fedjax_lib.core.tasks.layers import path_of
 from fedjax_lib.experiment.building.assemble import Experiment
 from fedjax_lib.experiment.config.request import Request, recipes
 from fedjax_lib.experiment.config.settings import arguments_of, settings_of
@@ -29,6 +30,7 @@ SIZES, TEST_SIZES = (9, 0, 4, 1, 14, 6, 0, 3), (3, 2, 0, 5, 1, 4, 0, 2)
 EMPTY = [1, 6]
 ROUNDS = 3
 LAYOUTS = Path(__file__).parents[1] / "released" / "states.txt"
+COMMON_ARRAYS = [line.removeprefix("* ") for line in LAYOUTS.read_text().splitlines() if line.startswith("* ")]
 # The quick tier plays the methods that strain the core most; CI plays all.
 QUICK = {"fedavg", "scaffold", "ditto", "pfedhn", "centralized"}
 PLAYED = itertools.count(1)
@@ -53,6 +55,12 @@ def first_accepted_problem(factory, start=True):
     raise ExceptionGroup("The method refuses all of problems.PROBLEMS. Add one that it takes.", refusals)
 
 
+def briefly(algorithm):
+    brief = tuple(dataclasses.replace(stage, rounds=stage.rounds and 1) for stage in algorithm.stages)
+    assert len(brief) <= ROUNDS
+    return dataclasses.replace(algorithm, stages=brief)
+
+
 class Trial:
     """A method after `ROUNDS` rounds. Stages last one round, so that all are played.
 
@@ -61,14 +69,14 @@ class Trial:
 
     def __init__(self, factory):
         self.factory, (self.task, self.data) = factory, first_accepted_problem(factory)
-        algorithm = factory(self.task)
-        brief = tuple(dataclasses.replace(stage, rounds=stage.rounds and 1) for stage in algorithm.stages)
-        assert len(brief) <= ROUNDS
-        self.algorithm = dataclasses.replace(algorithm, stages=brief)
+        self.algorithm = briefly(factory(self.task))
         self.start = self.algorithm.init(KEY, self.data)
         self.is_private = "epsilon" in self.algorithm.report(self.start, self.data)
         self.trained, self.history = self.simulate(self.start, ROUNDS)
-        self.left = [*(self.simulate(self.start, rounds)[0] for rounds in range(1, len(brief))), self.trained]
+        self.left = [
+            *(self.simulate(self.start, rounds)[0] for rounds in range(1, len(self.algorithm.stages))),
+            self.trained,
+        ]
         self.entered = [self.start, *(fj.advance(self.algorithm, state, self.data, KEY) for state in self.left[:-1])]
 
     def simulate(self, state, rounds, devices=1, chunk_width=1, algorithm=None):
@@ -204,13 +212,16 @@ def test_resuming_from_a_checkpoint_is_exact(method, tmp_path):
 
 def test_checkpoints_keep_their_released_layout(method):
     """Stored runs hold these arrays by their paths, so a change needs a migration in `Checkpoints`."""
-    arrays = [
-        (jax.tree_util.keystr(path, simple=True, separator="."), leaf.dtype.name, leaf.shape)
+    name = method.algorithm.name
+    arrays = {
+        f"{name} {state.stage} {jax.tree_util.keystr(path, simple=True, separator='.')} {leaf.dtype}{list(leaf.shape)}"
         for state in method.left
         for path, leaf in jax.tree.leaves_with_path(state)
-    ]
-    line = f"{method.algorithm.name} {hashlib.sha256(repr(sorted(arrays)).encode()).hexdigest()[:16]}"
-    assert line in LAYOUTS.read_text().splitlines(), f"For a new method, add this line to {LAYOUTS.name}: {line}"
+    }
+    recorded = {line for line in LAYOUTS.read_text().splitlines() if line.split()[0] == name}
+    everyones = {f"{name} {state.stage} {line}" for state in method.left for line in COMMON_ARRAYS}
+    assert arrays - everyones == recorded, f"A new method adds its lines to {LAYOUTS.name}."
+    assert everyones <= arrays
 
 
 def test_evaluation_scores_the_model_that_each_client_uses(method):
@@ -239,21 +250,26 @@ def test_the_round_lowers_for_accelerators_without_the_host(method, monkeypatch)
         assert not any(word in exported.mlir_module() for word in ("callback", "infeed", "outfeed", "host_transfer"))
 
 
-def weights_after_two_rounds(method, factors):
+def weights_after_two_rounds(method, factors, dtype=np.float32):
     """A weighted sum of all that is learned, when `factors` scale the real hyperparameters and the first state.
 
     Stage by stage, because the work between stages is the host's.
     """
     reals = {name: default * factors[name] for name, default in real_defaults(method.factory).items()}
     algorithm = method.factory(method.task, **reals)
+    data = with_floats(method.data, dtype)
 
     def played(state):
-        cohort = method.cohort(state, [0, 1, 2])
-        state = state.replace(params=fj.trees.scale(state.params, factors["start"]))
+        cohort = method.cohort(state, [0, 1, 2], data)
+        state = with_floats(state.replace(params=fj.trees.scale(state.params, factors["start"])), dtype)
         return learned(jax.lax.scan(lambda state, _: (algorithm.round(state, cohort), None), state, length=2)[0])
 
-    leaves = jax.tree.leaves(list(map(played, [algorithm.init(KEY, method.data), *method.entered[1:]])))
+    leaves = jax.tree.leaves(list(map(played, [algorithm.init(KEY, data), *method.entered[1:]])))
     return sum(jnp.tanh(leaf).ravel() @ np.cos(np.arange(leaf.size)) for leaf in leaves if fj.trees.is_float(leaf))
+
+
+def with_floats(tree, dtype):
+    return jax.tree.map(lambda leaf: leaf.astype(dtype) if fj.trees.is_float(leaf) else leaf, tree)
 
 
 def real_defaults(factory):
@@ -266,6 +282,73 @@ def test_every_real_hyperparameter_can_be_traced(method):
     chex.assert_trees_all_equal_shapes(jax.eval_shape(jax.grad(lambda sweep: weights(sweep).sum()), sweep), sweep)
 
 
+def test_gradients_match_finite_differences(method):
+    """In 64 bits, where a step can be so small that it crosses no ReLU's kink. Settings only shrink, as 1 may be a limit."""
+    names = [*real_defaults(method.factory), "start"]
+    with jax.enable_x64():
+        weights = jax.jit(jax.value_and_grad(functools.partial(weights_after_two_rounds, method, dtype=np.float64)))
+        here, slopes = weights(dict.fromkeys(names, 1.0))
+        for name in names:
+            step = 1e-7
+            difference = (here - weights({**dict.fromkeys(names, 1.0), name: 1 - step})[0]) / step
+            assert float(slopes[name]) == pytest.approx(float(difference), rel=1e-2, abs=1e-3), name
+
+
+def test_a_loop_of_the_two_halves_equals_the_round(method):
+    """For every method whose round is one exchange. The rest say that theirs is not."""
+    train = method.data.train
+    padded = [
+        {name: np.resize(column, (16, *column.shape[1:])) for name, column in train.client(k).items()}
+        for k in (4, 0, 2)
+    ]
+    examples = {name: np.stack([each[name] for each in padded]) for name in padded[0]}
+    examples["mask"] = np.arange(16) < np.array(SIZES)[[4, 0, 2], None]
+
+    def by_halves(state, cohort):
+        uploads = jax.vmap(halves.client, (None, None, 0, 0))(state, cohort, jnp.array([4, 0, 2]), examples)
+        return halves.server(state, cohort, uploads)
+
+    try:
+        halves = fj.halves(method.algorithm, train.client(0), SIZES, batch_size=4)
+        state = halves.init(KEY)
+        cohort = method.cohort(state, [0, 2, 4])
+        own = halves.cohort(np.asarray(cohort.clients), KEY).replace(present=cohort.present, drawn_by=cohort.drawn_by)
+        state = jax.lax.scan(lambda state, _: (by_halves(state, own), None), state, length=2)[0]
+    except fj.UsageError as refusal:
+        pytest.skip(str(refusal))
+    assert_close(state, method.play(method.play(method.start, [0, 2, 4]), [0, 2, 4]), 1e-4)
+
+
+def test_a_frozen_part_exists_once_and_never_changes(method):
+    """The largest array is frozen, so that any copy of it would show."""
+    sample = method.data.sample()
+    params = method.task.split(jax.eval_shape(method.task.init, KEY, sample)).params
+    path, largest = max(jax.tree.leaves_with_path(params), key=lambda pair: pair[1].size)
+    try:
+        algorithm = briefly(method.factory(fj.freeze(method.task, "~/" + path_of(path))))
+        start = algorithm.init(KEY, method.data)
+    except fj.UsageError as refusal:
+        assert "frozen" in str(refusal)
+        return
+    (array,) = start.frozen.values()
+    # Another array in its place shows that no program has the first as a constant.
+    ends = [
+        method.simulate(each, ROUNDS, algorithm=algorithm)[0]
+        for each in (start, start.replace(frozen=fj.trees.scale(start.frozen, 2)))
+    ]
+    chex.assert_trees_all_equal(ends[0].frozen, start.frozen)
+    assert array.shape == largest.shape
+    assert distance(learned(ends[0]), learned(ends[1])) > 1e-4
+    assert not any(
+        name.endswith(path_of(path).replace("/", ".")) for name in by_path(learned(ends[0])) if "generator" not in name
+    )
+    model = algorithm.client_model(ends[0], 3, method.data, KEY)
+    assert any(np.array_equal(leaf, array) for leaf in jax.tree.leaves(model))
+    scores = fj.evaluate(algorithm, ends[0], method.data, key=KEY)
+    own_loss = algorithm.at(ends[0]).task.metrics(model, method.data.test.client(3))["loss"].mean()
+    assert_close(np.asarray(scores["client_loss"])[3], own_loss, 1e-4)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "name", [name for name in algorithms.__all__ if "uplink" in arguments_of(getattr(algorithms, name))]
@@ -273,7 +356,7 @@ def test_every_real_hyperparameter_can_be_traced(method):
 def test_no_round_skips_its_uplink(name):
     factory, passed = getattr(algorithms, name), []
     task, data = first_accepted_problem(factory)
-    stage = fj.Uplink("witness", pack=lambda packet, client: passed.append(True) or packet)
+    stage = fj.Uplink("witness", pack=lambda upload, client: passed.append(True) or upload)
     try:
         algorithm = factory(task, uplink=[stage])
     except fj.UsageError as refusal:

@@ -131,8 +131,10 @@ def test_unsound_parts_are_refused_with_the_reason(name):
 
 @pytest.mark.parametrize("name", ["term", "qffl", "afl", "gdrfa"])
 def test_a_server_that_reads_each_loss_refuses_masks(name):
-    masks = fj.Uplink("masks", covers=frozenset(fj.Role), protects=True, position=fj.Position.MASK, hides_replies=True)
-    with pytest.raises(fj.UsageError, match="masks shows the server only sums"):
+    masks = fj.Uplink(
+        "masks", covers=frozenset(fj.Role), protects=True, position=fj.Position.MASK, traits={fj.Trait.HIDES_REPLIES}
+    )
+    with pytest.raises(fj.UsageError, match="masks protects single replies"):
         getattr(algorithms, name)(TASK, uplink=[masks])
 
 

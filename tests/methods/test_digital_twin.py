@@ -214,7 +214,7 @@ def test_a_resumed_run_writes_the_ledger_of_an_unbroken_one(tmp_path):
         ({"latency": {"power": 0.0}}, "latency.power must"),
         ({"ddpg": {"discount": 1.0}}, "ddpg.discount must"),
         ({"association": "even", "ddpg": {"episodes": 2}}, "ddpg must be left out"),
-        ({"uplink": [compression.half()]}, "uplink must be left out"),
+        ({"uplink": [compression.half()]}, "must be left out of the uplink"),
     ],
 )
 def test_it_refuses(settings, message):

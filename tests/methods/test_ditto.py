@@ -85,7 +85,7 @@ def test_the_choice_goes_by_accuracy_then_loss_and_never_to_a_broken_model():
         return {name: jnp.full(len(batch["y"]), value) for name, value in zip(("accuracy", "loss"), model, strict=True)}
 
     task = fj.Task(init=None, loss=None, metrics=metrics)
-    models = {"params": jnp.array([[0.5, 0.1], [1.0, np.nan], [0.9, 0.7], [0.9, 0.6]]), "model_state": None}
+    models = fj.Model(jnp.array([[0.5, 0.1], [1.0, np.nan], [0.9, 0.7], [0.9, 0.6]]))
     client = fj.Client(jnp.int32(0), KEY, 0, {}, DATA)
     assert Candidates((1, 2, 3, 4)).best(task, models, client) == 3
 

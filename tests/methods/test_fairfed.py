@@ -79,7 +79,7 @@ def test_parity_pooled_counts_and_weights_below_zero():
 def test_every_exchange_can_be_secure():
     check(playing(uplink=(secure.secagg(),))(COHORTS, beta=0.3), 0.3)
     seen = []
-    spy = fj.Uplink("spy", pack=lambda packet, _: seen.append(set(packet.payload)) or packet)
+    spy = fj.Uplink("spy", pack=lambda upload, _: seen.append(set(upload.payload)) or upload)
     fairfed = algorithms.fairfed(TASK, uplink=[spy])
     jax.eval_shape(lambda: fairfed.round(fairfed.init(KEY, DATA), fj.make_cohort(DATA, [0, 1], key=KEY)))
     assert seen == [{"statistics"}, {"statistics"}, {"delta", "statistics"}]

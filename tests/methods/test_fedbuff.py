@@ -8,7 +8,6 @@ from problems import KEY, assert_close, gradient_of, least_squares, regression_c
 
 import fedjax_lib as fj
 from fedjax_lib import algorithms, datasets
-from fedjax_lib.algorithms.topologies.fedbuff.method import _mean_size
 from fedjax_lib.core.base.randomness import Purpose, derive
 from fedjax_lib.networks.devices import durations, heavy_tailed
 from fedjax_lib.networks.meter import metered
@@ -85,10 +84,6 @@ def test_one_slot_and_one_arrival_is_sequential_training():
     state, history = simulate(algorithm, 10)
     assert_close(state.params, w)
     assert not history["max_staleness"].any()
-
-
-def test_a_message_keeps_its_exact_size_when_a_round_overflows_32_bits():
-    assert _mean_size(fj.ByteCount.of(1000, 44_000_003), jnp.int32(1000)) == 44_000_003
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from problems import KEY, assert_close, least_squares, regression_clients
 import fedjax_lib as fj
 from fedjax_lib import algorithms, datasets
 from fedjax_lib.algorithms.fairness._common.minimax import project
-from fedjax_lib.algorithms.fairness.gdrfa.mixture import Mixture
+from fedjax_lib.algorithms.fairness.gdrfa.mixture import GroupMixture
 
 CELLS = np.array([(9, 1, 0, 0), (2, 3, 1, 8), (0, 0, 5, 1), (1, 1, 1, 1)])
 CLIENTS, RATE, STEPS, GAMMA, FLOOR = clients_of(*CELLS), 0.5, 3, 0.1, 0.01
@@ -82,7 +82,7 @@ def test_a_drawn_cohort_is_averaged_plainly_and_a_uniform_one_is_polled():
 
 
 def test_clients_are_drawn_by_their_share_of_the_mixture():
-    mixture = Mixture.of(jnp.asarray(CELLS.reshape(4, 2, 2)), by_client=False)
+    mixture = GroupMixture.of(jnp.asarray(CELLS.reshape(4, 2, 2)), by_client=False)
     mixture = mixture.replace(lam=jnp.array([[[0.0, 0.0], [0.7, 0.3]]]))
     state = fj.State(None, None, {"mixture": mixture}, {}, 0, {})
     drawn = jax.jit(algorithms.gdrfa(TASK).sampler.draw)(fj.Sampling(KEY, state, DATA, 20_000))

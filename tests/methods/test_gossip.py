@@ -56,7 +56,7 @@ def test_a_complete_graph_is_fedavg(weighting):
 def test_mixing_keeps_the_mean_and_shrinks_the_rest_by_zeta():
     data, models = datasets.from_clients(CLIENTS * 2), np.random.default_rng(0).normal(size=(8, 3)).astype(np.float32)
     gossip = algorithms.gossip(least_squares(), 0.0)
-    state = gossip.init(KEY, data).replace(clients={"model": {"params": models, "model_state": None}})
+    state = gossip.init(KEY, data).replace(clients={"model": fj.Model(models)})
     state, zeta = play(gossip, data, [range(8)], state), (1 + 2 * np.cos(2 * np.pi / 8)) / 3
     assert_close(state.params, models.mean(axis=0))
     assert 0 < state.metrics["consensus_distance"] <= zeta**2 * models.var(axis=0).sum()

@@ -11,6 +11,7 @@ from sklearn.cluster import KMeans
 import fedjax_lib as fj
 from fedjax_lib import algorithms, datasets
 from fedjax_lib.algorithms import clustering
+from fedjax_lib.algorithms.clustering.kfed import kmeans
 
 MEANS = 30 * np.random.default_rng(0).normal(size=(4, 5))
 COMPONENTS = [[0, 1], [2, 3], [], [1, 2], [3], [0, 3]]
@@ -28,7 +29,7 @@ def mixture(rotation=None):
 
 def test_a_device_follows_the_paper_step_by_step(monkeypatch):
     """Overlapping clusters, in which the start decides where Lloyd's algorithm ends."""
-    monkeypatch.setattr(clustering.kmeans, "_seeds", lambda points, mask, count, key: points[:count])
+    monkeypatch.setattr(kmeans, "_seeds", lambda points, mask, count, key: points[:count])
     from_first_rows = jax.jit(lambda x: clustering.local_centres(x, 3, KEY))
     for rng in np.random.default_rng(0).spawn(5):
         x = rng.normal(size=(60, 6)) * [3, 2, 1.5, 1, 1, 1] + 1
@@ -44,7 +45,7 @@ def test_a_device_follows_the_paper_step_by_step(monkeypatch):
 
 def test_seeds_are_drawn_by_squared_distance():
     points, keys = jax.numpy.array([[0.0], [1], [3], [50]]), jax.random.split(KEY, 4000)
-    seeds = jax.jit(jax.vmap(lambda key: clustering.kmeans._seeds(points, np.arange(4) < 3, 2, key)))(keys)
+    seeds = jax.jit(jax.vmap(lambda key: kmeans._seeds(points, np.arange(4) < 3, 2, key)))(keys)
     first, second = np.asarray(seeds)[..., 0].T
     assert np.mean(first == 0) == pytest.approx(1 / 3, abs=0.03)
     assert np.mean(second[first == 0] == 3) == pytest.approx(0.9, abs=0.03)

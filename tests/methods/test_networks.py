@@ -38,7 +38,7 @@ def passages(stage, clients, draws=4000, size=3000, places=10, steps=5):
     """What a link makes of many uploads of each of `clients`: whether they arrive, their bytes and their change."""
 
     def cross(client, key):
-        packet = fj.Packet({fj.Role.DELTA: jnp.ones(())}, 1.0, 1.0, places=places, size=size)
+        packet = fj.Upload({fj.Role.DELTA: jnp.ones(())}, 1.0, 1.0, places=places, size=size)
         packet = stage.pack(packet, fj.Client(client, key, 0, {}, DATA, fj.Work(steps=5), steps))
         return ~packet.lost, packet.size, packet.payload[fj.Role.DELTA]
 

@@ -48,9 +48,9 @@ def test_methods_that_upload_only_a_change_are_covered(name):
     [
         ("scaffold", {}, "does not cover the auxiliary"),
         ("fednova", {}, "does not cover the auxiliary"),
-        ("fedproto", {}, "does not cover the statistics"),
+        ("fedproto", {}, "uploads none"),
         ("fedgen", {}, "does not cover the statistics|reads them one by one"),
-        ("local_sgd", {}, "one exchange a round"),
+        ("post_local_sgd", {}, "one exchange a round"),
         ("feddyn", {"scale_alpha": True}, r"data\.train\.offsets, on which the server's first state depends"),
         ("fedavg", {"weighting": jnp.arange(4.0)}, "every client counts the same"),
     ],
@@ -64,7 +64,7 @@ def test_other_methods_are_refused(kind, name, settings, reason):
 def test_batch_statistics_and_host_stages_are_refused(kind):
     with pytest.raises(UsageError, match=r"untrained state .*BatchNorm.*Use GroupNorm"):
         trace(algorithms.dp_fedavg(fj.classification(Awkward()), privacy=kind))
-    with pytest.raises(UsageError, match="on the host between its stages"):
+    with pytest.raises(UsageError, match="outside its rounds"):
         algorithms.fednas(fj.classification(SUPERNET), uplink=[privacy.STAGES[kind]()])
 
 
@@ -101,9 +101,9 @@ def test_a_server_of_ones_own_may_not_read_what_has_no_noise(kind, read, path):
     ("settings", "options", "reason"),
     [
         ({"aggregator": aggregators.median()}, {}, "reads them one by one"),
-        ({"uplink": [privacy.local()]}, {}, "one stage of differential privacy"),
+        ({"uplink": [privacy.local()]}, {}, "one transform of differential privacy"),
         ({"uplink": [fj.Uplink("count", unpack=lambda arrivals: arrivals)]}, {}, "sees who replied"),
-        ({"uplink": [fj.Uplink("note", pack=lambda packet, _: packet.replace(notes={"n": 1.0}))]}, {}, "the note 'n'"),
+        ({"uplink": [fj.Uplink("note", pack=lambda upload, _: upload.replace(notes={"n": 1.0}))]}, {}, "the note 'n'"),
         ({}, {"quorum": 2}, "quorum must be 1"),
         ({}, {"sampler": samplers.power_of_choice()}, "chooses by the clients' data"),
         ({"target_epsilon": 1, "horizon": 5}, {"sampler": samplers.by_size(replace=True)}, "a client twice"),

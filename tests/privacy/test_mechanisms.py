@@ -250,7 +250,7 @@ def test_the_votes_of_neighbours_differ_by_the_half_that_is_charged():
 def test_replies_that_are_combined_by_hand_are_refused(stage):
     algorithm, data = algorithms.fedavg(moving(2), uplink=[stage]), moves(1, 2)
     with pytest.raises(UsageError, match=f"did not go through {stage.name}"):
-        algorithm.method.server_update(algorithm.init(KEY, data), fj.Inbox(fj.Reply(jnp.ones(2))))
+        algorithm.method.server_update(algorithm.init(KEY, data), fj.Inbox(fj.Reply(jnp.ones(2)), 1.0))
 
 
 @pytest.mark.parametrize("budget", [{}, {"target_epsilon": 2, "horizon": 5}])

@@ -188,7 +188,7 @@ def test_without_the_extra_the_message_names_it_and_what_needs_no_library_works(
     for name in libraries | {name for name in sys.modules if name.partition(".")[0] in libraries}:
         monkeypatch.setitem(sys.modules, name, None)
     assert secure.circular_sum([[1], [2]]).total == 3
-    assert not secure.secagg().on_host
+    assert fj.Trait.RUNS_ON_THE_HOST not in secure.secagg().traits
     for call in (
         lambda: secure.secagg(compiled=False),
         secure.paillier,

@@ -5,22 +5,21 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.core.base import trees
-from fedjax_lib.core.base.state import Model
-from fedjax_lib.core.base.types import Batch, Key
+import fedjax_lib as fj
+from fedjax_lib import trees
 from fedjax_lib.core.evaluation.passes import BATCH_ROWS
-from fedjax_lib.core.step.client import Client
-from fedjax_lib.core.tasks.task import Task
 
-Losses = Callable[[Batch, Key], jax.Array]
+Losses = Callable[[fj.Batch, fj.Key], jax.Array]
 """For each model, the sum of its losses on a batch."""
 
 
-def losses_of(task: Task, models: Model, complete: Callable[[Model], Model] = lambda model: model) -> Losses:
+def losses_of(
+    task: fj.Task, models: fj.Model, complete: Callable[[fj.Model], fj.Model] = lambda model: model
+) -> Losses:
     """The losses of a stack of models in inference. What `complete` adds to them all is computed once."""
 
-    def losses(batch: Batch, key: Key) -> jax.Array:
-        def loss(model: Model) -> jax.Array:
+    def losses(batch: fj.Batch, key: fj.Key) -> jax.Array:
+        def loss(model: fj.Model) -> jax.Array:
             # A choice has no gradient, so none of this work need be differentiated.
             model, rows = jax.lax.stop_gradient((complete(model), batch))
             values, weights = task.scores(task.join(model), rows, key)["loss"]
@@ -31,7 +30,7 @@ def losses_of(task: Task, models: Model, complete: Callable[[Model], Model] = la
     return losses
 
 
-def training_losses(losses: Losses, count: int, client: Client) -> jax.Array:
+def training_losses(losses: Losses, count: int, client: fj.Client) -> jax.Array:
     """The mean loss of each of `count` models on the client's training examples."""
     rows = min(BATCH_ROWS, -(-client.data.train.num_examples // client.data.num_clients))
     sums = client.visit(lambda sums, batch: trees.add(sums, losses(batch, client.key)), jnp.zeros(count), rows)

@@ -9,22 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import Batch
-from fedjax_lib.core.data import FederatedData
-from fedjax_lib.core.evaluation.evaluate import evaluate
-from fedjax_lib.core.round.algorithm import Algorithm, Method
-from fedjax_lib.core.step.client import Client
-from fedjax_lib.errors import UsageError
+import fedjax_lib as fj
 
-ClusterOf = Callable[[State, Client], jax.Array]
+ClusterOf = Callable[[fj.State, fj.Client], jax.Array]
 
 
-def assignments(algorithm: Algorithm, state: State, data: FederatedData) -> np.ndarray:
+def assignments(algorithm: fj.Algorithm, state: fj.State, data: fj.FederatedData) -> np.ndarray:
     """The cluster whose model each client predicts with, held-out clients too; -1 without training examples."""
     recovery = getattr(algorithm.at(state).method, "report", None)
     if not isinstance(recovery, Recovery):
-        raise UsageError(f"{algorithm.name} finds no clusters. Pass ifca, cfl or kfed.")
+        raise fj.UsageError(f"{algorithm.name} finds no clusters. Pass ifca, cfl or kfed.")
     return recovery.assignments(state, data)
 
 
@@ -38,7 +32,8 @@ def _renamed(found: np.ndarray, truth: np.ndarray, by: np.ndarray) -> np.ndarray
     """`found` under the one-to-one renaming that agrees best with `truth` on the rows `by`; -1 without a partner."""
     from scipy.optimize import linear_sum_assignment
 
-    counts, names = np.zeros((found.max() + 1, truth.max() + 1), int), np.full(found.max() + 1, -1)
+    counts = np.zeros((found.max() + 1, truth.max() + 1), int)
+    names = np.full(found.max() + 1, -1)
     np.add.at(counts, (found[by], truth[by]), 1)
     clusters, groups = linear_sum_assignment(counts, maximize=True)
     names[clusters] = np.where(counts[clusters, groups] > 0, groups, -1)
@@ -54,17 +49,18 @@ class Recovery:
     the renaming that suits those who train.
     """
 
-    base: Method
+    base: fj.Method
     cluster_of: ClusterOf
 
-    def __call__(self, state: State, data: FederatedData) -> dict[str, float]:
+    def __call__(self, state: fj.State, data: fj.FederatedData) -> dict[str, float]:
         if (truth := data.about.groups) is None:
             return {}
         from sklearn.metrics import adjusted_rand_score
 
         found = self.assignments(state, data)
         takes_part = np.arange(data.num_clients) < data.participants
-        old, new = (found >= 0) & takes_part, (found >= 0) & ~takes_part
+        old = (found >= 0) & takes_part
+        new = (found >= 0) & ~takes_part
         right = _renamed(found, truth, by=old) == truth
         figures = {
             "cluster_accuracy": right[old].mean(),
@@ -74,15 +70,15 @@ class Recovery:
             figures["held_out_cluster_accuracy"] = right[new].mean()
         return figures
 
-    def assignments(self, state: State, data: FederatedData) -> np.ndarray:
-        found = evaluate(self._probe, state, data, key=jax.random.key(0), split="train")["client_loss"]
+    def assignments(self, state: fj.State, data: fj.FederatedData) -> np.ndarray:
+        found = fj.evaluate(self._probe, state, data, key=jax.random.key(0), split="train")["client_loss"]
         return np.rint(np.nan_to_num(found, nan=-1)).astype(int)
 
     @cached_property
-    def _probe(self) -> Algorithm:
+    def _probe(self) -> fj.Algorithm:
         """Its clients score their cluster's index, so that evaluation finds it wherever the data is stored."""
 
-        def index(cluster: jax.Array, batch: Batch) -> dict[str, jax.Array]:
+        def index(cluster: jax.Array, batch: fj.Batch) -> dict[str, jax.Array]:
             return {"loss": jnp.broadcast_to(cluster, batch["mask"].shape)}
 
         task = dataclasses.replace(self.base.task, metrics=index, compute_dtype=None)

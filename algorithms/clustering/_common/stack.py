@@ -5,20 +5,14 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+import fedjax_lib as fj
+from fedjax_lib import trees
 from fedjax_lib.algorithms.clustering._common.recovery import ClusterOf, Recovery
-from fedjax_lib.core.base import trees
-from fedjax_lib.core.base.state import Model, State
-from fedjax_lib.core.base.types import PyTree
-from fedjax_lib.core.exchange.inbox import Inbox
-from fedjax_lib.core.exchange.messages import Reply
-from fedjax_lib.core.round.algorithm import Method
-from fedjax_lib.core.round.hooks import Message, Setup
-from fedjax_lib.core.step.client import Client
 
 UNLABELLED = -1
 
 
-def stacked(base: Method, first_models: Callable[[Setup], Model], cluster_of: ClusterOf) -> Method:
+def stacked(base: fj.Method, first_models: Callable[[fj.Setup], fj.Model], cluster_of: ClusterOf) -> fj.Method:
     """`base`, with a model and a server's optimiser for each cluster, and no global model.
 
     Its server needs `inbox.by_cluster`. The metric "clusters" counts those that had replies.
@@ -29,23 +23,23 @@ def stacked(base: Method, first_models: Callable[[Setup], Model], cluster_of: Cl
         cluster_of: `(state, client) ->` the cluster whose model the client predicts with.
     """
 
-    def server_model(setup: Setup) -> tuple[PyTree, PyTree]:
+    def server_model(setup: fj.Setup) -> tuple[fj.PyTree, fj.PyTree]:
         models = first_models(setup)
         return models.params, models.model_state
 
-    def start_optimizers(setup: Setup) -> PyTree:
+    def start_optimizers(setup: fj.Setup) -> fj.PyTree:
         start = base.server_state["optimizer"]
         return jax.vmap(lambda params: start(setup.replace(params=params)))(first_models(setup).params)
 
-    def server_update(state: State, inbox: Inbox) -> State:
-        def update(own: PyTree, combined: Reply, has_replies: jax.Array) -> PyTree:
+    def server_update(state: fj.State, inbox: fj.Inbox) -> fj.State:
+        def update(own: fj.PyTree, combined: fj.Reply, has_replies: jax.Array) -> fj.PyTree:
             return trees.select(has_replies, updated(base, own, state, inbox.replace(combined=combined)), own)
 
         heard = inbox.cluster_weights > 0
         state = with_trained(state, jax.vmap(update)(trained(state), inbox.by_cluster, heard))
         return state.replace(metrics={**state.metrics, "clusters": heard.sum()})
 
-    def personal_model(state: State, client: Client) -> PyTree:
+    def personal_model(state: fj.State, client: fj.Client) -> fj.PyTree:
         return base.task.join(trees.take(state.model, cluster_of(state, client)))
 
     return base.extend(
@@ -59,31 +53,31 @@ def stacked(base: Method, first_models: Callable[[Setup], Model], cluster_of: Cl
     )
 
 
-def copies(count: int) -> Callable[[Setup], Model]:
+def copies(count: int) -> Callable[[fj.Setup], fj.Model]:
     """The first models of clusters that all start from the task's."""
     return lambda setup: jax.tree.map(lambda leaf: jax.lax.broadcast(leaf, (count,)), setup.model)
 
 
-def label_of(state: State, client: Client) -> jax.Array:
+def label_of(state: fj.State, client: fj.Client) -> jax.Array:
     """The client's cluster in the server's "labels"."""
     return trees.take(state.server["labels"], client.id)
 
 
-def labelled_model(state: State, client: Client) -> Message:
+def labelled_model(state: fj.State, client: fj.Client) -> fj.Message:
     """The message of a server that knows each client's cluster: that model alone."""
     return {**trees.take(state.model, jnp.maximum(label_of(state, client), 0))}
 
 
-def trained(state: State) -> dict[str, PyTree]:
+def trained(state: fj.State) -> dict[str, fj.PyTree]:
     """What a server's update changes: the model and its optimiser."""
     return {**state.model, "optimizer": state.server["optimizer"]}
 
 
-def with_trained(state: State, parts: dict[str, PyTree]) -> State:
+def with_trained(state: fj.State, parts: dict[str, fj.PyTree]) -> fj.State:
     state = state.with_server(optimizer=parts["optimizer"])
-    return state.with_model(Model.of(parts))
+    return state.with_model(fj.Model.of(parts))
 
 
-def updated(base: Method, own: dict[str, PyTree], state: State, inbox: Inbox) -> dict[str, PyTree]:
+def updated(base: fj.Method, own: dict[str, fj.PyTree], state: fj.State, inbox: fj.Inbox) -> dict[str, fj.PyTree]:
     """One model and its optimiser after the server's update of `base`."""
     return trees.cast_like(trained(base.server_update(with_trained(state, own), inbox)), own)

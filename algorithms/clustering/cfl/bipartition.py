@@ -5,14 +5,13 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.core.base import trees
-from fedjax_lib.core.base.loops import repeat
-from fedjax_lib.core.base.types import PyTree
+import fedjax_lib as fj
+from fedjax_lib import trees
 
 Linkage = Literal["single", "complete"]
 
 
-def similarities(updates: PyTree) -> jax.Array:
+def similarities(updates: fj.PyTree) -> jax.Array:
     """The cosine of each pair of rows. That of a row of zeros is 0."""
     rows = [leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(trees.widen(updates))]
     products = jnp.asarray(sum(jnp.matmul(leaf, leaf.T, precision="highest") for leaf in rows))
@@ -26,7 +25,8 @@ def bipartition(similarity: jax.Array, members: jax.Array, linkage: Linkage = "s
     Two sets are as similar as their closest pair under "single" linkage, which minimises the largest similarity
     across the cut, and as their farthest under "complete" linkage.
     """
-    places, link = jnp.arange(len(members)), jnp.maximum if linkage == "single" else jnp.minimum
+    places = jnp.arange(len(members))
+    link = jnp.maximum if linkage == "single" else jnp.minimum
 
     def merge(_: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         links, leaders = carry
@@ -36,5 +36,5 @@ def bipartition(similarity: jax.Array, members: jax.Array, linkage: Linkage = "s
         merged = link(links[kept], links[gone])
         return links.at[kept].set(merged).at[:, kept].set(merged), jnp.where(leaders == gone, kept, leaders)
 
-    _, leaders = repeat(jnp.maximum(members.sum() - 2, 0), len(members), merge, (similarity, places))
+    _, leaders = fj.repeat(jnp.maximum(members.sum() - 2, 0), len(members), merge, (similarity, places))
     return members & (leaders != jnp.argmax(members))

@@ -5,6 +5,8 @@ from typing import Unpack, get_args
 import jax
 import jax.numpy as jnp
 
+import fedjax_lib as fj
+from fedjax_lib import checks, trees
 from fedjax_lib.algorithms.clustering._common.losses import losses_of, lowest, training_losses
 from fedjax_lib.algorithms.clustering._common.stack import (
     UNLABELLED,
@@ -16,24 +18,10 @@ from fedjax_lib.algorithms.clustering._common.stack import (
     with_trained,
 )
 from fedjax_lib.algorithms.clustering.cfl.bipartition import Linkage, bipartition, similarities
-from fedjax_lib.core.base import checks, trees
-from fedjax_lib.core.base.branches import when
-from fedjax_lib.core.base.loops import repeat
-from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import PyTree, Rate, Record, Scalar
-from fedjax_lib.core.exchange.inbox import Inbox
-from fedjax_lib.core.exchange.messages import Reply, Weighting
 from fedjax_lib.core.exchange.sampling import everyone
-from fedjax_lib.core.round.algorithm import Algorithm
-from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.hooks import Setup
-from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.client import Client
-from fedjax_lib.core.step.optimizers import DEFAULT_RATE
-from fedjax_lib.core.tasks.task import Task
 
 
-class _Tree(Record):
+class _Tree(fj.Record):
     """The clusters as a round splits them: each client's, the cluster whose model each takes, and their number."""
 
     labels: jax.Array
@@ -41,21 +29,21 @@ class _Tree(Record):
     count: jax.Array
 
 
-@tunable("learning_rate", "eps1", "eps2")
+@fj.tunable("learning_rate", "eps1", "eps2")
 def cfl(
-    task: Task,
-    learning_rate: Rate = DEFAULT_RATE,
+    task: fj.Task,
+    learning_rate: fj.Rate = fj.DEFAULT_RATE,
     *,
-    eps1: Scalar = 0.4,
-    eps2: Scalar = 1.6,
-    gamma_max: Scalar = 0.0,
+    eps1: fj.Scalar = 0.4,
+    eps2: fj.Scalar = 1.6,
+    gamma_max: fj.Scalar = 0.0,
     linkage: Linkage = "single",
     max_clusters: int = 8,
     min_members: int = 3,
     warmup_rounds: int = 20,
-    weighting: Weighting = "uniform",
-    **options: Unpack[Options],
-) -> Algorithm:
+    weighting: fj.Weighting = "uniform",
+    **options: Unpack[fj.Options],
+) -> fj.Algorithm:
     """FedAvg within clusters, of which one splits in two when it has settled while its members still pull apart.
 
         split c if  ||mean_{k in c} d_k|| < eps1  and  max_{k in c} ||d_k|| > eps2,  by cos(d_i, d_j)
@@ -88,28 +76,30 @@ def cfl(
     checks.count("max_clusters", max_clusters)
     checks.count("min_members", min_members, at_least=2)
     checks.count("warmup_rounds", warmup_rounds, at_least=0)
-    base, slots = averaging(task, learning_rate, weighting=weighting, **options), range(max_clusters)
+    base = fj.averaging(task, learning_rate, weighting=weighting, **options)
+    slots = range(max_clusters)
 
-    def first_labels(setup: Setup) -> jax.Array:
+    def first_labels(setup: fj.Setup) -> jax.Array:
         trains = (jnp.arange(setup.data.num_clients) < setup.data.participants) & (setup.data.train.sizes > 0)
         return jnp.where(trains, 0, UNLABELLED).astype(jnp.int32)
 
-    def cluster_of(state: State, client: Client) -> jax.Array:
+    def cluster_of(state: fj.State, client: fj.Client) -> jax.Array:
         def choose(_: jax.Array) -> jax.Array:
             losses = training_losses(losses_of(task, state.model), max_clusters, client)
             return lowest(losses, among=jnp.array(slots) <= state.server["labels"].max())
 
-        return when(label_of(state, client) == UNLABELLED, choose, label_of(state, client))
+        return fj.when(label_of(state, client) == UNLABELLED, choose, label_of(state, client))
 
     stack = stacked(base, copies(max_clusters), cluster_of)
 
-    def members_of(labels: jax.Array, inbox: Inbox) -> jax.Array:
+    def members_of(labels: jax.Array, inbox: fj.Inbox) -> jax.Array:
         """For each cluster, which of the cohort are its members and have replied."""
         return (trees.take(labels, inbox.cohort.clients) == jnp.array(slots)[:, None]) & (inbox.weights > 0)
 
-    def split(tree: _Tree, ripe: jax.Array, inbox: Inbox) -> _Tree:
+    def split(tree: _Tree, ripe: jax.Array, inbox: fj.Inbox) -> _Tree:
         similarity = similarities(jax.lax.stop_gradient(inbox.replies.delta))  # type: ignore[union-attr]
-        members, clients = members_of(tree.labels, inbox), inbox.cohort.clients
+        members = members_of(tree.labels, inbox)
+        clients = inbox.cohort.clients
 
         def split_one(cluster: jax.Array, tree: _Tree) -> _Tree:
             # A cluster that is not ripe has nobody to merge, and so costs no turn of that loop.
@@ -121,9 +111,9 @@ def cfl(
             grown = _Tree(labels, trees.put(tree.parents, tree.count, cluster), tree.count + 1)
             return trees.select(leaving.any(), grown, tree)
 
-        return repeat(tree.count, max_clusters, split_one, tree)
+        return fj.repeat(tree.count, max_clusters, split_one, tree)
 
-    def server_update(state: State, inbox: Inbox) -> State:
+    def server_update(state: fj.State, inbox: fj.Inbox) -> fj.State:
         labels = state.server["labels"]
         members = members_of(labels, inbox)
         largest = jnp.max(jnp.where(members, _norms(inbox.replies.delta), 0), axis=1)  # type: ignore[union-attr]
@@ -132,7 +122,7 @@ def cfl(
 
         tree = _Tree(labels, jnp.array(slots, jnp.int32), labels.max() + 1)
         may_split = ripe.any() & (state.round >= warmup_rounds) & (tree.count < max_clusters)
-        tree = when(may_split, lambda tree: split(tree, ripe, inbox), tree)
+        tree = fj.when(may_split, lambda tree: split(tree, ripe, inbox), tree)
         state = with_trained(state, trees.take(trained(state), tree.parents)).with_server(labels=tree.labels)
         state = stack.server_update(state, _by_cluster(inbox, members_of(tree.labels, inbox)))
         norms = {"largest_update": largest.max(), "mean_update": mean[largest.argmax()]}
@@ -148,18 +138,18 @@ def cfl(
     ).build("cfl")
 
 
-def _by_cluster(inbox: Inbox, members: jax.Array) -> Inbox:
+def _by_cluster(inbox: fj.Inbox, members: jax.Array) -> fj.Inbox:
     """`inbox` with the means of clusters that are known only after the exchange."""
 
-    def mean(chosen: jax.Array) -> Reply:
+    def mean(chosen: jax.Array) -> fj.Reply:
         combined = inbox.only(chosen).combined
-        return Reply(combined.delta, combined.model_state)
+        return fj.Reply(combined.delta, combined.model_state)
 
     weights = jnp.matmul(members, inbox.weights, precision="highest")
     return inbox.replace(by_cluster=jax.vmap(mean)(members), cluster_weights=weights)
 
 
-def _norms(rows: PyTree) -> jax.Array:
+def _norms(rows: fj.PyTree) -> jax.Array:
     return trees.safe_sqrt(jax.vmap(trees.dot)(rows, rows))
 
 

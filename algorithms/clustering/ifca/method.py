@@ -7,41 +7,27 @@ from typing import Literal, Unpack
 import jax
 import jax.numpy as jnp
 
+import fedjax_lib as fj
+from fedjax_lib import checks, trees
 from fedjax_lib.algorithms.clustering._common.losses import Losses, losses_of, lowest, training_losses
 from fedjax_lib.algorithms.clustering._common.stack import stacked
 from fedjax_lib.algorithms.clustering.ifca.restarts import with_restarts
 from fedjax_lib.algorithms.clustering.ifca.shared_body import completed, heads_of, with_shared_body
-from fedjax_lib.core.base import checks, trees
-from fedjax_lib.core.base.randomness import Purpose, derive
-from fedjax_lib.core.base.state import Model, State
-from fedjax_lib.core.base.types import Batch, PyTree, Rate
-from fedjax_lib.core.exchange.inbox import Inbox
-from fedjax_lib.core.exchange.messages import Reply, Weighting
-from fedjax_lib.core.exchange.roles import Role
-from fedjax_lib.core.round.algorithm import Algorithm
-from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.hooks import Message, Setup
-from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.client import Client, Memory
-from fedjax_lib.core.step.optimizers import DEFAULT_RATE
-from fedjax_lib.core.step.solver import Local
-from fedjax_lib.core.tasks.task import Task
-from fedjax_lib.errors import UsageError
 
 
-@tunable("learning_rate")
+@fj.tunable("learning_rate")
 def ifca(
-    task: Task,
-    learning_rate: Rate = DEFAULT_RATE,
+    task: fj.Task,
+    learning_rate: fj.Rate = fj.DEFAULT_RATE,
     *,
     clusters: int = 2,
     average: Literal["models", "gradients"] = "models",
     share_body: bool = False,
     restarts: int = 0,
     restart_rounds: int = 10,
-    weighting: Weighting = "uniform",
-    **options: Unpack[Options],
-) -> Algorithm:
+    weighting: fj.Weighting = "uniform",
+    **options: Unpack[fj.Options],
+) -> fj.Algorithm:
     """Each client trains whichever of several models has the lowest loss on its examples.
 
         client:  j_k = argmin_j F_k(w^j);   w_k = local SGD from w^{j_k}
@@ -70,61 +56,61 @@ def ifca(
     checks.choice("average", average, ("models", "gradients"))
     checks.count("restarts", restarts, at_least=0)
     checks.count("restart_rounds", restart_rounds)
-    base = averaging(task, learning_rate, weighting=weighting, **options)
+    base = fj.averaging(task, learning_rate, weighting=weighting, **options)
 
-    def first_models(setup: Setup) -> Model:
-        keys = (derive(setup.key, Purpose.MODEL, index) for index in range(1, clusters))
+    def first_models(setup: fj.Setup) -> fj.Model:
+        keys = (fj.derive(setup.key, fj.Purpose.MODEL, index) for index in range(1, clusters))
         others = [task.layout.split(task.init(key, setup.data.sample())) for key in keys]
         params, model_state = jax.tree.map(lambda *each: jnp.stack(each), (setup.params, setup.model_state), *others)
-        models = Model(params, model_state)
+        models = fj.Model(params, model_state)
         return heads_of(task, setup, models) if share_body else models
 
-    def send(state: State, client: Client) -> Message:
+    def send(state: fj.State, client: fj.Client) -> fj.Message:
         return {"models": state.model, "body": state.server["body"] if share_body else None}
 
-    def losses(message: Message) -> Losses:
+    def losses(message: fj.Message) -> Losses:
         return losses_of(task, message["models"], partial(completed, message["body"]))
 
-    def model(message: Message, cluster: jax.Array) -> Model:
+    def model(message: fj.Message, cluster: jax.Array) -> fj.Model:
         return completed(message["body"], trees.take(message["models"], cluster))
 
-    def start(message: Message, client: Client, mean_losses: jax.Array) -> Local:
+    def start(message: fj.Message, client: fj.Client, mean_losses: jax.Array) -> fj.Local:
         cluster = lowest(mean_losses)
         rest = {name: part for name, part in message.items() if name not in ("models", "body")}
         local = base.local_init({**rest, **model(message, cluster)}, client)
         return local.with_scratch(cluster=cluster, first_loss=mean_losses[cluster])
 
-    def local_init(message: Message, client: Client) -> Local:
+    def local_init(message: fj.Message, client: fj.Client) -> fj.Local:
         if client.data is None:
             return start(message, client, jnp.zeros(clusters)).with_scratch(offer=message)
         return start(message, client, training_losses(losses(message), clusters, client))
 
-    def step(local: Local, batch: Batch) -> Local:
+    def step(local: fj.Local, batch: fj.Batch) -> fj.Local:
         if (offer := local.scratch.get("offer")) is not None:
             mean_losses = losses(offer)(batch, local.key) / batch["mask"].sum()
-            chosen = start(offer, Client(local.steps, local.key, local.round, local.memory), mean_losses)
+            chosen = start(offer, fj.Client(local.steps, local.key, local.round, local.memory), mean_losses)
             chosen = chosen.replace(scratch={**local.scratch, **chosen.scratch})
             local = trees.select(local.steps == 0, chosen, local)
         return base.step(local, batch)
 
-    def reply(local: Local, client: Client) -> tuple[Reply, Memory]:
+    def reply(local: fj.Local, client: fj.Client) -> tuple[fj.Reply, fj.Memory]:
         reply, memory = base.reply(local, client)
         return reply.replace(statistics={"cluster": local.scratch["cluster"]}), memory
 
-    def membership(state: State, client: Client, reply: Reply) -> jax.Array:
+    def membership(state: fj.State, client: fj.Client, reply: fj.Reply) -> jax.Array:
         return jax.nn.one_hot(reply.statistics["cluster"], clusters)
 
-    def cluster_of(state: State, client: Client) -> jax.Array:
+    def cluster_of(state: fj.State, client: fj.Client) -> jax.Array:
         choice = lowest(training_losses(losses(send(state, client)), clusters, client))
         return jnp.where(client.size > 0, choice, state.server["most_chosen"])
 
-    def personal_model(state: State, client: Client) -> PyTree:
+    def personal_model(state: fj.State, client: fj.Client) -> fj.PyTree:
         return task.join(model(send(state, client), cluster_of(state, client)))
 
     stack = stacked(base, first_models, cluster_of)
     stack = with_shared_body(stack, base) if share_body else stack
 
-    def server_update(state: State, inbox: Inbox) -> State:
+    def server_update(state: fj.State, inbox: fj.Inbox) -> fj.State:
         if average == "gradients":
             shares = trees.safe_divide(inbox.cluster_weights, inbox.cluster_weights.sum())
             delta = jax.vmap(trees.scale)(inbox.by_cluster.delta, shares)
@@ -133,7 +119,7 @@ def ifca(
 
     method = stack.extend(
         server_state={"most_chosen": lambda _: jnp.zeros((), jnp.int32)},
-        uploads=(Role.STATISTICS,),
+        uploads=(fj.Role.STATISTICS,),
         channel=dataclasses.replace(base.channel, membership=membership),
         send=send,
         local_init=local_init,
@@ -145,5 +131,7 @@ def ifca(
     )
     algorithm = (with_restarts(method, restarts, restart_rounds) if restarts else method).build("ifca")
     if algorithm.method.has_own_round:
-        raise UsageError("terms has one that consults clients on the server's model, and ifca has several. Remove it.")
+        raise fj.UsageError(
+            "terms has one that consults clients on the server's model, and ifca has several. Remove it."
+        )
     return algorithm

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.core.base import checks, trees
+import fedjax_lib as fj
+from fedjax_lib import checks, trees
 from fedjax_lib.core.base.loops import varying
 from fedjax_lib.core.base.randomness import as_key
-from fedjax_lib.core.base.types import Key
 
 _LLOYD_ITERATIONS = 100
 _CORE_RATIO = 3
@@ -30,7 +30,7 @@ def nearest(points: jax.Array, centres: jax.Array, among: jax.Array | bool = Tru
     return jnp.argmin(jnp.where(among, _squared_distances(points, centres), jnp.inf), axis=-1).astype(jnp.int32)
 
 
-def local_centres(points: Any, count: int, key: Key, *, mask: Any = None, used: Any = None) -> Centres:
+def local_centres(points: Any, count: int, key: fj.Key, *, mask: Any = None, used: Any = None) -> Centres:
     """A device's k-means, after Awasthi and Sheffet. With no more points than centres, it returns the points.
 
     The points are projected on their top singular vectors, and k-means++ picks rough centres among them. Each has
@@ -72,7 +72,8 @@ def choose_anchors(received: Centres, count: int, *, refine: bool = False) -> ja
     checks.count("count", count)
     sent = received.sizes > 0
     from_first = (sent & (jnp.arange(len(sent)) == jnp.argmax(sent.any(axis=1)))[:, None]).ravel()
-    means, sent = jax.lax.stop_gradient(trees.widen(jnp.asarray(received.means)).reshape(sent.size, -1)), sent.ravel()
+    means = jax.lax.stop_gradient(trees.widen(jnp.asarray(received.means)).reshape(sent.size, -1))
+    sent = sent.ravel()
 
     def add_anchor(carry: tuple[jax.Array, jax.Array], _: None) -> tuple[tuple[jax.Array, jax.Array], jax.Array]:
         gaps, waiting = carry
@@ -105,7 +106,7 @@ def means_of(points: jax.Array, weights: jax.Array, otherwise: jax.Array) -> Cen
     return Centres(jnp.where(sizes[:, None] > 0, trees.safe_divide(sums, sizes[:, None]), otherwise), sizes)
 
 
-def _seeds(points: jax.Array, mask: jax.Array, count: int, key: Key) -> jax.Array:
+def _seeds(points: jax.Array, mask: jax.Array, count: int, key: fj.Key) -> jax.Array:
     """k-means++: each is drawn in proportion to its squared distance from those before."""
 
     def draw(gaps: jax.Array, turn: jax.Array) -> tuple[jax.Array, jax.Array]:

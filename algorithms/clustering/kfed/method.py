@@ -7,40 +7,26 @@ from typing import Literal, Unpack
 import jax
 import jax.numpy as jnp
 
+import fedjax_lib as fj
+from fedjax_lib import checks, trees
 from fedjax_lib.algorithms.clustering._common.stack import UNLABELLED, copies, label_of, labelled_model, stacked
 from fedjax_lib.algorithms.clustering.kfed.kmeans import Centres, choose_anchors, nearest
 from fedjax_lib.algorithms.clustering.kfed.one_shot import Points, check_counts, client_centres, inputs, require_centres
-from fedjax_lib.core.base import checks, trees
-from fedjax_lib.core.base.branches import when
-from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import PyTree, Rate
-from fedjax_lib.core.exchange.cohort import Cohort
-from fedjax_lib.core.exchange.messages import Channel, Reply, Weighting
-from fedjax_lib.core.exchange.roles import Role
-from fedjax_lib.core.round.algorithm import Algorithm
-from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.context import Round
-from fedjax_lib.core.round.hooks import Setup
-from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.client import Client, Memory
-from fedjax_lib.core.step.optimizers import DEFAULT_RATE
-from fedjax_lib.core.tasks.task import Task
-from fedjax_lib.errors import UsageError
 
 
-@tunable("learning_rate")
+@fj.tunable("learning_rate")
 def kfed(
-    task: Task,
-    learning_rate: Rate = DEFAULT_RATE,
+    task: fj.Task,
+    learning_rate: fj.Rate = fj.DEFAULT_RATE,
     *,
     clusters: int = 2,
     local_clusters: int = 1,
     refine: bool = False,
     survey: Literal["everyone", "cohort"] = "everyone",
     points: Points = inputs,
-    weighting: Weighting = "examples",
-    **options: Unpack[Options],
-) -> Algorithm:
+    weighting: fj.Weighting = "examples",
+    **options: Unpack[fj.Options],
+) -> fj.Algorithm:
     """Clients are clustered once, by the k-means centres of their inputs, and each cluster then runs FedAvg.
 
         client:  send the centres of a local k-means
@@ -66,11 +52,11 @@ def kfed(
     """
     check_counts(clusters, local_clusters)
     checks.choice("survey", survey, ("everyone", "cohort"))
-    base = averaging(task, learning_rate, weighting=weighting, **options)
+    base = fj.averaging(task, learning_rate, weighting=weighting, **options)
 
-    def no_anchors(setup: Setup) -> jax.Array:
+    def no_anchors(setup: fj.Setup) -> jax.Array:
         if survey == "everyone" and setup.data.storage == "host":
-            raise UsageError("survey='everyone' needs the data on the devices. Set survey='cohort' to stream it.")
+            raise fj.UsageError("survey='everyone' needs the data on the devices. Set survey='cohort' to stream it.")
         require_centres(clusters, setup.data.population * local_clusters)
         return jnp.zeros((clusters, points(setup.data.sample()).size))
 
@@ -78,25 +64,25 @@ def kfed(
         examples = jnp.zeros(clusters, jnp.int32).at[nearest(centres.means, anchors)].add(centres.sizes)
         return jnp.argmax(examples).astype(jnp.int32)
 
-    def cluster_of(state: State, client: Client) -> jax.Array:
+    def cluster_of(state: fj.State, client: fj.Client) -> jax.Array:
         def as_late(_: jax.Array) -> jax.Array:
             return main_cluster(client_centres(client, points, local_clusters)[0], state.server["anchors"])
 
-        return when(label_of(state, client) == UNLABELLED, as_late, label_of(state, client))
+        return fj.when(label_of(state, client) == UNLABELLED, as_late, label_of(state, client))
 
-    def send_centres(message: PyTree, client: Client) -> tuple[Reply, Memory]:
+    def send_centres(message: fj.PyTree, client: fj.Client) -> tuple[fj.Reply, fj.Memory]:
         centres = client_centres(client, points, local_clusters)[0]
         wire_bytes = jnp.count_nonzero(centres.sizes) * (trees.size_in_bytes(centres) // local_clusters)
-        return Reply(statistics=centres, wire_bytes=wire_bytes), {}
+        return fj.Reply(statistics=centres, wire_bytes=wire_bytes), {}
 
-    def label(late: jax.Array, round: Round, state: State) -> State:
+    def label(late: jax.Array, round: fj.Round, state: fj.State) -> fj.State:
         """The state once the `late` members, or at first everyone, have sent their centres."""
         known = state.server["anchored"]
         asked = round.cohort.only(late)
         asked = _with_everyone(asked, ~known) if survey == "everyone" else asked
         require_centres(clusters, asked.size * local_clusters)
-        uplink = [transform for transform in round.method.channel.uplink if Role.STATISTICS in transform.covers]
-        surveying = round.with_cohort(asked).extend(channel=Channel("uniform", uplink=uplink, keep_replies=True))
+        uplink = [transform for transform in round.method.channel.uplink if fj.Role.STATISTICS in transform.covers]
+        surveying = round.with_cohort(asked).extend(channel=fj.Channel("uniform", uplink=uplink, keep_replies=True))
         inbox = surveying.ask(state, send_centres, required=False)
         round.record(dropouts=inbox.counts["dropouts"], rejected=inbox.counts["rejected"])  # They will not train.
 
@@ -106,15 +92,15 @@ def kfed(
         found = state.with_server(labels=labels, anchors=anchors, anchored=jnp.ones((), bool))
         return trees.select(known | (jnp.count_nonzero(received.sizes) >= clusters), found, state)
 
-    def play(round: Round, state: State) -> State:
-        def labelled(state: State) -> jax.Array:
+    def play(round: fj.Round, state: fj.State) -> fj.State:
+        def labelled(state: fj.State) -> jax.Array:
             return trees.take(state.server["labels"], round.cohort.clients) != UNLABELLED
 
         late = round.members.asked & ~labelled(state)
         state = round.when(late.any(), partial(label, late), state)
         return round.with_cohort(round.cohort.only(labelled(state))).train(state)
 
-    def membership(state: State, client: Client, reply: Reply) -> jax.Array:
+    def membership(state: fj.State, client: fj.Client, reply: fj.Reply) -> jax.Array:
         return jax.nn.one_hot(label_of(state, client), clusters)
 
     stack = stacked(base, copies(clusters), cluster_of)
@@ -124,14 +110,14 @@ def kfed(
             "anchors": no_anchors,
             "anchored": lambda _: jnp.zeros((), bool),
         },
-        uploads=(Role.STATISTICS,),
+        uploads=(fj.Role.STATISTICS,),
         channel=dataclasses.replace(base.channel, membership=membership),
         send=labelled_model,
         play=play,
     ).build("kfed")
 
 
-def _with_everyone(cohort: Cohort, all_present: jax.Array) -> Cohort:
+def _with_everyone(cohort: fj.Cohort, all_present: jax.Array) -> fj.Cohort:
     """A cohort with a place for every client, of whom those of `cohort` are present, or else all."""
     count = cohort.data.participants
     present = trees.put(jnp.full(count, all_present), jnp.where(cohort.present, cohort.clients, count), True)

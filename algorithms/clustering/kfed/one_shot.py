@@ -8,20 +8,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import fedjax_lib as fj
+from fedjax_lib import checks, trees
 from fedjax_lib.algorithms.clustering.kfed.kmeans import Centres, choose_anchors, local_centres, means_of, nearest
-from fedjax_lib.core.base import checks, trees
 from fedjax_lib.core.base.compiling import Program
-from fedjax_lib.core.base.randomness import Purpose, as_key, derive
-from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import Batch, Key
-from fedjax_lib.core.data import FederatedData, require_federation
+from fedjax_lib.core.base.randomness import as_key
+from fedjax_lib.core.data import require_federation
 from fedjax_lib.core.placement.devices import Devices, Execution, place_data, resolve_execution
 from fedjax_lib.core.placement.map_clients import Results, map_clients
 from fedjax_lib.core.step import views
-from fedjax_lib.core.step.client import Client
-from fedjax_lib.errors import UsageError
 
-Points = Callable[[Batch], jax.Array]
+Points = Callable[[fj.Batch], jax.Array]
 """From a batch to what is clustered, with one row an example."""
 
 
@@ -43,19 +40,21 @@ class OneShot(NamedTuple):
     bytes_down: int
 
 
-def inputs(batch: Batch) -> jax.Array:
+def inputs(batch: fj.Batch) -> jax.Array:
     """The usual points: `batch["x"]` as the model sees it."""
     if "x" not in batch or not trees.is_float(batch["x"]):
-        raise UsageError('points must be given: by default k-FED clusters batch["x"], and that holds no real numbers.')
+        raise fj.UsageError(
+            'points must be given: by default k-FED clusters batch["x"], and that holds no real numbers.'
+        )
     return batch["x"]
 
 
 def one_shot_clustering(
-    data: FederatedData,
+    data: fj.FederatedData,
     clusters: int,
     local_clusters: int | Sequence[int],
     *,
-    key: Key,
+    key: fj.Key,
     refine: bool = False,
     points: Points = inputs,
     devices: Devices = None,
@@ -78,9 +77,9 @@ def one_shot_clustering(
     """
     require_federation(data)
     if data.storage == "host":
-        raise UsageError("data must be on the devices. For data on the host, call local_centres and choose_anchors.")
+        raise fj.UsageError("data must be on the devices. For data on the host, call local_centres and choose_anchors.")
     if np.shape(local_clusters) not in ((), (data.num_clients,)):
-        raise UsageError(f"local_clusters must be one number, or one for each of the {data.num_clients} clients.")
+        raise fj.UsageError(f"local_clusters must be one number, or one for each of the {data.num_clients} clients.")
     for count in np.unique(local_clusters):
         check_counts(clusters, count.item())
     counts = np.broadcast_to(np.asarray(local_clusters, np.int32), data.num_clients)
@@ -91,39 +90,42 @@ def one_shot_clustering(
     settings = clusters, int(counts.max()), refine, points, execution
     labels, centres, anchors, received = _cluster(*settings, place_data(data, execution), counts, as_key(key))
     if not trees.all_finite(received):
-        raise UsageError("data has examples that are not finite. Remove them, or fill them in.")
-    own_rows, sent = np.arange(data.train.largest) < sizes[:, None], int(np.count_nonzero(received.sizes))
+        raise fj.UsageError("data has examples that are not finite. Remove them, or fill them in.")
+    own_rows = np.arange(data.train.largest) < sizes[:, None]
+    sent = int(np.count_nonzero(received.sizes))
     each_centre = trees.size_in_bytes(received) // received.sizes.size
     return OneShot(np.asarray(labels)[own_rows], centres, anchors, sent * each_centre, sent * labels.dtype.itemsize)
 
 
 @partial(jax.jit, static_argnums=2)
-def label_late_device(anchors: jax.Array, points: Any, local_clusters: int, key: Key) -> jax.Array:
+def label_late_device(anchors: jax.Array, points: Any, local_clusters: int, key: fj.Key) -> jax.Array:
     """The global cluster of each point of a device that missed the exchange. Nothing else changes."""
     points = points.reshape(len(points), -1)
     centres = local_centres(points, local_clusters, key)
     return nearest(centres.means, anchors)[centres.labels(points)]
 
 
-def client_centres(client: Client, points: Points, count: int, used: Any = None) -> tuple[Centres, jax.Array]:
+def client_centres(client: fj.Client, points: Points, count: int, used: Any = None) -> tuple[Centres, jax.Array]:
     """A client's centres, and its points, which are padded to the largest client's."""
     places = jnp.arange(client.data.train.largest)
     mask = places < client.size
     own = points({**views.prepared(client, views.stored(client, jnp.where(mask, places, 0))), "mask": mask})
     own = own.reshape(len(mask), -1)
-    return local_centres(own, count, derive(client.key, Purpose.METHOD), mask=mask, used=used), own
+    return local_centres(own, count, fj.derive(client.key, fj.Purpose.METHOD), mask=mask, used=used), own
 
 
 def check_counts(clusters: int, local_clusters: int) -> None:
     checks.count("clusters", clusters)
     checks.count("local_clusters", local_clusters)
     if local_clusters > clusters:
-        raise UsageError(f"local_clusters must be at most the {clusters} global clusters; got {local_clusters}.")
+        raise fj.UsageError(f"local_clusters must be at most the {clusters} global clusters; got {local_clusters}.")
 
 
 def require_centres(clusters: int, centres: int) -> None:
     if centres < clusters:
-        raise UsageError(f"clusters must be at most the {centres} centres that the clients can send; got {clusters}.")
+        raise fj.UsageError(
+            f"clusters must be at most the {centres} centres that the clients can send; got {clusters}."
+        )
 
 
 @partial(Program, static_argnums=range(5))
@@ -133,18 +135,22 @@ def _cluster(
     refine: bool,
     points: Points,
     execution: Execution,
-    data: FederatedData,
+    data: fj.FederatedData,
     counts: jax.Array,
-    key: Key,
+    key: fj.Key,
 ) -> tuple[jax.Array, jax.Array, jax.Array, Centres]:
-    def visit(member: tuple[jax.Array, ...], state: State, data: FederatedData, chunked: bool) -> Results:
+    def visit(member: tuple[jax.Array, ...], state: fj.State, data: fj.FederatedData, chunked: bool) -> Results:
         index, count, key = member
-        centres, own = client_centres(Client(index, key, state.round, {}, data, chunked=chunked), points, most, count)
+        centres, own = client_centres(
+            fj.Client(index, key, state.round, {}, data, chunked=chunked), points, most, count
+        )
         return Results(stacked=(centres, centres.labels(own)))
 
-    clients, nothing = jnp.arange(data.num_clients), State(None, None, {}, {}, jnp.zeros((), jnp.int32), {})
-    members = clients, counts, jax.vmap(partial(derive, key, Purpose.CLIENTS))(clients)
-    sizes, homes = data.train.size_of(clients), data.homes(clients)
+    clients = jnp.arange(data.num_clients)
+    nothing = fj.State(None, None, {}, {}, jnp.zeros((), jnp.int32), {})
+    members = clients, counts, jax.vmap(partial(fj.derive, key, fj.Purpose.CLIENTS))(clients)
+    sizes = data.train.size_of(clients)
+    homes = data.homes(clients)
     received, local_labels = map_clients(visit, members, sizes, homes, nothing, data, execution).stacked
 
     in_time = received._replace(sizes=received.sizes * (clients < data.participants)[:, None])

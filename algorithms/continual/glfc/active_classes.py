@@ -6,16 +6,14 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from fedjax_lib.core.base import trees
-from fedjax_lib.core.base.types import Batch, Key, PyTree
-from fedjax_lib.core.tasks.task import Forward, Layout, Task, labels_of
-from fedjax_lib.errors import UsageError
+import fedjax_lib as fj
+from fedjax_lib import trees
 
 _MASKED = -1e9
 
 
-def one_hot(batch: Batch, active: jax.Array) -> jax.Array:
-    return jax.nn.one_hot(labels_of(batch), len(active))
+def one_hot(batch: fj.Batch, active: jax.Array) -> jax.Array:
+    return jax.nn.one_hot(fj.labels_of(batch), len(active))
 
 
 def binary_cross_entropy(logits: jax.Array, targets: jax.Array, active: jax.Array) -> jax.Array:
@@ -24,46 +22,52 @@ def binary_cross_entropy(logits: jax.Array, targets: jax.Array, active: jax.Arra
     return trees.safe_divide(losses.sum(axis=-1), active.sum())
 
 
-def with_active_classes(task: Task) -> Task:
+def with_active_classes(task: fj.Task) -> fj.Task:
     """The task of `{"model": model, "active": one flag a class}`, with binary cross-entropy. All start inactive."""
     task.require("predict", "features", "head")
 
-    def init(key: Key, batch: Batch) -> PyTree:
+    def init(key: fj.Key, batch: fj.Batch) -> fj.PyTree:
         model = task.init(key, batch)
         shape, labels = jax.eval_shape(task.predict, model, batch).shape, batch["y"]  # type: ignore[arg-type]
         if len(shape) != 2 or shape[1] < 2 or labels.size != len(labels):
-            raise UsageError(
+            raise fj.UsageError(
                 "Classes can arrive only in a classifier with one output a class and one label an example; got "
                 f"outputs of shape {shape[1:]} and labels of {labels.shape[1:]}. Use fj.classification."
             )
         return {"model": model, "active": jnp.zeros(shape[1], bool)}
 
-    def masked(model: PyTree, logits: jax.Array) -> jax.Array:
+    def masked(model: fj.PyTree, logits: jax.Array) -> jax.Array:
         return jnp.where(model["active"], trees.widen(logits), _MASKED)
 
-    def losses(model: PyTree, logits: jax.Array, batch: Batch) -> jax.Array:
+    def losses(model: fj.PyTree, logits: jax.Array, batch: fj.Batch) -> jax.Array:
         return binary_cross_entropy(logits, one_hot(batch, model["active"]), model["active"])
 
-    def loss(model: PyTree, batch: Batch, key: Key) -> Forward:
+    def loss(model: fj.PyTree, batch: fj.Batch, key: fj.Key) -> fj.Forward:
         forward = task.loss(model["model"], batch, key)
-        if not isinstance(forward, Forward) or forward.outputs is None:
-            raise UsageError("This needs the logits of a training pass. Have the task's loss return Forward(outputs=).")
-        logits, before = masked(model, forward.outputs), split(model)[1]
+        if not isinstance(forward, fj.Forward) or forward.outputs is None:
+            raise fj.UsageError(
+                "This needs the logits of a training pass. Have the task's loss return Forward(outputs=)."
+            )
+        logits = masked(model, forward.outputs)
+        before = split(model)[1]
         after = before if forward.model_state is None else {**before, "model": forward.model_state}
-        return Forward(losses(model, logits, batch), after, logits, forward.features)
+        return fj.Forward(losses(model, logits, batch), after, logits, forward.features)
 
-    def predict(model: PyTree, batch: Batch) -> jax.Array:
+    def predict(model: fj.PyTree, batch: fj.Batch) -> jax.Array:
         return masked(model, task.predict(model["model"], batch))  # type: ignore[misc]
 
-    def metrics(model: PyTree, batch: Batch) -> dict[str, jax.Array]:
+    def metrics(model: fj.PyTree, batch: fj.Batch) -> dict[str, jax.Array]:
         logits = predict(model, batch)
-        return {"loss": losses(model, logits, batch), "accuracy": (logits.argmax(-1) == labels_of(batch)).astype(float)}
+        return {
+            "loss": losses(model, logits, batch),
+            "accuracy": (logits.argmax(-1) == fj.labels_of(batch)).astype(float),
+        }
 
-    def split(model: PyTree) -> tuple[PyTree, PyTree]:
+    def split(model: fj.PyTree) -> tuple[fj.PyTree, fj.PyTree]:
         params, model_state = task.layout.split(model["model"])
         return params, {**model, "model": model_state}
 
-    def join(params: PyTree, model_state: PyTree) -> PyTree:
+    def join(params: fj.PyTree, model_state: fj.PyTree) -> fj.PyTree:
         return {**model_state, "model": task.layout.join(params, model_state["model"])}
 
     return dataclasses.replace(
@@ -74,5 +78,5 @@ def with_active_classes(task: Task) -> Task:
         features=lambda model, batch: task.features(model["model"], batch),  # type: ignore[misc]
         head=lambda model, features, batch: masked(model, task.head(model["model"], features, batch)),  # type: ignore[misc]
         metrics=metrics,
-        layout=Layout(split, join),
+        layout=fj.Layout(split, join),
     )

@@ -5,19 +5,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.core.base import trees
-from fedjax_lib.core.base.loops import repeat
-from fedjax_lib.core.base.types import Batch, PyTree, Record
+import fedjax_lib as fj
+from fedjax_lib import trees
 from fedjax_lib.core.step import views
-from fedjax_lib.core.step.client import Client
-from fedjax_lib.core.tasks.task import Task, labels_of
 
 INFERENCE_ROWS = 128
 _TIE = 1e-5  # Two examples are equally far from their mean, and rounding should not choose between them.
 UNPICKED = 2**31 - 1
 
 
-class Exemplars(Record):
+class Exemplars(fj.Record):
     """The examples that a client keeps, in the first of a fixed number of places.
 
     Attributes:
@@ -44,7 +41,7 @@ class Exemplars(Record):
         return jnp.sum(self.ranks != UNPICKED, dtype=jnp.int32)
 
 
-class Survey(Record):
+class Survey(fj.Record):
     """A client's labels, and a model's features of its examples. The rows after them have the label -1."""
 
     labels: jax.Array
@@ -55,19 +52,20 @@ class Survey(Record):
         return self.labels == jnp.arange(classes)[:, None]
 
 
-def survey(task: Task, model: PyTree, client: Client) -> Survey:
+def survey(task: fj.Task, model: fj.PyTree, client: fj.Client) -> Survey:
     """One pass of inference over a client's examples."""
     rows = min(INFERENCE_ROWS, client.data.train.largest)
 
     @jax.jit
-    def of_batch(batch: Batch) -> Survey:
+    def of_batch(batch: fj.Batch) -> Survey:
         features = task.infer("features", model, batch)
-        return Survey(jnp.where(batch["mask"], labels_of(batch), -1), features.reshape(len(features), -1))
+        return Survey(jnp.where(batch["mask"], fj.labels_of(batch), -1), features.reshape(len(features), -1))
 
-    def add_batch(carry: tuple[jax.Array, Survey], batch: Batch) -> tuple[jax.Array, Survey]:
+    def add_batch(carry: tuple[jax.Array, Survey], batch: fj.Batch) -> tuple[jax.Array, Survey]:
         return carry[0] + 1, trees.put(carry[1], carry[0], of_batch(batch))
 
-    batches, one = -(-client.data.train.largest // rows), jax.eval_shape(lambda: of_batch(client.data.sample()))
+    batches = -(-client.data.train.largest // rows)
+    one = jax.eval_shape(lambda: of_batch(client.data.sample()))
     blank = jax.tree.map(lambda leaf: jnp.zeros((batches, rows, *leaf.shape[1:]), leaf.dtype), one)
     _, filled = client.visit(add_batch, (jnp.int32(0), blank.replace(labels=blank.labels - 1)), rows)
     return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), filled)
@@ -79,7 +77,8 @@ def herd(features: jax.Array, members: jax.Array, picks: Any) -> jax.Array:
     Pick `j` brings the mean of the picks' unit-length features nearest to the class's mean. All classes pick at once.
     """
     features = trees.safe_divide(features, jnp.linalg.norm(features, axis=1, keepdims=True))
-    sizes, labels = members.sum(axis=1), members.argmax(axis=0)
+    sizes = members.sum(axis=1)
+    labels = members.argmax(axis=0)
     means = trees.safe_divide(jnp.matmul(members, features, precision="highest"), sizes[:, None])
 
     def pick(rank: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
@@ -91,13 +90,14 @@ def herd(features: jax.Array, members: jax.Array, picks: Any) -> jax.Array:
         return ranks, wanted + means - features[rows]
 
     start = jnp.full(len(features), UNPICKED, jnp.int32), means
-    return repeat(jnp.minimum(picks, sizes.max()), len(features), pick, start)[0]
+    return fj.repeat(jnp.minimum(picks, sizes.max()), len(features), pick, start)[0]
 
 
-def remember(memory: Exemplars, task: Task, model: PyTree, client: Client) -> Exemplars:
+def remember(memory: Exemplars, task: fj.Task, model: fj.PyTree, client: fj.Client) -> Exemplars:
     """The memory once the client's present classes are old too. All share it equally, so old lists lose their ends."""
     seen = survey(task, model, client)
-    places, members = len(memory.ranks), seen.members(len(memory.classes))
+    places = len(memory.ranks)
+    members = seen.members(len(memory.classes))
     present = members.any(axis=1)
     share = places // jnp.maximum(jnp.sum(memory.classes | present), 1)
     ranks = jnp.concatenate(
@@ -109,17 +109,18 @@ def remember(memory: Exemplars, task: Task, model: PyTree, client: Client) -> Ex
     return Exemplars(*_locate(memory, places, client, kept), labels, ranks, memory.classes | present)
 
 
-def replaying(memory: Exemplars, client: Client) -> Client:
+def replaying(memory: Exemplars, client: fj.Client) -> fj.Client:
     """`client`, with its exemplars shuffled among its examples."""
-    size, largest = memory.size + client.size, len(memory.ranks) + client.data.train.largest
+    size = memory.size + client.size
+    largest = len(memory.ranks) + client.data.train.largest
 
-    def read(places: jax.Array) -> Batch:
+    def read(places: jax.Array) -> fj.Batch:
         return views.prepared(client, views.stored_as_of(client, *_locate(memory, memory.size, client, places)))
 
     return views.view(client, size, largest, read)
 
 
-def _locate(memory: Exemplars, first: Any, client: Client, places: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _locate(memory: Exemplars, first: Any, client: fj.Client, places: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The positions and rounds of a list that begins with `first` of the memory, and goes on with the client's own."""
     positions, rounds = trees.take((memory.positions, memory.rounds), places)
     now = 0 if client.data.round is None else client.data.round

@@ -7,9 +7,9 @@ import optax
 from flax import linen as nn
 from jax.flatten_util import ravel_pytree
 
+import fedjax_lib as fj
+from fedjax_lib import trees
 from fedjax_lib.core import kernels
-from fedjax_lib.core.base import trees
-from fedjax_lib.core.base.types import PyTree
 from fedjax_lib.privacy.inversion import descend, read_label
 
 KEPT_ITERATES = 20
@@ -32,26 +32,27 @@ class Encoder:
     """The fixed random network that everyone shares, known by its seed. A sample travels as a gradient of it."""
 
     network: nn.Module
-    params: PyTree
+    params: fj.PyTree
     convolution: kernels.Strategy
 
     @classmethod
     def of(cls, seed: jax.Array, sample: jax.Array, classes: int, convolution: kernels.Strategy = "auto") -> "Encoder":
-        network, key = _EncoderNetwork(classes), jax.random.key(seed)
+        network = _EncoderNetwork(classes)
+        key = jax.random.key(seed)
         flat, unflatten = ravel_pytree(trees.zeros_like(jax.eval_shape(network.init, key, sample)["params"]))
         return cls(network, unflatten(jax.random.uniform(key, flat.shape, flat.dtype, -0.5, 0.5)), convolution)
 
-    def gradient(self, sample: jax.Array, label: jax.Array) -> PyTree:
-        def loss(params: PyTree, sample: jax.Array) -> jax.Array:
+    def gradient(self, sample: jax.Array, label: jax.Array) -> fj.PyTree:
+        def loss(params: fj.PyTree, sample: jax.Array) -> jax.Array:
             return -jax.nn.log_softmax(self.network.apply({"params": params}, sample))[label]  # type: ignore[arg-type]
 
         with jax.default_matmul_precision("highest"):  # `rebuild` drives a difference of two of these to zero.
             return jax.grad(kernels.accelerate(loss, self.convolution))(self.params, sample)
 
-    def label(self, gradient: PyTree) -> jax.Array:
+    def label(self, gradient: fj.PyTree) -> jax.Array:
         return read_label(gradient["head"]["kernel"])
 
-    def rebuild(self, gradient: PyTree, start: jax.Array, iterations: int) -> jax.Array:
+    def rebuild(self, gradient: fj.PyTree, start: jax.Array, iterations: int) -> jax.Array:
         """The last iterates of L-BFGS on the squared distance between a sample's gradient and the given one."""
         label = self.label(gradient)
 

@@ -7,30 +7,12 @@ from typing import Literal, Unpack
 import jax
 import jax.numpy as jnp
 
+import fedjax_lib as fj
+from fedjax_lib import checks, trees
 from fedjax_lib.algorithms.continual.glfc.active_classes import binary_cross_entropy, one_hot, with_active_classes
 from fedjax_lib.algorithms.continual.glfc.exemplars import INFERENCE_ROWS, Exemplars, remember, replaying
 from fedjax_lib.algorithms.continual.glfc.proxy_server import with_proxy
-from fedjax_lib.core.base import checks, trees
-from fedjax_lib.core.base.branches import when
-from fedjax_lib.core.base.state import Model, State
-from fedjax_lib.core.base.types import Batch, PyTree, Rate, Scalar
-from fedjax_lib.core.data import NOBODY
-from fedjax_lib.core.exchange.cohort import Cohort
-from fedjax_lib.core.exchange.inbox import Inbox
-from fedjax_lib.core.exchange.messages import Channel, Reply, Weighting
-from fedjax_lib.core.exchange.roles import Role
-from fedjax_lib.core.exchange.uplink import Position
-from fedjax_lib.core.round.algorithm import Algorithm
-from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.context import Round
-from fedjax_lib.core.round.hooks import Message, Setup
-from fedjax_lib.core.round.tuning import tunable
 from fedjax_lib.core.step import views
-from fedjax_lib.core.step.client import Client, Memory
-from fedjax_lib.core.step.optimizers import DEFAULT_RATE
-from fedjax_lib.core.step.solver import Local, Objective
-from fedjax_lib.core.tasks.task import Task, labels_of
-from fedjax_lib.errors import UsageError
 
 
 def compensation(errors: jax.Array, is_old: jax.Array, mask: jax.Array) -> jax.Array:
@@ -42,47 +24,51 @@ def compensation(errors: jax.Array, is_old: jax.Array, mask: jax.Array) -> jax.A
     return jnp.where(means > 0, trees.safe_divide(errors, means), 1)
 
 
-def against_forgetting(task: Task, distillation: Scalar, objective: Objective) -> jax.Array:
+def against_forgetting(task: fj.Task, distillation: fj.Scalar, objective: fj.Objective) -> jax.Array:
     """The loss term that turns plain binary cross-entropy into the mixture of `L_gc` and `L_rd`."""
-    forward, batch, local = objective.forward, objective.batch, objective.local
-    active, old_classes = local.model_state["active"], local.memory["exemplars"].classes
-    labels, old_model = one_hot(batch, active), local.scratch["old_model"]
+    forward = objective.forward
+    batch = objective.batch
+    local = objective.local
+    active = local.model_state["active"]
+    old_classes = local.memory["exemplars"].classes
+    labels = one_hot(batch, active)
+    old_model = local.scratch["old_model"]
     errors = jax.nn.sigmoid(-jnp.sum(labels * trees.held(forward.outputs), axis=-1))
-    weights = jnp.where(old_classes.any(), compensation(errors, old_classes[labels_of(batch)], batch["mask"]), 1)
+    weights = jnp.where(old_classes.any(), compensation(errors, old_classes[fj.labels_of(batch)], batch["mask"]), 1)
     targets = jnp.where(old_model["active"], jax.nn.sigmoid(task.infer("predict", old_model, batch)), labels)
     share = jnp.where(old_model["active"].any(), distillation, 0)
     distilled = binary_cross_entropy(forward.outputs, targets, active)
     return ((1 - share) * weights - 1) * forward.losses + share * distilled
 
 
-def mean_entropy(task: Task, model: PyTree, client: Client) -> jax.Array:
+def mean_entropy(task: fj.Task, model: fj.PyTree, client: fj.Client) -> jax.Array:
     """Of the softmax of the model's outputs, over a client's examples, in nats."""
 
-    def add_batch(total: jax.Array, batch: Batch) -> jax.Array:
+    def add_batch(total: jax.Array, batch: fj.Batch) -> jax.Array:
         logs = jax.nn.log_softmax(task.infer("predict", model, batch))
         return total - jnp.sum(jnp.exp(logs) * logs, where=batch["mask"][:, None])
 
     return client.visit(add_batch, jnp.zeros((), float), INFERENCE_ROWS) / client.size
 
 
-@tunable("learning_rate", distillation="linear:0:1")
+@fj.tunable("learning_rate", distillation="linear:0:1")
 def glfc(
-    task: Task,
-    learning_rate: Rate = DEFAULT_RATE,
+    task: fj.Task,
+    learning_rate: fj.Rate = fj.DEFAULT_RATE,
     *,
     memory_size: int = 2000,
-    entropy_jump: Scalar = 1.2,
+    entropy_jump: fj.Scalar = 1.2,
     boundaries: Sequence[int] | None = None,
     watchers: Literal["everyone", "cohort"] = "everyone",
-    distillation: Scalar = 0.5,
+    distillation: fj.Scalar = 0.5,
     proxy: bool = True,
     proxy_capacity: int = 60,
     prototype_steps: int = 50,
-    prototype_noise: Scalar = 0.1,
+    prototype_noise: fj.Scalar = 0.1,
     rebuild_iterations: int = 250,
-    weighting: Weighting = "uniform",
-    **options: Unpack[Options],
-) -> Algorithm:
+    weighting: fj.Weighting = "uniform",
+    **options: Unpack[fj.Options],
+) -> fj.Algorithm:
     """Classes arrive in tasks. Clients notice that, replay exemplars, and distil from an old model that a proxy picks.
 
         detect:  a new task, when the mean entropy of w on a client's data rises by entropy_jump
@@ -128,33 +114,37 @@ def glfc(
     for boundary in boundaries or ():
         checks.count("boundaries", boundary)
     task = with_active_classes(task)
-    base = averaging(
+    base = fj.averaging(
         task, learning_rate, partial(against_forgetting, task, distillation), weighting=weighting, **options
     )
 
-    def no_exemplars(setup: Setup) -> Exemplars:
+    def no_exemplars(setup: fj.Setup) -> Exemplars:
         if watchers == "everyone" and setup.data.storage == "host":
-            raise UsageError('watchers="everyone" needs all the data on the devices. Use watchers="cohort".')
+            raise fj.UsageError('watchers="everyone" needs all the data on the devices. Use watchers="cohort".')
         return Exemplars.none(memory_size, len(setup.model_state["active"]))
 
-    def watch(message: Message, client: Client) -> tuple[jax.Array, Memory]:
+    def watch(message: fj.Message, client: fj.Client) -> tuple[jax.Array, fj.Memory]:
         """Whether the client detects a new task, and its next memory."""
-        model, memory = task.join(Model.of(message)), client.memory
-        model, visited = jax.lax.stop_gradient(model), memory["visited"]
+        model = task.join(fj.Model.of(message))
+        memory = client.memory
+        model = jax.lax.stop_gradient(model)
+        visited = memory["visited"]
         if boundaries is None:
             entropy = mean_entropy(task, model, client)
             changed = entropy - memory["entropy"] >= entropy_jump
         else:
-            entropy, starts = memory["entropy"], jnp.array(boundaries, int)
+            entropy = memory["entropy"]
+            starts = jnp.array(boundaries, int)
             changed = jnp.any((visited < starts) & (starts <= client.round))
-        detected, before = changed & (visited >= 0), client.replace(data=client.data.at(jnp.maximum(visited, 0)))
-        exemplars = when(detected, lambda old: remember(old, task, model, before), memory["exemplars"])
+        detected = changed & (visited >= 0)
+        before = client.replace(data=client.data.at(jnp.maximum(visited, 0)))
+        exemplars = fj.when(detected, lambda old: remember(old, task, model, before), memory["exemplars"])
         return detected, {"exemplars": exemplars, "entropy": entropy, "visited": client.round}
 
-    def local_init(message: Message, client: Client) -> Local:
+    def local_init(message: fj.Message, client: fj.Client) -> fj.Local:
         return base.local_init(message, client).with_scratch(old_model=message["previous"])
 
-    def train(local: Local, client: Client) -> Local:
+    def train(local: fj.Local, client: fj.Client) -> fj.Local:
         detected, memory = watch(local.received, client)
         message = local.received
         first = detected & _is_news(message["model_state"], message)
@@ -162,27 +152,29 @@ def glfc(
         local = local.replace(memory=memory).with_scratch(old_model=old_model, detected=detected)
         return replaying(memory["exemplars"], client).train(base.step, local)
 
-    def reply(local: Local, client: Client) -> tuple[Reply, Memory]:
+    def reply(local: fj.Local, client: fj.Client) -> tuple[fj.Reply, fj.Memory]:
         reply, memory = base.reply(local, client)
         return reply.replace(statistics={"detections": local.scratch["detected"].astype(jnp.int32)}), memory
 
-    def server_update(state: State, inbox: Inbox) -> State:
-        detections, state = inbox.combined.statistics["detections"], base.server_update(state, inbox)
-        server, turns = state.server, (detections > 0) & _is_news(state.model_state, state.server)
+    def server_update(state: fj.State, inbox: fj.Inbox) -> fj.State:
+        detections = inbox.combined.statistics["detections"]
+        state = base.server_update(state, inbox)
+        server = state.server
+        turns = (detections > 0) & _is_news(state.model_state, state.server)
         previous, announced = trees.select(
             turns, (server["best"], state.model_state["active"]), (server["previous"], server["announced"])
         )
         state = state.replace(metrics={**state.metrics, "detections": detections})
         return state.with_server(previous=previous, announced=announced, best=base.global_model(state))
 
-    def play(round: Round, state: State) -> State:
+    def play(round: fj.Round, state: fj.State) -> fj.State:
         if watchers == "cohort":
             return round.train(_introduce_classes(round, state))
         everyone, bystanders = _everyone(round)
         state = _introduce_classes(round.with_cohort(everyone), state)
-        aside = round.with_cohort(bystanders).extend(channel=Channel("uniform"))
+        aside = round.with_cohort(bystanders).extend(channel=fj.Channel("uniform"))
         trained = round.train(state)
-        aside.ask(state, lambda message, client: (Reply(), watch(message, client)[1]), base.send)
+        aside.ask(state, lambda message, client: (fj.Reply(), watch(message, client)[1]), base.send)
         return trained
 
     method = base.extend(
@@ -196,7 +188,7 @@ def glfc(
             "visited": lambda setup: setup.round - 1,
         },
         broadcast=("best", "previous", "announced"),
-        uploads=(Role.STATISTICS,),
+        uploads=(fj.Role.STATISTICS,),
         metrics=("detections",),
         local_init=local_init,
         train=train,
@@ -209,29 +201,29 @@ def glfc(
     return method.build("glfc")
 
 
-def _is_news(model_state: PyTree, server: dict[str, PyTree]) -> jax.Array:
+def _is_news(model_state: fj.PyTree, server: dict[str, fj.PyTree]) -> jax.Array:
     """Whether classes have arrived since a task was last announced. If not, a detection is late or false."""
     return jnp.any(model_state["active"] != server["announced"])
 
 
-def _everyone(round: Round) -> tuple[Cohort, Cohort]:
+def _everyone(round: fj.Round) -> tuple[fj.Cohort, fj.Cohort]:
     """All clients, and those of them that the cohort leaves out. A round in which nobody answers involves neither."""
     members = round.members
     clients = jnp.arange(round.cohort.data.num_clients, dtype=jnp.int32)
     present = jnp.broadcast_to(members.responds.any(), clients.shape)
     everyone = round.cohort.replace(clients=clients, present=present, faults=None, quorum=0)
-    return everyone, everyone.only(~jnp.isin(clients, jnp.where(members.asked, members.clients, NOBODY)))
+    return everyone, everyone.only(~jnp.isin(clients, jnp.where(members.asked, members.clients, fj.NOBODY)))
 
 
-def _introduce_classes(round: Round, state: State) -> State:
+def _introduce_classes(round: fj.Round, state: fj.State) -> fj.State:
     """Ask which classes the clients hold, and unmask their outputs."""
     active = state.model_state["active"]
 
-    def held_classes(message: Message, client: Client) -> tuple[Reply, Memory]:
+    def held_classes(message: fj.Message, client: fj.Client) -> tuple[fj.Reply, fj.Memory]:
         positions = jnp.minimum(jnp.arange(client.data.train.largest), client.size - 1)
-        labels = labels_of(views.prepared(client, views.stored(client, positions)))
-        return Reply(statistics=jnp.zeros(active.shape, jnp.int32).at[labels].max(1)), {}
+        labels = fj.labels_of(views.prepared(client, views.stored(client, positions)))
+        return fj.Reply(statistics=jnp.zeros(active.shape, jnp.int32).at[labels].max(1)), {}
 
-    masks = [transform for transform in round.method.channel.uplink if transform.position is Position.MASK]
-    census = round.extend(channel=Channel("uniform", uplink=masks)).ask(state, held_classes)
+    masks = [transform for transform in round.method.channel.uplink if transform.position is fj.Position.MASK]
+    census = round.extend(channel=fj.Channel("uniform", uplink=masks)).ask(state, held_classes)
     return state.replace(model_state={**state.model_state, "active": active | (census.combined.statistics > 0)})

@@ -6,55 +6,41 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 
+import fedjax_lib as fj
+from fedjax_lib import trees
 from fedjax_lib.algorithms.continual.glfc.active_classes import binary_cross_entropy, one_hot
 from fedjax_lib.algorithms.continual.glfc.exemplars import herd, survey
 from fedjax_lib.algorithms.continual.glfc.gradient_encoder import KEPT_ITERATES, Encoder
-from fedjax_lib.core.base import trees
-from fedjax_lib.core.base.branches import when
-from fedjax_lib.core.base.loops import repeat
-from fedjax_lib.core.base.randomness import Purpose, derive
-from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import Batch, Key, PyTree, Rate, Record, Scalar
-from fedjax_lib.core.data import FederatedData
-from fedjax_lib.core.exchange.inbox import Inbox
-from fedjax_lib.core.exchange.messages import Reply
-from fedjax_lib.core.exchange.roles import Role
-from fedjax_lib.core.round.algorithm import Method
-from fedjax_lib.core.round.hooks import Setup
 from fedjax_lib.core.step import views
-from fedjax_lib.core.step.client import Client, Memory
-from fedjax_lib.core.step.optimizers import rate_at
-from fedjax_lib.core.step.solver import Local
-from fedjax_lib.core.tasks.task import Task, labels_of
-from fedjax_lib.errors import UsageError
 
 
 def prototypes(
-    task: Task, model: PyTree, client: Client, places: int, steps: int, rate: Scalar, noise: Scalar
-) -> tuple[Batch, jax.Array]:
+    task: fj.Task, model: fj.PyTree, client: fj.Client, places: int, steps: int, rate: fj.Scalar, noise: fj.Scalar
+) -> tuple[fj.Batch, jax.Array]:
     """For each of a client's classes the most typical example, perturbed; and how many of the `places` those fill."""
-    seen, active = survey(task, model, client), model["active"]
+    seen = survey(task, model, client)
+    active = model["active"]
     members = seen.members(len(active))
     typical = herd(seen.features, members, 1) == 0
     batch = {**views.prepared(client, views.stored(client, jnp.nonzero(typical, size=places)[0]))}
     batch["mask"] = jnp.ones(places, bool)
-    shares = trees.safe_divide(members, members.sum(axis=1, keepdims=True))[labels_of(batch)]
+    shares = trees.safe_divide(members, members.sum(axis=1, keepdims=True))[fj.labels_of(batch)]
     means, mean_squares = (jnp.matmul(shares, each, precision="highest") for each in (seen.features, seen.features**2))
     spread = jnp.sqrt(jnp.maximum(mean_squares - means**2, 0))
 
-    def loss(x: jax.Array, key: Key) -> jax.Array:
+    def loss(x: jax.Array, key: fj.Key) -> jax.Array:
         features = task.infer("features", model, {**batch, "x": x})
         features += (noise * spread * jax.random.normal(key, spread.shape)).reshape(features.shape)
         return binary_cross_entropy(task.from_features(model, features, batch), one_hot(batch, active), active).sum()
 
     def descend(step: jax.Array, x: jax.Array) -> jax.Array:
-        return trees.add(x, jax.grad(loss)(x, derive(client.key, Purpose.METHOD, step)), -rate)
+        return trees.add(x, jax.grad(loss)(x, fj.derive(client.key, fj.Purpose.METHOD, step)), -rate)
 
     perturbed = jax.lax.fori_loop(0, steps, descend, batch["x"])
     return {**batch, "x": perturbed}, jnp.minimum(typical.sum(dtype=jnp.int32), places)
 
 
-class Rebuilt(Record):
+class Rebuilt(fj.Record):
     """The proxy's samples: some iterates of each gradient, and its label, in the first `count` places."""
 
     samples: jax.Array
@@ -66,73 +52,78 @@ class Rebuilt(Record):
         samples = jnp.zeros((places, min(KEPT_ITERATES, iterations), *sample.shape), float)
         return cls(samples, jnp.zeros(places, jnp.int32), jnp.zeros((), jnp.int32))
 
-    def renewed(self, encoder: Encoder, inbox: Inbox, iterations: int, key: Key) -> "Rebuilt":
+    def renewed(self, encoder: Encoder, inbox: fj.Inbox, iterations: int, key: fj.Key) -> "Rebuilt":
         """The samples of this round's gradients, if any came. Every client's first goes before anyone's second."""
-        replies, by_id = inbox.rows.statistics, jnp.argsort(inbox.cohort.clients)
-        gradients, counts = jax.lax.stop_gradient(replies["gradients"]), replies["prototypes"][by_id]
+        replies = inbox.rows.statistics
+        by_id = jnp.argsort(inbox.cohort.clients)
+        gradients = jax.lax.stop_gradient(replies["gradients"])
+        counts = replies["prototypes"][by_id]
         sent = jnp.arange(len(self.labels))[:, None] < counts
         turns, senders = jnp.nonzero(sent, size=len(self.labels))
         count = jnp.minimum(sent.sum(dtype=jnp.int32), len(self.labels))
 
         def rebuild(place: jax.Array, rebuilt: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             gradient = trees.take(gradients, (by_id[senders[place]], turns[place]))
-            start = jax.random.normal(derive(key, Purpose.METHOD, place), self.samples.shape[2:])
+            start = jax.random.normal(fj.derive(key, fj.Purpose.METHOD, place), self.samples.shape[2:])
             return trees.put(rebuilt, place, (encoder.rebuild(gradient, start, iterations), encoder.label(gradient)))
 
-        samples, labels = repeat(count, len(self.labels), rebuild, (self.samples, self.labels))
+        samples, labels = fj.repeat(count, len(self.labels), rebuild, (self.samples, self.labels))
         return Rebuilt(samples, labels, jnp.where(count > 0, count, self.count))
 
-    def accuracy(self, task: Task, model: PyTree) -> jax.Array:
+    def accuracy(self, task: fj.Task, model: fj.PyTree) -> jax.Array:
         """A model's accuracy on the samples; 0 while there are none."""
-        predict, kept = partial(task.infer, "predict", jax.lax.stop_gradient(model)), self.samples.shape[1]
+        predict = partial(task.infer, "predict", jax.lax.stop_gradient(model))
+        kept = self.samples.shape[1]
 
         def add_hits(place: jax.Array, hits: jax.Array) -> jax.Array:
             logits = predict({"x": self.samples[place], "mask": jnp.ones(kept, bool)})
             return hits + jnp.sum(logits.argmax(axis=-1) == self.labels[place], dtype=jnp.int32)
 
-        return trees.safe_divide(repeat(self.count, len(self.labels), add_hits, jnp.int32(0)), self.count * kept)
+        return trees.safe_divide(fj.repeat(self.count, len(self.labels), add_hits, jnp.int32(0)), self.count * kept)
 
 
 def with_proxy(
-    method: Method, learning_rate: Rate, capacity: int, steps: int, noise: Scalar, iterations: int
-) -> Method:
+    method: fj.Method, learning_rate: fj.Rate, capacity: int, steps: int, noise: fj.Scalar, iterations: int
+) -> fj.Method:
     """`method`, whose "best" model is now the one that scores best on the proxy's samples, and no longer the latest."""
     task = method.task
 
-    def no_samples(setup: Setup) -> Rebuilt:
+    def no_samples(setup: fj.Setup) -> Rebuilt:
         if not isinstance(x := setup.data.sample()["x"], jax.Array) or not trees.is_float(x):
-            raise UsageError(
+            raise fj.UsageError(
                 "proxy=True rebuilds inputs by descent, so they must be one array of floats. Set it to False."
             )
         return Rebuilt.none(x[0], capacity, iterations)
 
-    def encoder_of(seed: jax.Array, model: PyTree, data: FederatedData) -> Encoder:
+    def encoder_of(seed: jax.Array, model: fj.PyTree, data: fj.FederatedData) -> Encoder:
         return Encoder.of(seed, data.sample()["x"][0], len(model["active"]), task.convolution)
 
-    def reply(local: Local, client: Client) -> tuple[Reply, Memory]:
-        rate = rate_at(learning_rate, 1, client.round) / 10
+    def reply(local: fj.Local, client: fj.Client) -> tuple[fj.Reply, fj.Memory]:
+        rate = fj.rate_at(learning_rate, 1, client.round) / 10
         model, rate, spread = jax.lax.stop_gradient((task.join(local.model), rate, noise))
         encoder = encoder_of(local.received["encoder_seed"], model, client.data)
         places = min(capacity, len(model["active"]))
 
-        def encode(_: PyTree) -> dict[str, PyTree]:
+        def encode(_: fj.PyTree) -> dict[str, fj.PyTree]:
             batch, count = prototypes(task, model, client, places, steps, rate, spread)
-            return {"gradients": jax.vmap(encoder.gradient)(batch["x"], labels_of(batch)), "prototypes": count}
+            return {"gradients": jax.vmap(encoder.gradient)(batch["x"], fj.labels_of(batch)), "prototypes": count}
 
         blank = jax.tree.map(lambda leaf: jnp.zeros((places, *leaf.shape), leaf.dtype), encoder.params)
-        encoded = when(local.scratch["detected"], encode, {"gradients": blank, "prototypes": jnp.int32(0)})
+        encoded = fj.when(local.scratch["detected"], encode, {"gradients": blank, "prototypes": jnp.int32(0)})
         reply, memory = method.reply(local, client)
         statistics = {**reply.statistics, **encoded}
         # A reply has room for many gradients, and only those that it holds count as sent.
         size = trees.size_in_bytes({**statistics, "gradients": None}) + encoded["prototypes"] * trees.size_in_bytes(
             encoder.params
         )
-        return reply.replace(statistics=statistics, wire_bytes={Role.STATISTICS: size}), memory
+        return reply.replace(statistics=statistics, wire_bytes={fj.Role.STATISTICS: size}), memory
 
-    def server_update(state: State, inbox: Inbox) -> State:
-        before, arrived = state.server, inbox.combined.statistics["prototypes"]
+    def server_update(state: fj.State, inbox: fj.Inbox) -> fj.State:
+        before = state.server
+        arrived = inbox.combined.statistics["prototypes"]
         state = method.server_update(state, inbox)
-        model, key = method.global_model(state), inbox.cohort.server_key(state.round)
+        model = method.global_model(state)
+        key = inbox.cohort.server_key(state.round)
         encoder = encoder_of(before["encoder_seed"], model, inbox.cohort.data)
         rebuilt = before["rebuilt"].renewed(encoder, inbox, iterations, key)
         score = rebuilt.accuracy(task, model)

@@ -7,41 +7,32 @@ from typing import Any, Literal, Unpack, get_args
 import jax
 import jax.numpy as jnp
 
+import fedjax_lib as fj
+from fedjax_lib import checks
 from fedjax_lib.algorithms.distillation._common import output_shape, shares_of
 from fedjax_lib.algorithms.distillation.feddf import server_data, teachers
 from fedjax_lib.algorithms.distillation.feddf.server_data import Pool
 from fedjax_lib.algorithms.distillation.feddf.students import Distillation, Stopping
 from fedjax_lib.algorithms.distillation.feddf.targets import Curriculum
 from fedjax_lib.algorithms.distillation.feddf.teachers import DropWorst
-from fedjax_lib.core.base import checks
-from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import Key, Rate, Scalar
-from fedjax_lib.core.data import FederatedData
-from fedjax_lib.core.exchange.messages import Weighting
-from fedjax_lib.core.round.algorithm import Algorithm, Method, mixed
-from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.mixed_models import Group, Tasks, as_tasks
-from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.optimizers import DEFAULT_RATE
-from fedjax_lib.core.tasks.task import Task
 from fedjax_lib.core.transforms.quantised_weights import uploading_rounded
-from fedjax_lib.errors import UsageError
 
-_STEPS_WITH_VALIDATION, _STEPS_WITHOUT = 10_000, 100
+_STEPS_WITH_VALIDATION = 10_000
+_STEPS_WITHOUT = 100
 
 
-@tunable("learning_rate", "distillation_rate")
+@fj.tunable("learning_rate", "distillation_rate")
 def feddf(
-    task: Tasks,
-    learning_rate: Rate = DEFAULT_RATE,
+    task: fj.Tasks,
+    learning_rate: fj.Rate = fj.DEFAULT_RATE,
     *,
     pool: Pool = None,
     validation: Mapping[str, Any] | None = None,
     distillation_steps: int | None = None,
-    distillation_rate: Scalar = 1e-3,
+    distillation_rate: fj.Scalar = 1e-3,
     distillation_batch_size: int = 128,
-    distillation_clip_norm: Scalar | None = 5.0,
-    temperature: Scalar = 1.0,
+    distillation_clip_norm: fj.Scalar | None = 5.0,
+    temperature: fj.Scalar = 1.0,
     validate_every: int = 100,
     patience: int = 1000,
     average_competes: bool = False,
@@ -50,9 +41,9 @@ def feddf(
     drop_worst: DropWorst = "off",
     augment_pool: bool = False,
     assignment: Sequence[int] = (),
-    weighting: Weighting = "examples",
-    **options: Unpack[Options],
-) -> Algorithm:
+    weighting: fj.Weighting = "examples",
+    **options: Unpack[fj.Options],
+) -> fj.Algorithm:
     """The server distils the ensemble of the returned models, of any architectures, into their average.
 
         v <- sum_S p_k w_k                                       for each architecture
@@ -97,7 +88,7 @@ def feddf(
             otherwise they see the pool once a round.
         assignment: The index of each client's architecture. A short list repeats; by default they take turns.
     """
-    tasks = as_tasks(task)
+    tasks = fj.as_tasks(task)
     server_data.check_pool(pool)
     checks.count("distillation_steps", 0 if distillation_steps is None else distillation_steps, at_least=0)
     checks.number("distillation_rate", distillation_rate, at_least=0)
@@ -111,22 +102,22 @@ def feddf(
     checks.choice("teacher_weighting", teacher_weighting, ("uniform", "accuracy"))
     checks.choice("drop_worst", drop_worst, get_args(DropWorst))
     if augment_pool and tasks[0].augment is None:
-        raise UsageError("augment_pool is set, but the task has no augmentation. Give it one, or leave that out.")
+        raise fj.UsageError("augment_pool is set, but the task has no augmentation. Give it one, or leave that out.")
     scores_teachers = drop_worst != "off" or teacher_weighting == "accuracy"
     augment = tasks[0].augment if augment_pool else None
     curriculum = Curriculum(pool, distillation_batch_size, augment, ensemble, temperature)
 
-    def method_of(task: Task) -> Method:
+    def method_of(task: fj.Task) -> fj.Method:
         task.require("predict")
-        base = uploading_rounded(averaging(task, learning_rate, weighting=weighting, **options))
+        base = uploading_rounded(fj.averaging(task, learning_rate, weighting=weighting, **options))
         base = base.extend(
             channel=base.channel.keeping(), metrics=("teachers", "distillation_steps"), prepare=add_examples
         )
         if len(tasks) > 1:
             return base.extend(play=lambda round, state: round.joined(fuse(round.exchanges(state))))
-        return base.extend(server_update=lambda state, inbox: fuse([Group(base, state, inbox)])[0])
+        return base.extend(server_update=lambda state, inbox: fuse([fj.Group(base, state, inbox)])[0])
 
-    def choose_teachers(groups: Sequence[Group]) -> tuple[Sequence[Group], jax.Array]:
+    def choose_teachers(groups: Sequence[fj.Group]) -> tuple[Sequence[fj.Group], jax.Array]:
         """The groups without their dropped replies, and each member's weight as a teacher."""
         kept = jnp.stack([group.inbox.usable for group in groups]).any(axis=0)
         if not scores_teachers:
@@ -137,12 +128,15 @@ def feddf(
         groups = [group._replace(inbox=group.inbox.only(kept)) for group in groups]
         return groups, kept * scores if teacher_weighting == "accuracy" else kept
 
-    def fuse(groups: Sequence[Group]) -> list[State]:
+    def fuse(groups: Sequence[fj.Group]) -> list[fj.State]:
         groups, weights = choose_teachers(groups)
-        states, cohort = [group.updated() for group in groups], groups[0].inbox.cohort
-        models, examples = [(state.params, state.model_state) for state in states], states[0].server["validation"]
+        states = [group.updated() for group in groups]
+        cohort = groups[0].inbox.cohort
+        models = [(state.params, state.model_state) for state in states]
+        examples = states[0].server["validation"]
         usual_steps = _STEPS_WITHOUT if examples is None else _STEPS_WITH_VALIDATION
-        steps, taken = usual_steps if distillation_steps is None else distillation_steps, jnp.zeros(())
+        steps = usual_steps if distillation_steps is None else distillation_steps
+        taken = jnp.zeros(())
         if steps and (pool is not None or examples is not None):
             distillation = Distillation(tasks, steps, distillation_rate, distillation_clip_norm, temperature)
             lesson_key, key = jax.random.split(cohort.server_key(states[0].round))
@@ -159,14 +153,14 @@ def feddf(
             for state, (params, model_state) in zip(states, models, strict=True)
         ]
 
-    def add_examples(state: State, data: FederatedData, key: Key) -> State:
+    def add_examples(state: fj.State, data: fj.FederatedData, key: fj.Key) -> fj.State:
         output_shape(tasks, data.sample())
         held = server_data.validation_examples(validation, data)
         if scores_teachers and held is None:
-            raise UsageError(
+            raise fj.UsageError(
                 "drop_worst and teacher_weighting need validation examples. Give some (partition.validation=0.1)."
             )
         inputs = None if distillation_steps == 0 else server_data.pool_examples(pool, held, data)
         return state.with_server(**server_data.placed({"pool": inputs, "validation": held}, data))
 
-    return mixed("feddf", [method_of(task) for task in tasks], assignment)
+    return fj.mixed("feddf", [method_of(task) for task in tasks], assignment)

@@ -8,29 +8,26 @@ import jax
 import jax.numpy as jnp
 import optax
 
+import fedjax_lib as fj
+from fedjax_lib import trees
 from fedjax_lib.algorithms.distillation._common import ADAM, divergence
 from fedjax_lib.core import kernels
-from fedjax_lib.core.base import trees
-from fedjax_lib.core.base.loops import repeat
-from fedjax_lib.core.base.randomness import Purpose, derive
-from fedjax_lib.core.base.types import Batch, Key, PyTree, Record, Scalar
-from fedjax_lib.core.tasks.task import Task, as_logits
 
-Weights = tuple[PyTree, PyTree]
+Weights = tuple[fj.PyTree, fj.PyTree]
 """Parameters and model state."""
-Lesson = Callable[[jax.Array], tuple[Batch, jax.Array]]
+Lesson = Callable[[jax.Array], tuple[fj.Batch, jax.Array]]
 """From a step's index to its batch, and the ensemble's probabilities for that batch."""
 
 
-class Student(Record):
+class Student(fj.Record):
     """A model in training, in floats wide enough for Adam's small steps."""
 
-    params: PyTree
-    model_state: PyTree
+    params: fj.PyTree
+    model_state: fj.PyTree
     moments: optax.OptState
 
 
-class Checkpoint(Record):
+class Checkpoint(fj.Record):
     """A student's best model so far, its validation accuracy, and the steps that it had then taken."""
 
     model: Weights
@@ -41,7 +38,7 @@ class Checkpoint(Record):
 class Stopping(NamedTuple):
     """A model's `score` is taken `every` so many steps, and must improve within `patience` steps."""
 
-    score: Callable[[Task, PyTree], jax.Array]
+    score: Callable[[fj.Task, fj.PyTree], jax.Array]
     every: int
     patience: int
     start_competes: bool
@@ -51,38 +48,38 @@ class Stopping(NamedTuple):
 class Distillation:
     """Adam with a cosine schedule on `KL(target || student)`. The students, one a task, see the same batches."""
 
-    tasks: Sequence[Task]
+    tasks: Sequence[fj.Task]
     steps: int
-    learning_rate: Scalar
-    clip_norm: Scalar | None
-    temperature: Scalar
+    learning_rate: fj.Scalar
+    clip_norm: fj.Scalar | None
+    temperature: fj.Scalar
 
     def loss(self, outputs: jax.Array, target: jax.Array) -> jax.Array:
-        return self.temperature**2 * divergence(target, as_logits(outputs) / self.temperature).mean()
+        return self.temperature**2 * divergence(target, fj.as_logits(outputs) / self.temperature).mean()
 
     def run(
-        self, models: Sequence[Weights], lesson: Lesson, key: Key, wanted: jax.Array
+        self, models: Sequence[Weights], lesson: Lesson, key: fj.Key, wanted: jax.Array
     ) -> tuple[list[Weights], jax.Array]:
         """The models after all the steps, and their number; none are taken unless `wanted`."""
         taken = jnp.where(wanted, self.steps, 0)
-        students = repeat(taken, self.steps, lambda i, now: self._step(now, lesson, key, i), _enrol(models))
+        students = fj.repeat(taken, self.steps, lambda i, now: self._step(now, lesson, key, i), _enrol(models))
         return _as_models(students, models), taken
 
     def run_validated(
-        self, models: Sequence[Weights], lesson: Lesson, key: Key, wanted: jax.Array, stopping: Stopping
+        self, models: Sequence[Weights], lesson: Lesson, key: fj.Key, wanted: jax.Array, stopping: Stopping
     ) -> tuple[list[Weights], jax.Array]:
         """Each model's best checkpoint, and the steps taken until the last student ran out of patience."""
         score, every, patience, start_competes = stopping
 
-        def checkpoint(task: Task, model: Weights, taken: jax.Array) -> Checkpoint:
+        def checkpoint(task: fj.Task, model: Weights, taken: jax.Array) -> Checkpoint:
             return Checkpoint(model, score(task, task.layout.join(*model)), taken)
 
         def is_patient(best: Checkpoint, taken: jax.Array) -> jax.Array:
             return wanted & ((taken - best.steps < patience) | (taken == 0))
 
-        def train_and_validate(students: list[Student], best: list[Checkpoint], taken: jax.Array) -> PyTree:
+        def train_and_validate(students: list[Student], best: list[Checkpoint], taken: jax.Array) -> fj.PyTree:
             count = jnp.minimum(every, self.steps - taken)
-            students = repeat(count, every, lambda i, now: self._step(now, lesson, key, taken + i), students)
+            students = fj.repeat(count, every, lambda i, now: self._step(now, lesson, key, taken + i), students)
             latest = map(checkpoint, self.tasks, _as_models(students, models), [taken + count] * len(models))
             best = [
                 trees.select(is_patient(old, taken) & (new.accuracy > old.accuracy), new, old)
@@ -90,25 +87,27 @@ class Distillation:
             ]
             return students, best, taken + count
 
-        def go_on(_: jax.Array, carry: PyTree) -> PyTree:
+        def go_on(_: jax.Array, carry: fj.PyTree) -> fj.PyTree:
             _, best, taken = carry
             anyone = jnp.stack([is_patient(each, taken) for each in best]).any()
             return jax.lax.cond(anyone, train_and_validate, lambda *same: same, *carry)
 
-        zero, stretches = jnp.zeros((), jnp.int32), -(-self.steps // every)
+        zero = jnp.zeros((), jnp.int32)
+        stretches = -(-self.steps // every)
         best = [
             checkpoint(task, model, zero) if start_competes else Checkpoint(model, jnp.full((), -1, float), zero)
             for task, model in zip(self.tasks, models, strict=True)
         ]
-        _, best, taken = repeat(stretches, stretches, go_on, (_enrol(models), best, zero))
+        _, best, taken = fj.repeat(stretches, stretches, go_on, (_enrol(models), best, zero))
         return [each.model for each in best], taken
 
-    def _step(self, students: list[Student], lesson: Lesson, key: Key, index: jax.Array) -> list[Student]:
-        (batch, target), key = lesson(index), derive(key, Purpose.STEPS, index)
+    def _step(self, students: list[Student], lesson: Lesson, key: fj.Key, index: jax.Array) -> list[Student]:
+        batch, target = lesson(index)
+        key = fj.derive(key, fj.Purpose.STEPS, index)
         rate = self.learning_rate * (1 + jnp.cos(jnp.pi * index / self.steps)) / 2
 
-        def step(task: Task, student: Student) -> Student:
-            def objective(params: PyTree) -> tuple[jax.Array, PyTree]:
+        def step(task: fj.Task, student: Student) -> Student:
+            def objective(params: fj.PyTree) -> tuple[jax.Array, fj.PyTree]:
                 forward = task.forward(task.layout.join(params, student.model_state), batch, key)
                 return self.loss(forward.outputs, target), forward.model_state
 

@@ -7,30 +7,26 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 
+import fedjax_lib as fj
+from fedjax_lib import trees
 from fedjax_lib.algorithms.distillation.feddf.server_data import accuracy
-from fedjax_lib.core.base import trees
-from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import Batch, PyTree
-from fedjax_lib.core.exchange.messages import Reply
 from fedjax_lib.core.placement.map_clients import Results, map_clients
-from fedjax_lib.core.round.mixed_models import Group
-from fedjax_lib.core.tasks.task import Task
 
 DropWorst = Literal["off", "chance", "outliers"]
-Question = Callable[[Task, PyTree, Batch], PyTree]
+Question = Callable[[fj.Task, fj.PyTree, fj.Batch], fj.PyTree]
 """From a teacher's task, its model and some inputs to its answer."""
 
 _ABOVE_CHANCE = 1.2
 _OUTLIER_DEVIATIONS = 1.5
 
 
-def accuracies(groups: Sequence[Group], examples: Batch) -> jax.Array:
+def accuracies(groups: Sequence[fj.Group], examples: fj.Batch) -> jax.Array:
     """The accuracy of each member's model; 0 without a usable reply."""
     score = partial(accuracy, data=groups[0].inbox.cohort.data)
     return _ask(groups, score, examples, None).stacked
 
 
-def weighted_sum(groups: Sequence[Group], weights: jax.Array, question: Question, inputs: Batch) -> PyTree:
+def weighted_sum(groups: Sequence[fj.Group], weights: jax.Array, question: Question, inputs: fj.Batch) -> fj.PyTree:
     """The sum of the answers of the usable replies' models, each times its member's weight."""
     return _ask(groups, question, inputs, weights).summed
 
@@ -49,20 +45,23 @@ def good_enough(rule: DropWorst, scores: jax.Array, usable: jax.Array, classes: 
     return jnp.where((kept == usable).all(), kept & ~outliers, kept)
 
 
-def _ask(groups: Sequence[Group], question: Question, inputs: Batch, weights: jax.Array | None) -> Results:
+def _ask(groups: Sequence[fj.Group], question: Question, inputs: fj.Batch, weights: jax.Array | None) -> Results:
     """Run the returned models as their clients ran: over the devices, in chunks, and only those that exist."""
 
-    def ask_group(group: Group) -> Results:
-        task, inbox, cohort = group.method.task, group.inbox, group.inbox.cohort
+    def ask_group(group: fj.Group) -> Results:
+        task = group.method.task
+        inbox = group.inbox
+        cohort = group.inbox.cohort
 
-        def visit(member: tuple[Reply, jax.Array | None], state: State, *_: object) -> Results:
+        def visit(member: tuple[fj.Reply, jax.Array | None], state: fj.State, *_: object) -> Results:
             reply, weight = member
             model = task.layout.join(trees.add(state.params, reply.delta), reply.model_state)
             answer = question(task, model, state.server["inputs"])
             return Results(stacked=answer) if weight is None else Results(summed=trees.scale(answer, weight))
 
         # Arrays reach the devices as arguments: `shard_map` cannot index one that it closes over.
-        state, costs = group.state.replace(server={"inputs": inputs}), inbox.usable.astype(jnp.int32)
+        state = group.state.replace(server={"inputs": inputs})
+        costs = inbox.usable.astype(jnp.int32)
         results = map_clients(visit, (inbox.replies, weights), costs, None, state, cohort.data, cohort.execution)
         return results._replace(kept=None)
 

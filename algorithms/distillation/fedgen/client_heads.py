@@ -5,22 +5,20 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 
+import fedjax_lib as fj
+from fedjax_lib import parts, trees
 from fedjax_lib.algorithms.distillation._common import cross_entropy, shares_of
 from fedjax_lib.algorithms.distillation.fedgen.generator import Critic
 from fedjax_lib.algorithms.distillation.fedgen.heads import head_of
-from fedjax_lib.core.base import parts, trees
-from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import PyTree
-from fedjax_lib.core.exchange.inbox import Inbox
-from fedjax_lib.core.tasks.task import Task, as_logits
 
 Ensemble = Literal["logits", "by_label"]
 
 
-def critic_of(task: Task, ensemble: Ensemble, state: State, inbox: Inbox) -> Critic:
+def critic_of(task: fj.Task, ensemble: Ensemble, state: fj.State, inbox: fj.Inbox) -> Critic:
     """The cross-entropy of the heads' mean logits, or of each head by its share of the label's count."""
     assert inbox.replies is not None
-    sample, usable = inbox.cohort.data.sample(), inbox.weights > 0
+    sample = inbox.cohort.data.sample()
+    usable = inbox.weights > 0
     heads = jax.vmap(trees.add, (None, 0))(head_of(task, state.params, sample), inbox.replies.delta)
     label_shares = shares_of((1 + inbox.replies.statistics) * usable[:, None])
     # A head does not read the body, so any body completes the model.
@@ -28,9 +26,9 @@ def critic_of(task: Task, ensemble: Ensemble, state: State, inbox: Inbox) -> Cri
     model_state = model_state if inbox.combined.model_state is None else inbox.combined.model_state
 
     def critic(features: jax.Array, labels: jax.Array) -> jax.Array:
-        def logits_of(head: PyTree) -> jax.Array:
+        def logits_of(head: fj.PyTree) -> jax.Array:
             model = task.layout.join(parts.filled(head, body), model_state)
-            return as_logits(task.head(model, features, sample))  # type: ignore[misc]
+            return fj.as_logits(task.head(model, features, sample))  # type: ignore[misc]
 
         logits = jax.vmap(logits_of)(heads)
         if ensemble == "logits":

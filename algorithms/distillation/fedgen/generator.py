@@ -8,11 +8,9 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 
+import fedjax_lib as fj
+from fedjax_lib import trees
 from fedjax_lib.algorithms.distillation._common import ADAM
-from fedjax_lib.core.base import trees
-from fedjax_lib.core.base.loops import repeat
-from fedjax_lib.core.base.randomness import Purpose, derive
-from fedjax_lib.core.base.types import Key, PyTree, Scalar
 from fedjax_lib.models.generator import FeatureGenerator
 
 Critic = Callable[[jax.Array, jax.Array], jax.Array]
@@ -35,21 +33,21 @@ class Generator:
     noise_size: int
     batch_size: int
     steps: int
-    weight_decay: Scalar
-    diversity_weight: Scalar
+    weight_decay: fj.Scalar
+    diversity_weight: fj.Scalar
 
-    def init(self, key: Key, classes: int, shape: tuple[int, ...]) -> PyTree:
+    def init(self, key: fj.Key, classes: int, shape: tuple[int, ...]) -> fj.PyTree:
         """The variables of a generator of features of `shape`."""
         return self._module(classes, shape).init(key, jnp.zeros(1, jnp.int32), self.draw_noise(key, 1))
 
-    def draw_labels(self, key: Key, prior: jax.Array) -> jax.Array:
+    def draw_labels(self, key: fj.Key, prior: jax.Array) -> jax.Array:
         return jax.random.choice(key, len(prior), (self.batch_size,), p=jax.lax.stop_gradient(prior))
 
-    def draw_noise(self, key: Key, rows: int) -> jax.Array:
+    def draw_noise(self, key: fj.Key, rows: int) -> jax.Array:
         return (jax.random.normal if self.noise == "normal" else jax.random.uniform)(key, (rows, self.noise_size))
 
     def features(
-        self, variables: PyTree, labels: jax.Array, key: Key, classes: int, shape: tuple[int, ...]
+        self, variables: fj.PyTree, labels: jax.Array, key: fj.Key, classes: int, shape: tuple[int, ...]
     ) -> jax.Array:
         """Features for `labels`, in inference mode."""
         flat = self._module(classes, shape).apply(variables, labels, self.draw_noise(key, len(labels)))
@@ -57,23 +55,25 @@ class Generator:
 
     def train(
         self,
-        variables: PyTree,
-        moments: PyTree,
+        variables: fj.PyTree,
+        moments: fj.PyTree,
         critic: Critic,
         prior: jax.Array,
         shape: tuple[int, ...],
-        rate: Scalar,
-        key: Key,
-    ) -> tuple[PyTree, PyTree, jax.Array]:
+        rate: fj.Scalar,
+        key: fj.Key,
+    ) -> tuple[fj.PyTree, fj.PyTree, jax.Array]:
         """The variables and Adam's moments after a round's steps, and the mean loss over those."""
         module = self._module(len(prior), shape)
 
-        def step(index: jax.Array, carry: tuple[PyTree, PyTree, jax.Array]) -> tuple[PyTree, PyTree, jax.Array]:
+        def step(
+            index: jax.Array, carry: tuple[fj.PyTree, fj.PyTree, jax.Array]
+        ) -> tuple[fj.PyTree, fj.PyTree, jax.Array]:
             variables, moments, mean_loss = carry
-            labels = self.draw_labels(derive(key, Purpose.SAMPLING, index), prior)
-            noise = self.draw_noise(derive(key, Purpose.STEPS, index), self.batch_size)
+            labels = self.draw_labels(fj.derive(key, fj.Purpose.SAMPLING, index), prior)
+            noise = self.draw_noise(fj.derive(key, fj.Purpose.STEPS, index), self.batch_size)
 
-            def objective(params: PyTree) -> tuple[jax.Array, PyTree]:
+            def objective(params: fj.PyTree) -> tuple[jax.Array, fj.PyTree]:
                 flat, moved = module.apply({**variables, "params": params}, labels, noise, True, mutable="batch_stats")
                 fit = critic(flat.reshape(len(flat), *shape), labels).mean()
                 return fit + self.diversity_weight * diversity_loss(flat, noise), moved
@@ -83,7 +83,7 @@ class Generator:
             direction, moments = ADAM.update(trees.add(gradient, params, self.weight_decay), moments)
             return {**moved, "params": trees.add(params, direction, -rate)}, moments, mean_loss + loss / self.steps
 
-        return repeat(self.steps, self.steps, step, (variables, moments, jnp.zeros((), float)))
+        return fj.repeat(self.steps, self.steps, step, (variables, moments, jnp.zeros((), float)))
 
     def _module(self, classes: int, shape: tuple[int, ...]) -> FeatureGenerator:
         return FeatureGenerator(classes, math.prod(shape), tuple(self.hidden))

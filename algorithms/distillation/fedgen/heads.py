@@ -2,11 +2,10 @@
 
 import jax
 
-from fedjax_lib.core.base import parts
-from fedjax_lib.core.base.types import Batch, PyTree
-from fedjax_lib.core.tasks.task import Task
+import fedjax_lib as fj
+from fedjax_lib import parts
 
 
-def head_of(task: Task, params: PyTree, sample: Batch) -> PyTree:
+def head_of(task: fj.Task, params: fj.PyTree, sample: fj.Batch) -> fj.PyTree:
     """`params`, which may already lack some leaves, with None for those that the head does not read."""
     return parts.only(params, task.in_head(task.init(jax.random.key(0), sample), sample))

@@ -6,6 +6,8 @@ from typing import Literal, Unpack
 import jax
 import jax.numpy as jnp
 
+import fedjax_lib as fj
+from fedjax_lib import checks, filters
 from fedjax_lib.algorithms.distillation._common import (
     ADAM,
     classes_and_features,
@@ -17,36 +19,21 @@ from fedjax_lib.algorithms.distillation._common import (
 from fedjax_lib.algorithms.distillation.fedgen.client_heads import Ensemble, critic_of
 from fedjax_lib.algorithms.distillation.fedgen.generator import Generator
 from fedjax_lib.algorithms.distillation.fedgen.heads import head_of
-from fedjax_lib.core.base import checks
-from fedjax_lib.core.base.randomness import Purpose, derive
-from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import Batch, PyTree, Rate, Scalar
-from fedjax_lib.core.exchange.inbox import Inbox
-from fedjax_lib.core.exchange.messages import Reply, Weighting
-from fedjax_lib.core.exchange.roles import Role
-from fedjax_lib.core.round.algorithm import Algorithm
-from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.hooks import Message, Setup
-from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.client import Client, Memory
-from fedjax_lib.core.step.solver import Local, LossTerm, Objective
-from fedjax_lib.core.tasks import filters
-from fedjax_lib.core.tasks.task import Task, as_logits, labels_of, masked_mean
-from fedjax_lib.core.transforms.local_parameters import keeping_private
+from fedjax_lib.core.tasks.task import masked_mean
 
 _LEAST_WEIGHT = 1e-4
 _COUNTING_BATCH = 256
 
 
-@tunable("learning_rate", generated_weight="log:0.1:30")
+@fj.tunable("learning_rate", generated_weight="log:0.1:30")
 def fedgen(
-    task: Task,
-    learning_rate: Rate = 0.01,
+    task: fj.Task,
+    learning_rate: fj.Rate = 0.01,
     *,
     head_only: bool = False,
-    generated_weight: Scalar = 10.0,
-    matching_weight: Scalar = 0.0,
-    term_decay: Scalar = 0.98,
+    generated_weight: fj.Scalar = 10.0,
+    matching_weight: fj.Scalar = 0.0,
+    term_decay: fj.Scalar = 0.98,
     generated_steps: int | None = None,
     generated_batch_size: int = 32,
     ensemble: Ensemble = "logits",
@@ -55,14 +42,14 @@ def fedgen(
     noise_size: int = 32,
     generator_hidden: Sequence[int] = (256,),
     generator_steps: int = 50,
-    generator_rate: Scalar = 3e-4,
-    generator_rate_decay: Scalar = 0.98,
-    generator_weight_decay: Scalar = 0.01,
-    diversity_weight: Scalar = 1.0,
+    generator_rate: fj.Scalar = 3e-4,
+    generator_rate_decay: fj.Scalar = 0.98,
+    generator_weight_decay: fj.Scalar = 0.01,
+    diversity_weight: fj.Scalar = 1.0,
     private_model_state: bool = False,
-    weighting: Weighting = "examples",
-    **options: Unpack[Options],
-) -> Algorithm:
+    weighting: fj.Weighting = "examples",
+    **options: Unpack[fj.Options],
+) -> fj.Algorithm:
     """The server learns to generate each class's features from the clients' heads, and clients train on them too.
 
     With the model a body `f` and a head `h`, `y'` drawn from the cohort's labels and `e` noise:
@@ -123,31 +110,34 @@ def fedgen(
         diversity_weight,
     )  # fmt: skip
     term = generated_terms(task, generator, generated_weight, matching_weight, term_decay, generated_steps)
-    base = averaging(task, learning_rate, term, weighting=weighting, **options)
+    base = fj.averaging(task, learning_rate, term, weighting=weighting, **options)
     task.require("predict", "features", "head")
 
-    def start_generator(setup: Setup) -> PyTree:
+    def start_generator(setup: fj.Setup) -> fj.PyTree:
         return generator.init(setup.key, *classes_and_features([task], setup.data.sample()))
 
-    def no_prior(setup: Setup) -> jax.Array:
+    def no_prior(setup: fj.Setup) -> jax.Array:
         return jnp.zeros(classes_and_features([task], setup.data.sample())[0], float)
 
-    def local_init(message: Message, client: Client) -> Local:
+    def local_init(message: fj.Message, client: fj.Client) -> fj.Local:
         return base.local_init(message, client).with_scratch(seen=jnp.zeros_like(message["prior"], jnp.int32))
 
-    def step(local: Local, batch: Batch) -> Local:
+    def step(local: fj.Local, batch: fj.Batch) -> fj.Local:
         return base.step(local.with_scratch(seen=_count_labels(local.scratch["seen"], batch)), batch)
 
-    def reply(local: Local, client: Client) -> tuple[Reply, Memory]:
-        (reply, memory), seen = base.reply(local, client), local.scratch["seen"]
+    def reply(local: fj.Local, client: fj.Client) -> tuple[fj.Reply, fj.Memory]:
+        reply, memory = base.reply(local, client)
+        seen = local.scratch["seen"]
         counts = seen if ensemble == "by_label" else client.visit(_count_labels, jnp.zeros_like(seen), _COUNTING_BATCH)
         return reply.replace(statistics=counts), memory
 
-    def head_and_counts(reply: Reply, client: Client) -> Reply:
-        return Reply(head_of(task, reply.delta, client.data.sample()), statistics=reply.statistics)
+    def head_and_counts(reply: fj.Reply, client: fj.Client) -> fj.Reply:
+        return fj.Reply(head_of(task, reply.delta, client.data.sample()), statistics=reply.statistics)
 
-    def server_update(state: State, inbox: Inbox) -> State:
-        server, counts, sample = state.server, inbox.combined.statistics, inbox.cohort.data.sample()
+    def server_update(state: fj.State, inbox: fj.Inbox) -> fj.State:
+        server = state.server
+        counts = inbox.combined.statistics
+        sample = inbox.cohort.data.sample()
         in_cohort = shares_of(counts if labels == "prior" else counts > 0)
         variables, moments, loss = generator.train(
             server["generator"],
@@ -169,7 +159,7 @@ def fedgen(
             "prior": no_prior,
         },
         broadcast=("generator", "prior"),
-        uploads=(Role.STATISTICS,),
+        uploads=(fj.Role.STATISTICS,),
         metrics=("generator_loss",),
         channel=base.channel.keeping(head_and_counts),
         local_init=local_init,
@@ -178,37 +168,46 @@ def fedgen(
         server_update=server_update,
     )
     if head_only or private_model_state:
-        method = keeping_private(method, filters.untrained | filters.body if head_only else filters.untrained)
+        method = fj.keeping_private(method, filters.untrained | filters.body if head_only else filters.untrained)
     return method.build("fedgen")
 
 
 def generated_terms(
-    task: Task, generator: Generator, weight: Scalar, matching_weight: Scalar, decay: Scalar, steps: int | None
-) -> LossTerm:
+    task: fj.Task,
+    generator: Generator,
+    weight: fj.Scalar,
+    matching_weight: fj.Scalar,
+    decay: fj.Scalar,
+    steps: int | None,
+) -> fj.LossTerm:
     """The clients' loss on generated features, which moves only the head, and the optional matching term."""
 
-    def term(objective: Objective) -> jax.Array:
-        local, batch, forward = objective.local, objective.batch, objective.forward
-        variables, prior = local.received["generator"], local.received["prior"]
+    def term(objective: fj.Objective) -> jax.Array:
+        local = objective.local
+        batch = objective.batch
+        forward = objective.forward
+        variables = local.received["generator"]
+        prior = local.received["prior"]
 
-        def logits_for(params: PyTree, labels: jax.Array, purpose: Purpose) -> jax.Array:
-            key, shape = derive(objective.key, purpose), forward.features.shape[1:]
+        def logits_for(params: fj.PyTree, labels: jax.Array, purpose: fj.Purpose) -> jax.Array:
+            key = fj.derive(objective.key, purpose)
+            shape = forward.features.shape[1:]
             features = generator.features(variables, labels, key, len(prior), shape)
-            return as_logits(task.head(task.layout.join(params, local.model_state), features, batch))  # type: ignore[misc]
+            return fj.as_logits(task.head(task.layout.join(params, local.model_state), features, batch))  # type: ignore[misc]
 
-        def now(first: Scalar) -> jax.Array:
+        def now(first: fj.Scalar) -> jax.Array:
             return jnp.maximum(first * decay ** local.round.astype(float), jnp.minimum(first, _LEAST_WEIGHT))
 
-        drawn = generator.draw_labels(derive(objective.key, Purpose.SAMPLING), prior)
-        loss = now(weight) * cross_entropy(logits_for(objective.params, drawn, Purpose.STEPS), drawn).mean()
+        drawn = generator.draw_labels(fj.derive(objective.key, fj.Purpose.SAMPLING), prior)
+        loss = now(weight) * cross_entropy(logits_for(objective.params, drawn, fj.Purpose.STEPS), drawn).mean()
         if not checks.is_exactly(matching_weight, 0):
             # `local.params` are constants to this step, and unlike `stop_gradient` they keep hypergradients whole.
-            target = jax.nn.softmax(logits_for(local.params, labels_of(batch), Purpose.LOSS_TERMS))
-            loss += now(matching_weight) * masked_mean(divergence(target, as_logits(forward.outputs)), batch)
+            target = jax.nn.softmax(logits_for(local.params, fj.labels_of(batch), fj.Purpose.LOSS_TERMS))
+            loss += now(matching_weight) * masked_mean(divergence(target, fj.as_logits(forward.outputs)), batch)
         return jnp.where(prior.any() & (steps is None or local.steps < steps), loss, 0)
 
     return term
 
 
-def _count_labels(counts: jax.Array, batch: Batch) -> jax.Array:
+def _count_labels(counts: jax.Array, batch: fj.Batch) -> jax.Array:
     return counts + memberships(batch, len(counts)).sum(axis=0, dtype=counts.dtype)

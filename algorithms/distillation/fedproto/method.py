@@ -9,54 +9,41 @@ from typing import Literal, Unpack
 import jax
 import jax.numpy as jnp
 
+import fedjax_lib as fj
+from fedjax_lib import checks
 from fedjax_lib.algorithms.distillation._common import classes_and_features, memberships
 from fedjax_lib.algorithms.distillation.fedproto.prototypes import ClassSums, PrototypeModel, Prototypes, by_prototypes
-from fedjax_lib.core.base import checks
-from fedjax_lib.core.base.randomness import Purpose, derive
-from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import Batch, Rate, Scalar
-from fedjax_lib.core.exchange.messages import Reply
-from fedjax_lib.core.exchange.roles import Role
-from fedjax_lib.core.exchange.uplink import Uplink
-from fedjax_lib.core.round.algorithm import Algorithm, Method, mixed
-from fedjax_lib.core.round.averaging import averaging
-from fedjax_lib.core.round.context import Round
-from fedjax_lib.core.round.hooks import Message, Setup
-from fedjax_lib.core.round.mixed_models import Tasks, as_tasks
-from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.client import Client, Memory
-from fedjax_lib.core.step.solver import Local, LocalOptions, LossTerm, Objective
-from fedjax_lib.core.tasks.task import Task, labels_of
 from fedjax_lib.core.transforms.newcomers import catching_up
 
 _LEAST_INFERENCE_BATCH = 32
 
 
-def prototype_distance(lam: Scalar) -> LossTerm:
+def prototype_distance(lam: fj.Scalar) -> fj.LossTerm:
     """`lam` times the mean squared difference between an example's features and its class's prototype, if any."""
 
-    def term(objective: Objective) -> jax.Array:
-        prototypes, labels = objective.local.received["prototypes"], labels_of(objective.batch)
+    def term(objective: fj.Objective) -> jax.Array:
+        prototypes = objective.local.received["prototypes"]
+        labels = fj.labels_of(objective.batch)
         errors = objective.forward.features.reshape(len(labels), -1) - prototypes.means[labels]
         return lam * jnp.where(prototypes.valid[labels], jnp.mean(errors**2, axis=-1), 0)
 
     return term
 
 
-@tunable("learning_rate", "lam")
+@fj.tunable("learning_rate", "lam")
 def fedproto(
-    task: Tasks,
-    learning_rate: Rate = 0.01,
+    task: fj.Tasks,
+    learning_rate: fj.Rate = 0.01,
     *,
-    lam: Scalar = 1.0,
+    lam: fj.Scalar = 1.0,
     weighting: Literal["examples", "uniform"] = "examples",
     embeddings: Literal["after_training", "last_epoch"] = "after_training",
     assignment: Sequence[int] = (),
     new_client_epochs: int = 100,
     new_client_batch_size: int = 10,
-    uplink: Sequence[Uplink] = (),
-    **options: Unpack[LocalOptions],
-) -> Algorithm:
+    uplink: Sequence[fj.Uplink] = (),
+    **options: Unpack[fj.LocalOptions],
+) -> fj.Algorithm:
     """Clients keep their own models, of any architectures, and share only the mean features of their classes.
 
         local:    loss = CE + lam mean_d (f_k(x) - P_y)^2
@@ -88,26 +75,26 @@ def fedproto(
     checks.number("lam", lam, at_least=0)
     checks.choice("weighting", weighting, ("examples", "uniform"))
     checks.choice("embeddings", embeddings, ("after_training", "last_epoch"))
-    tasks = as_tasks(task)
+    tasks = fj.as_tasks(task)
 
-    def no_prototypes(setup: Setup) -> Prototypes:
+    def no_prototypes(setup: fj.Setup) -> Prototypes:
         classes, features = classes_and_features(tasks, setup.data.sample())
         return Prototypes.none(classes, math.prod(features))
 
-    def method_of(task: Task) -> Method:
+    def method_of(task: fj.Task) -> fj.Method:
         task.require("predict", "features")
-        base = averaging(task, learning_rate, prototype_distance(lam), uplink=uplink, **options)
+        base = fj.averaging(task, learning_rate, prototype_distance(lam), uplink=uplink, **options)
 
-        def local_init(message: Message, client: Client) -> Local:
+        def local_init(message: fj.Message, client: fj.Client) -> fj.Local:
             return base.local_init({**message, **client.memory["model"]}, client)
 
-        def reply(local: Local, client: Client) -> tuple[Reply, Memory]:
+        def reply(local: fj.Local, client: fj.Client) -> tuple[fj.Reply, fj.Memory]:
             own = local.scratch["sums"] if embeddings == "last_epoch" else _sums_after_training(task, local, client)
             sent = own if weighting == "examples" else own.counting_once()
-            reply = Reply(statistics=sent, metrics={"train_loss": local.mean_loss}, wire_bytes=own.wire_bytes)
+            reply = fj.Reply(statistics=sent, metrics={"train_loss": local.mean_loss}, wire_bytes=own.wire_bytes)
             return reply, {"model": local.model, "held": local.memory["held"] | (own.counts > 0)}
 
-        def personal_model(state: State, client: Client) -> PrototypeModel:
+        def personal_model(state: fj.State, client: fj.Client) -> PrototypeModel:
             network = task.join(client.memory["model"])
             return PrototypeModel(network, state.server["prototypes"].among(client.memory["held"]))
 
@@ -115,7 +102,7 @@ def fedproto(
             client_state={"model": lambda setup: setup.model, "held": lambda setup: no_prototypes(setup).valid},
             server_state={"prototypes": no_prototypes},
             shared=("prototypes",),
-            uploads=(Role.STATISTICS,),
+            uploads=(fj.Role.STATISTICS,),
             send=lambda state, client: {"prototypes": state.server["prototypes"]},
             local_init=local_init,
             reply=reply,
@@ -128,44 +115,48 @@ def fedproto(
         return _summing_last_epoch(method) if embeddings == "last_epoch" else method
 
     newcomers = partial(catching_up, lambda _, memory: memory["held"].any(), new_client_epochs, new_client_batch_size)
-    return mixed("fedproto", [method_of(task) for task in tasks], assignment).varied(newcomers)
+    return fj.mixed("fedproto", [method_of(task) for task in tasks], assignment).varied(newcomers)
 
 
-def _with_sums(state: State, sums: ClassSums) -> State:
+def _with_sums(state: fj.State, sums: ClassSums) -> fj.State:
     return state.with_server(prototypes=state.server["prototypes"].updated(sums))
 
 
-def _play_together(round: Round, state: State) -> State:
+def _play_together(round: fj.Round, state: fj.State) -> fj.State:
     """Clients of all architectures share the prototypes."""
     each = [group.inbox.combined.statistics for group in round.exchanges(state)]
     return _with_sums(state, jax.tree.map(lambda *sums: sum(sums), *each))
 
 
-def _sums_after_training(task: Task, local: Local, client: Client) -> ClassSums:
-    model, prototypes = task.join(local.model), local.received["prototypes"]
+def _sums_after_training(task: fj.Task, local: fj.Local, client: fj.Client) -> ClassSums:
+    model = task.join(local.model)
+    prototypes = local.received["prototypes"]
 
-    def add_batch(sums: ClassSums, batch: Batch) -> ClassSums:
+    def add_batch(sums: ClassSums, batch: fj.Batch) -> ClassSums:
         return sums.adding(task.infer("features", model, batch), memberships(batch, len(sums.counts)))
 
     batch_size = client.work.batch_size and max(client.work.batch_size, _LEAST_INFERENCE_BATCH)
     return client.visit(add_batch, ClassSums.empty(prototypes), batch_size)
 
 
-def _summing_last_epoch(method: Method) -> Method:
+def _summing_last_epoch(method: fj.Method) -> fj.Method:
     """`method`, with the features of the last epoch's steps summed in `scratch["sums"]`."""
     task = method.task
 
-    def local_init(message: Message, client: Client) -> Local:
-        data, work = client.data, client.work
+    def local_init(message: fj.Message, client: fj.Client) -> fj.Local:
+        data = client.data
+        work = client.work
         first = 0 if data is None else client.steps - work.batches_per_epoch(data.train, client.size)
         sums = ClassSums.empty(message["prototypes"])
         return method.local_init(message, client).with_scratch(sums=sums, first_counted=jnp.int32(first))
 
-    def step(local: Local, batch: Batch) -> Local:
-        key, seen = derive(local.key, Purpose.STEPS, local.steps), batch
+    def step(local: fj.Local, batch: fj.Batch) -> fj.Local:
+        key = fj.derive(local.key, fj.Purpose.STEPS, local.steps)
+        seen = batch
         if task.augment is not None:
-            seen = {**task.augment(batch, derive(key, Purpose.AUGMENTATION)), "mask": batch["mask"]}
-        features, sums = task.forward(task.join(local.model), seen, key).features, local.scratch["sums"]
+            seen = {**task.augment(batch, fj.derive(key, fj.Purpose.AUGMENTATION)), "mask": batch["mask"]}
+        features = task.forward(task.join(local.model), seen, key).features
+        sums = local.scratch["sums"]
         counted = memberships(seen, len(sums.counts)) * (local.steps >= local.scratch["first_counted"])
         return method.step(local.with_scratch(sums=sums.adding(features, counted)), batch)
 

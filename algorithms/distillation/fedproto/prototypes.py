@@ -6,16 +6,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+import fedjax_lib as fj
+from fedjax_lib import trees
 from fedjax_lib.algorithms.distillation._common import classes_and_features
-from fedjax_lib.core.base import trees
-from fedjax_lib.core.base.types import Batch, Key, PyTree, Record
-from fedjax_lib.core.tasks.task import Layout, Task, as_logits, labels_of
 
 _RULED_OUT = -1e30
 _COUNT_AND_CLASS_BYTES = 8
 
 
-class Prototypes(Record):
+class Prototypes(fj.Record):
     """A row of `means` for each class, which is `valid` once someone has reported that class."""
 
     means: jax.Array
@@ -34,7 +33,7 @@ class Prototypes(Record):
         return self.replace(valid=self.valid & classes)
 
 
-class ClassSums(Record):
+class ClassSums(fj.Record):
     """The sum of the features of each class's examples, and their number."""
 
     sums: jax.Array
@@ -63,51 +62,52 @@ class ClassSums(Record):
         return ClassSums(self.means, jnp.minimum(self.counts, 1))
 
 
-class PrototypeModel(Record):
+class PrototypeModel(fj.Record):
     """A model of the underlying task, and the prototypes among which it chooses."""
 
-    network: PyTree
+    network: fj.PyTree
     prototypes: Prototypes
 
 
-def by_prototypes(task: Task) -> Task:
+def by_prototypes(task: fj.Task) -> fj.Task:
     """The task of a `PrototypeModel`. It predicts minus the squared distances, or the logits if no class is valid.
 
     The head's accuracy becomes "head_accuracy", and other scores stay the head's.
     """
 
-    def init(key: Key, batch: Batch) -> PrototypeModel:
+    def init(key: fj.Key, batch: fj.Batch) -> PrototypeModel:
         classes, features = classes_and_features([task], batch)
         return PrototypeModel(task.init(key, batch), Prototypes.none(classes, math.prod(features)))
 
-    def loss(model: PrototypeModel, batch: Batch, key: Key) -> jax.Array:
+    def loss(model: PrototypeModel, batch: fj.Batch, key: fj.Key) -> jax.Array:
         return task.forward(model.network, batch, key).losses
 
-    def features(model: PrototypeModel, batch: Batch) -> jax.Array:
+    def features(model: PrototypeModel, batch: fj.Batch) -> jax.Array:
         return task.infer("features", model.network, batch)
 
-    def logits(model: PrototypeModel, batch: Batch) -> jax.Array:
-        return as_logits(task.infer("predict", model.network, batch))
+    def logits(model: PrototypeModel, batch: fj.Batch) -> jax.Array:
+        return fj.as_logits(task.infer("predict", model.network, batch))
 
-    def predict(model: PrototypeModel, batch: Batch) -> jax.Array:
-        found, prototypes = features(model, batch), model.prototypes
+    def predict(model: PrototypeModel, batch: fj.Batch) -> jax.Array:
+        found = features(model, batch)
+        prototypes = model.prototypes
         distances = jnp.sum((found.reshape(len(found), 1, -1) - prototypes.means) ** 2, axis=-1)
         nearness = jnp.where(prototypes.valid, -distances, _RULED_OUT)
         return jnp.where(prototypes.valid.any(), nearness, logits(model, batch))
 
-    def metrics(model: PrototypeModel, batch: Batch) -> dict[str, Any]:
-        labels = labels_of(batch)
+    def metrics(model: PrototypeModel, batch: fj.Batch) -> dict[str, Any]:
+        labels = fj.labels_of(batch)
         scores = task.scores(model.network, {"mask": jnp.ones(len(labels), bool), **batch}, jax.random.key(0))
         outputs = {"accuracy": predict(model, batch), "head_accuracy": logits(model, batch)}
         hits = {name: (values.argmax(axis=-1) == labels).astype(float) for name, values in outputs.items()}
         return {name: score.values for name, score in scores.items()} | hits
 
-    def split(model: PrototypeModel) -> tuple[PyTree, PyTree]:
+    def split(model: PrototypeModel) -> tuple[fj.PyTree, fj.PyTree]:
         params, model_state = task.layout.split(model.network)
         return params, PrototypeModel(model_state, model.prototypes)
 
-    def join(params: PyTree, model_state: PrototypeModel) -> PrototypeModel:
+    def join(params: fj.PyTree, model_state: PrototypeModel) -> PrototypeModel:
         return model_state.replace(network=task.layout.join(params, model_state.network))
 
     # The underlying task has already chosen its kernels.
-    return Task(init, loss, predict, features, metrics=metrics, layout=Layout(split, join), convolution="native")
+    return fj.Task(init, loss, predict, features, metrics=metrics, layout=fj.Layout(split, join), convolution="native")

@@ -6,29 +6,26 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.core.base import trees
-from fedjax_lib.core.base.types import Batch, PyTree
+import fedjax_lib as fj
+from fedjax_lib import trees
 from fedjax_lib.core.evaluation.groups import group_of
 from fedjax_lib.core.evaluation.passes import BATCH_ROWS
-from fedjax_lib.core.round.algorithm import Method
-from fedjax_lib.core.step.client import Client
-from fedjax_lib.core.step.solver import Local
-from fedjax_lib.core.tasks.task import labels_of
 
 Grid = tuple[int, ...]
 """The number of groups, and of labels."""
 
 
-def cell_of(batch: Batch, grid: Grid) -> jax.Array:
+def cell_of(batch: fj.Batch, grid: Grid) -> jax.Array:
     """Each example's place in the flattened grid."""
-    (groups, labels), first = grid, jnp.zeros(len(batch["mask"]), jnp.int32)
-    return (group_of(batch) if groups > 1 else first) * labels + (labels_of(batch) if labels > 1 else first)
+    groups, labels = grid
+    first = jnp.zeros(len(batch["mask"]), jnp.int32)
+    return (group_of(batch) if groups > 1 else first) * labels + (fj.labels_of(batch) if labels > 1 else first)
 
 
-def cell_sums(client: Client, grid: Grid, values: Callable[[Batch], PyTree]) -> PyTree:
+def cell_sums(client: fj.Client, grid: Grid, values: Callable[[fj.Batch], fj.PyTree]) -> fj.PyTree:
     """The sums of `values(batch)`, arrays with one row an example, over the client's training examples in each cell."""
 
-    def sums(batch: Batch) -> PyTree:
+    def sums(batch: fj.Batch) -> fj.PyTree:
         members = jax.nn.one_hot(cell_of(batch, grid), math.prod(grid), dtype=bool) & batch["mask"][:, None]
 
         def total(rows: jax.Array) -> jax.Array:
@@ -41,15 +38,15 @@ def cell_sums(client: Client, grid: Grid, values: Callable[[Batch], PyTree]) -> 
     return client.visit(lambda total, batch: trees.add(total, sums(batch)), nothing, _rows(client))
 
 
-def ones(batch: Batch) -> jax.Array:
+def ones(batch: fj.Batch) -> jax.Array:
     """The values whose sums are counts."""
     return jnp.ones(len(batch["mask"]), jnp.int32)
 
 
-def weighing_cells(method: Method, weights_of: Callable[[Local], jax.Array]) -> Method:
+def weighing_cells(method: fj.Method, weights_of: Callable[[fj.Local], jax.Array]) -> fj.Method:
     """`method`, with each example's loss multiplied by its cell's entry of `weights_of(local)`."""
 
-    def step(local: Local, batch: Batch) -> Local:
+    def step(local: fj.Local, batch: fj.Batch) -> fj.Local:
         weights = weights_of(local)
         own = trees.take(weights.ravel(), cell_of(batch, weights.shape))
         return method.step(local, {**batch, "example_weight": own * batch.get("example_weight", 1)})
@@ -57,6 +54,6 @@ def weighing_cells(method: Method, weights_of: Callable[[Local], jax.Array]) -> 
     return method.extend(step=step)
 
 
-def _rows(client: Client) -> int:
+def _rows(client: fj.Client) -> int:
     """The round's batch size, for which the chunk's memory was planned. A full batch would pad to the largest."""
     return client.work.batch_size or BATCH_ROWS

@@ -6,37 +6,29 @@ from typing import Literal, get_args
 import jax
 import jax.numpy as jnp
 
+import fedjax_lib as fj
+from fedjax_lib import checks, trees
 from fedjax_lib.algorithms.fairness._common.cells import Grid, cell_sums
 from fedjax_lib.algorithms.fairness._common.weighting import one_by_one
-from fedjax_lib.core.base import checks, trees
-from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import Batch, PyTree
-from fedjax_lib.core.exchange.inbox import Inbox
-from fedjax_lib.core.exchange.messages import Reply
-from fedjax_lib.core.round.algorithm import Method
-from fedjax_lib.core.round.context import Round
-from fedjax_lib.core.round.hooks import Message
-from fedjax_lib.core.step.client import Client, Memory
-from fedjax_lib.core.tasks.task import Task
 
 LocalWork = Literal["steps", "full_gradient"]
 
 
-def loss_sums(task: Task, model: PyTree, client: Client, grid: Grid) -> jax.Array:
+def loss_sums(task: fj.Task, model: fj.PyTree, client: fj.Client, grid: Grid) -> jax.Array:
     """The loss of `model` as evaluation computes it, summed over the client's training examples in each cell."""
 
-    def losses(batch: Batch) -> jax.Array:
+    def losses(batch: fj.Batch) -> jax.Array:
         return task.scores(model, batch, client.key)["loss"].values * batch.get("example_weight", 1)
 
     return cell_sums(client, grid, losses)
 
 
-def loss_before_training(task: Task, model: PyTree, client: Client) -> jax.Array:
+def loss_before_training(task: fj.Task, model: fj.PyTree, client: fj.Client) -> jax.Array:
     """`F_k(w)`, on all of the client's training examples."""
     return trees.safe_divide(loss_sums(task, model, client, (1, 1)).sum(), client.size)
 
 
-def ask_losses(round: Round, state: State, form: Callable[[jax.Array], jax.Array] = jnp.asarray) -> Inbox:
+def ask_losses(round: fj.Round, state: fj.State, form: Callable[[jax.Array], jax.Array] = jnp.asarray) -> fj.Inbox:
     """The question to which each member answers `form(F_k(w))`, as its statistics.
 
     It comes before training, so that the server knows the weights and can sum the models as they arrive. The model's
@@ -44,8 +36,8 @@ def ask_losses(round: Round, state: State, form: Callable[[jax.Array], jax.Array
     """
     model = round.method.global_model(state)
 
-    def answer(_: Message, client: Client) -> tuple[Reply, Memory]:
-        return Reply(statistics=form(loss_before_training(round.method.task, model, client))), {}
+    def answer(_: fj.Message, client: fj.Client) -> tuple[fj.Reply, fj.Memory]:
+        return fj.Reply(statistics=form(loss_before_training(round.method.task, model, client))), {}
 
     return one_by_one(round).ask(state, answer)
 
@@ -59,7 +51,7 @@ def tilted(prior: jax.Array, exponents: jax.Array) -> tuple[jax.Array, jax.Array
     return trees.safe_divide(weights, weights.sum()), highest + jnp.log(mean)
 
 
-def working(method: Method, local_work: LocalWork) -> Method:
+def working(method: fj.Method, local_work: LocalWork) -> fj.Method:
     """`method` with the cohort's "steps", or with one step along each client's "full_gradient"."""
     checks.choice("local_work", local_work, get_args(LocalWork))
     return method if local_work == "steps" else method.extend(train=method.solver.full_step)

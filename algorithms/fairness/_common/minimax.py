@@ -6,11 +6,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from fedjax_lib.core.base import checks, trees
-from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import PyTree
-from fedjax_lib.core.exchange.inbox import Inbox
-from fedjax_lib.core.round.algorithm import Method
+import fedjax_lib as fj
+from fedjax_lib import checks, trees
 
 Iterate = Literal["mean", "last"]
 
@@ -22,20 +19,21 @@ def project(point: jax.Array, allowed: jax.Array) -> jax.Array:
     return optax.projections.projection_simplex(jnp.where(allowed, point - highest, -2))
 
 
-def with_running_mean(method: Method, publish: Iterate) -> Method:
+def with_running_mean(method: fj.Method, publish: Iterate) -> fj.Method:
     """`method`, keeping the mean of its models after each round in `state.server["mean"]`.
 
     The global model is that "mean", or the "last" model. Clients always train from the last, `state.params`.
     """
     checks.choice("publish", publish, get_args(Iterate))
 
-    def server_update(state: State, inbox: Inbox) -> State:
+    def server_update(state: fj.State, inbox: fj.Inbox) -> fj.State:
         state = method.server_update(state, inbox)
-        mean, count = state.server["mean"], state.server["iterates"] + 1
+        mean = state.server["mean"]
+        count = state.server["iterates"] + 1
         mean = trees.add(mean, trees.subtract(trees.widen(state.model), mean), 1 / count)
         return state.with_server(mean=mean, iterates=count)
 
-    def mean_model(state: State) -> PyTree:
+    def mean_model(state: fj.State) -> fj.PyTree:
         return method.global_model(state.with_model(trees.cast_like(state.server["mean"], state.model)))
 
     return method.extend(

@@ -3,40 +3,36 @@
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.core.base import trees
-from fedjax_lib.core.exchange.compatibility import Trait
-from fedjax_lib.core.exchange.inbox import Inbox
-from fedjax_lib.core.exchange.roles import Role
-from fedjax_lib.core.round.algorithm import Method
-from fedjax_lib.core.round.context import Round
+import fedjax_lib as fj
+from fedjax_lib import trees
 
 
-def steered(method: Method, *, needs_only_sums: bool = False) -> Method:
+def steered(method: fj.Method, *, needs_only_sums: bool = False) -> fj.Method:
     """`method`, declared to weigh clients by what they report, which voids the promise of some other parts."""
-    traits = [Trait.WEIGHS_BY_REPORTS] if needs_only_sums else [Trait.WEIGHS_BY_REPORTS, Trait.READS_REPLIES]
-    return method.extend(uploads=(Role.STATISTICS,), channel=method.channel.having(*traits))
+    traits = [fj.Trait.WEIGHS_BY_REPORTS] if needs_only_sums else [fj.Trait.WEIGHS_BY_REPORTS, fj.Trait.READS_REPLIES]
+    return method.extend(uploads=(fj.Role.STATISTICS,), channel=method.channel.having(*traits))
 
 
-def one_by_one(round: Round) -> Round:
+def one_by_one(round: fj.Round) -> fj.Round:
     """The view of the round in which the server gets each member's answer."""
     return round.extend(channel=round.method.channel.replace(keep_replies=True))
 
 
-def weighing_clients(round: Round, weights: jax.Array) -> Round:
+def weighing_clients(round: fj.Round, weights: jax.Array) -> fj.Round:
     """The view of the round with one weight a client. A client of weight 0 still replies."""
     return round.extend(channel=round.method.channel.replace(weighting=weights, hears_weightless=True))
 
 
-def by_client(inbox: Inbox, rows: jax.Array) -> jax.Array:
+def by_client(inbox: fj.Inbox, rows: jax.Array) -> jax.Array:
     """One row a member as one row a client, with zeros for those who gave no usable reply."""
     return trees.put(jnp.zeros((inbox.cohort.data.num_clients, *rows.shape[1:]), rows.dtype), inbox.repliers, rows)
 
 
-def stretched(inbox: Inbox, factor: jax.Array) -> Inbox:
+def stretched(inbox: fj.Inbox, factor: jax.Array) -> fj.Inbox:
     """The inbox with its combined change multiplied."""
     return inbox.with_combined(delta=trees.scale(inbox.combined.delta, factor))
 
 
-def to_population(inbox: Inbox) -> jax.Array:
+def to_population(inbox: fj.Inbox) -> jax.Array:
     """`K / m`, which turns a sum over a uniform sample of repliers into an estimate of the sum over all."""
     return trees.safe_divide(inbox.cohort.data.population, inbox.counts["replies"])

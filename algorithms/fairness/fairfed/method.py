@@ -6,44 +6,33 @@ from typing import Literal, Unpack, get_args
 import jax
 import jax.numpy as jnp
 
+import fedjax_lib as fj
+from fedjax_lib import checks, trees
 from fedjax_lib.algorithms.fairness._common.cells import weighing_cells
 from fedjax_lib.algorithms.fairness._common.weighting import steered, stretched
 from fedjax_lib.algorithms.fairness.fairfed.fairbatch import with_fairbatch
 from fedjax_lib.algorithms.fairness.fairfed.fairrep import with_fairrep, with_offsets
 from fedjax_lib.algorithms.fairness.fairfed.survey import cell_counts, gap_of, no_counts, no_standing, survey
-from fedjax_lib.core.base import checks, trees
-from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import Rate, Scalar
 from fedjax_lib.core.evaluation.groups import CRITERIA, Criterion
-from fedjax_lib.core.exchange.inbox import Inbox
-from fedjax_lib.core.exchange.messages import Reply
-from fedjax_lib.core.round.algorithm import Algorithm
-from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.context import Round
-from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.client import Client, Memory
-from fedjax_lib.core.step.optimizers import DEFAULT_RATE
-from fedjax_lib.core.step.solver import Local
-from fedjax_lib.core.tasks.task import Task
 
 Debias = Literal["none", "reweight", "pooled_reweight", "fairbatch", "fairrep"]
 _LEAST_WEIGHT = 1e-12  # So a cohort whose weights have all reached 0 is averaged by its examples.
 
 
-@tunable("learning_rate")
+@fj.tunable("learning_rate")
 def fairfed(
-    task: Task,
-    learning_rate: Rate = DEFAULT_RATE,
+    task: fj.Task,
+    learning_rate: fj.Rate = fj.DEFAULT_RATE,
     *,
-    beta: Scalar = 1.0,
+    beta: fj.Scalar = 1.0,
     criterion: Criterion = "equal_opportunity",
     debias: Debias = "reweight",
     clip_weights: bool = True,
-    fairbatch_step: Scalar = 0.005,
+    fairbatch_step: fj.Scalar = 0.005,
     equalised_odds: bool = False,
-    fairrep_keep: Scalar = 0.0,
-    **options: Unpack[Options],
-) -> Algorithm:
+    fairrep_keep: fj.Scalar = 0.0,
+    **options: Unpack[fj.Options],
+) -> fj.Algorithm:
     """Clients debias locally, and those whose disparity between two groups is nearest the global one gain weight.
 
         gap_k = |disparity - disparity_k|,  or  |accuracy - accuracy_k|  where the client's disparity is undefined
@@ -76,7 +65,7 @@ def fairfed(
     checks.choice("debias", debias, get_args(Debias))
     checks.number("fairbatch_step", fairbatch_step, at_least=0, at_most=1)
     checks.number("fairrep_keep", fairrep_keep, at_least=0, at_most=1)
-    plain = averaging(with_offsets(task) if debias == "fairrep" else task, learning_rate, **options)
+    plain = fj.averaging(with_offsets(task) if debias == "fairrep" else task, learning_rate, **options)
     plain = steered(plain, needs_only_sums=True)
     base = {
         "none": plain,
@@ -87,8 +76,9 @@ def fairfed(
     }[debias]
     pools_cells = debias == "pooled_reweight"
 
-    def reply(local: Local, client: Client) -> tuple[Reply, Memory]:
-        (reply, memory), standing = base.reply(local, client), local.received["standing"]
+    def reply(local: fj.Local, client: fj.Client) -> tuple[fj.Reply, fj.Memory]:
+        reply, memory = base.reply(local, client)
+        standing = local.received["standing"]
         share = client.size / base.channel.total_weight(client.data)
         excess = standing.defined * (gap_of(memory["counts"], standing, criterion) - standing.mean_gap)
         weight = share + memory["weight_shift"] - beta * excess
@@ -97,10 +87,10 @@ def fairfed(
         delta = trees.scale(reply.delta, trees.safe_divide(sent, share))  # The channel multiplies by the share.
         return reply.replace(delta=delta, statistics=sent), {**memory, "weight_shift": weight - share}
 
-    def server_update(state: State, inbox: Inbox) -> State:
+    def server_update(state: fj.State, inbox: fj.Inbox) -> fj.State:
         return base.server_update(state, stretched(inbox, trees.safe_divide(inbox.share, inbox.combined.statistics)))
 
-    def play(round: Round, state: State) -> State:
+    def play(round: fj.Round, state: fj.State) -> fj.State:
         return round.train(state.with_server(standing=survey(round, state, criterion, pools_cells)))
 
     return base.extend(

@@ -3,21 +3,14 @@
 import jax
 import jax.numpy as jnp
 
+import fedjax_lib as fj
+from fedjax_lib import trees
 from fedjax_lib.algorithms.fairness._common.cells import cell_sums
-from fedjax_lib.core.base import trees
-from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import PyTree, Record
 from fedjax_lib.core.evaluation.groups import Criterion, count_groups, difference, favoured_and_eligible
 from fedjax_lib.core.evaluation.metrics import class_outcomes
-from fedjax_lib.core.exchange.messages import Reply
-from fedjax_lib.core.round.context import Round
-from fedjax_lib.core.round.hooks import Message, Setup
-from fedjax_lib.core.step.client import Client, Memory
-from fedjax_lib.core.tasks.task import Task
-from fedjax_lib.errors import UsageError
 
 
-class Standing(Record):
+class Standing(fj.Record):
     """The received model on some training examples.
 
     Attributes:
@@ -35,25 +28,25 @@ class Standing(Record):
     cells: jax.Array | None
 
     @classmethod
-    def of(cls, sums: dict[str, PyTree]) -> "Standing":
+    def of(cls, sums: dict[str, fj.PyTree]) -> "Standing":
         accuracy = trees.safe_divide(sums["right"], sums["examples"])
         return cls(*difference(*sums["rates"]), accuracy, jnp.zeros(()), sums.get("cells"))
 
 
-def survey(round: Round, state: State, criterion: Criterion, pools_cells: bool) -> Standing:
+def survey(round: fj.Round, state: fj.State, criterion: Criterion, pools_cells: bool) -> Standing:
     """The cohort's standing. Its members remember their "counts"."""
 
-    def count(_: Message, client: Client) -> tuple[Reply, Memory]:
+    def count(_: fj.Message, client: fj.Client) -> tuple[fj.Reply, fj.Memory]:
         model = round.method.unadapted_model(state, client)
         counts = cell_sums(client, (2, 1), lambda batch: class_outcomes(round.method.task, model, batch))[:, 0]
-        return Reply(statistics=_sums(counts, criterion, pools_cells)), {"counts": counts}
+        return fj.Reply(statistics=_sums(counts, criterion, pools_cells)), {"counts": counts}
 
     census = round.ask(state, count)
     standing = Standing.of(census.combined.statistics)
     round.record(disparity=jnp.where(standing.defined | ~census.accepted, standing.disparity, jnp.nan))
 
-    def compare(_: Message, client: Client) -> tuple[Reply, Memory]:
-        return Reply(statistics=gap_of(client.memory["counts"], standing, criterion)), {}
+    def compare(_: fj.Message, client: fj.Client) -> tuple[fj.Reply, fj.Memory]:
+        return fj.Reply(statistics=gap_of(client.memory["counts"], standing, criterion)), {}
 
     gaps = round.ask(state, compare)
     return standing.replace(mean_gap=trees.safe_divide(gaps.combined.statistics, gaps.counts["replies"]))
@@ -69,22 +62,23 @@ def cell_counts(counts: jax.Array) -> jax.Array:
     return counts[:, 0]
 
 
-def no_counts(task: Task, setup: Setup) -> jax.Array:
+def no_counts(task: fj.Task, setup: fj.Setup) -> jax.Array:
     """A client's first `class_outcomes` by group, after refusing a problem that is not binary."""
-    groups, sample = count_groups(setup.data, "fairfed"), setup.data.sample()
+    groups = count_groups(setup.data, "fairfed")
+    sample = setup.data.sample()
     classes = jax.eval_shape(lambda: class_outcomes(task, task.join(setup.model), sample)).shape[-1]
     if (groups, classes) != (2, 2):
-        raise UsageError(
+        raise fj.UsageError(
             f"fairfed needs two sensitive groups and two classes; got {groups} and {classes}. Merge some, or use gdrfa."
         )
     return jnp.zeros((2, 3, 2), jnp.int32)
 
 
-def no_standing(pools_cells: bool, setup: Setup) -> Standing:
+def no_standing(pools_cells: bool, setup: fj.Setup) -> Standing:
     return Standing.of(_sums(jnp.zeros((2, 3, 2), jnp.int32), "equal_opportunity", pools_cells))
 
 
-def _sums(counts: jax.Array, criterion: Criterion, with_cells: bool = False) -> dict[str, PyTree]:
+def _sums(counts: jax.Array, criterion: Criterion, with_cells: bool = False) -> dict[str, fj.PyTree]:
     """No more of a client's counts than the server needs."""
     true, _, right = counts.sum(axis=(0, 2))
     sums = {"rates": favoured_and_eligible(counts, criterion), "right": right, "examples": true}

@@ -7,43 +7,27 @@ from typing import Literal, Unpack
 import jax
 import jax.numpy as jnp
 
+import fedjax_lib as fj
+from fedjax_lib import checks, trees
 from fedjax_lib.algorithms.fairness._common.cells import weighing_cells
 from fedjax_lib.algorithms.fairness._common.losses import loss_sums, tilted
 from fedjax_lib.algorithms.fairness._common.minimax import Iterate, project, with_running_mean
 from fedjax_lib.algorithms.fairness._common.weighting import one_by_one, steered, to_population, weighing_clients
 from fedjax_lib.algorithms.fairness.gdrfa.mixture import GroupMixture, check_axes, first_mixture
-from fedjax_lib.core.base import checks, trees
-from fedjax_lib.core.base.randomness import permute
-from fedjax_lib.core.base.state import Model, State
-from fedjax_lib.core.base.types import Batch, Key, Rate, Scalar
-from fedjax_lib.core.exchange.cohort import Cohort
-from fedjax_lib.core.exchange.inbox import Inbox
-from fedjax_lib.core.exchange.messages import Reply
-from fedjax_lib.core.exchange.roles import Role
-from fedjax_lib.core.exchange.sampling import Sampler, Sampling
-from fedjax_lib.core.round.algorithm import Algorithm, Method
-from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.context import Round
-from fedjax_lib.core.round.hooks import Message
-from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.client import Client, Memory
-from fedjax_lib.core.step.optimizers import DEFAULT_RATE
-from fedjax_lib.core.step.solver import Local
-from fedjax_lib.core.tasks.task import Task
 
 
-@tunable("learning_rate")
+@fj.tunable("learning_rate")
 def gdrfa(
-    task: Task,
-    learning_rate: Rate = DEFAULT_RATE,
+    task: fj.Task,
+    learning_rate: fj.Rate = fj.DEFAULT_RATE,
     *,
     groups: Sequence[str] = ("label",),
-    gamma: Scalar = 0.01,
-    floor: Scalar = 0.001,
+    gamma: fj.Scalar = 0.01,
+    floor: fj.Scalar = 0.001,
     ascent: Literal["projected", "mirror"] = "projected",
     publish: Iterate = "mean",
-    **options: Unpack[Options],
-) -> Algorithm:
+    **options: Unpack[fj.Options],
+) -> fj.Algorithm:
     """Minimises the loss of the worst mixture of groups, which may cut across clients.
 
         draw clients with chances  pi_k = sum_g lam_g n_kg / n_g,  and weigh examples by  lam_g n_k / (n_g pi_k)
@@ -71,10 +55,10 @@ def gdrfa(
     checks.number("gamma", gamma, at_least=0)
     checks.number("floor", floor, at_least=0, at_most=1)
     checks.choice("ascent", ascent, ("projected", "mirror"))
-    base = with_running_mean(averaging(task, learning_rate, weighting="uniform", **options), publish)
+    base = with_running_mean(fj.averaging(task, learning_rate, weighting="uniform", **options), publish)
     base = steered(_with_snapshot(weighing_cells(base, lambda local: local.received["example_weights"])))
 
-    def send(state: State, client: Client) -> Message:
+    def send(state: fj.State, client: fj.Client) -> fj.Message:
         return {**base.send(state, client), "example_weights": state.server["mixture"].example_weights(client.id)}
 
     def climb(mixture: GroupMixture, step: jax.Array) -> GroupMixture:
@@ -82,7 +66,7 @@ def gdrfa(
         lam = project(mixture.lam + step, alive) if ascent == "projected" else tilted(mixture.lam, step)[0]
         return mixture.replace(lam=(1 - floor) * lam + floor * alive / alive.sum())
 
-    def play(round: Round, state: State) -> State:
+    def play(round: fj.Round, state: fj.State) -> fj.State:
         mixture = state.server["mixture"]
         moment_key, poll_key = jax.random.split(round.key)
         is_everyone = round.cohort.size == round.cohort.data.participants
@@ -90,10 +74,10 @@ def gdrfa(
         inbox = training.exchange(state.with_server(moment=jax.random.uniform(moment_key)))
         updated = round.update(state, inbox)
 
-        def answer(snapshot: Model, client: Client) -> tuple[Reply, Memory]:
-            return Reply(statistics=loss_sums(task, task.join(snapshot), client, mixture.grid)), {}
+        def answer(snapshot: fj.Model, client: fj.Client) -> tuple[fj.Reply, fj.Memory]:
+            return fj.Reply(statistics=loss_sums(task, task.join(snapshot), client, mixture.grid)), {}
 
-        snapshot = Model(trees.add(state.params, inbox.combined.auxiliary), updated.model_state)
+        snapshot = fj.Model(trees.add(state.params, inbox.combined.auxiliary), updated.model_state)
         polling = one_by_one(round).with_cohort(_uniform_cohort(inbox, poll_key))
         poll = polling.ask(state, answer, lambda *_: snapshot, required=False)  # Training stands without it.
         losses = to_population(poll) * mixture.group_means(poll.repliers, poll.rows.statistics)
@@ -102,46 +86,48 @@ def gdrfa(
 
     return base.extend(
         server_state={"mixture": partial(first_mixture, task, axes)},
-        sampler=Sampler("gdrfa's mixture", _draw, repeats=True),
+        sampler=fj.Sampler("gdrfa's mixture", _draw, repeats=True),
         send=send,
         play=play,
     ).build("gdrfa")
 
 
-def _with_snapshot(method: Method) -> Method:
+def _with_snapshot(method: fj.Method) -> fj.Method:
     """Clients also upload their change up to the step at the server's "moment", a share of the round."""
 
-    def train(local: Local, client: Client) -> Local:
-        def step(local: Local, batch: Batch) -> Local:
-            due, local = local.steps == chosen, method.step(local, batch)
+    def train(local: fj.Local, client: fj.Client) -> fj.Local:
+        def step(local: fj.Local, batch: fj.Batch) -> fj.Local:
+            due = local.steps == chosen
+            local = method.step(local, batch)
             return local.with_scratch(snapshot=trees.select(due, local.params, local.scratch["snapshot"]))
 
         chosen = jnp.minimum((local.received["moment"] * client.steps).astype(jnp.int32), client.steps - 1)
         return client.train(step, local.with_scratch(snapshot=local.params))
 
-    def reply(local: Local, client: Client) -> tuple[Reply, Memory]:
+    def reply(local: fj.Local, client: fj.Client) -> tuple[fj.Reply, fj.Memory]:
         reply, memory = method.reply(local, client)
         return reply.replace(auxiliary=trees.subtract(local.scratch["snapshot"], local.received["params"])), memory
 
     return method.extend(
         server_state={"moment": lambda _: 0.0},
         broadcast=("moment",),
-        uploads=(Role.AUXILIARY,),
+        uploads=(fj.Role.AUXILIARY,),
         train=train,
         reply=reply,
     )
 
 
-def _draw(sampling: Sampling) -> jax.Array:
+def _draw(sampling: fj.Sampling) -> jax.Array:
     if sampling.size == sampling.data.participants:
         return jnp.arange(sampling.size)
     chances = jax.lax.stop_gradient(sampling.state.server["mixture"].chances)
     return jax.random.choice(sampling.key, len(chances), (sampling.size,), p=chances)
 
 
-def _uniform_cohort(trained: Inbox, key: Key) -> Cohort:
+def _uniform_cohort(trained: fj.Inbox, key: fj.Key) -> fj.Cohort:
     """As many clients as trained, drawn without replacement. Nobody is asked if there is no snapshot."""
-    cohort, clients = trained.cohort, trained.cohort.data.participants
+    cohort = trained.cohort
+    clients = trained.cohort.data.participants
     places = jnp.arange(min(cohort.size, clients))
     present = jnp.broadcast_to(trained.accepted, places.shape)
-    return cohort.replace(clients=permute(key, places, clients), present=present, repeats=False)
+    return cohort.replace(clients=fj.permute(key, places, clients), present=present, repeats=False)

@@ -6,25 +6,18 @@ from typing import Literal, get_args
 import jax
 import jax.numpy as jnp
 
+import fedjax_lib as fj
+from fedjax_lib import checks, trees
 from fedjax_lib.algorithms.fairness._common.cells import Grid, cell_sums, ones
-from fedjax_lib.core.base import checks, trees
 from fedjax_lib.core.base.indexing import add_at
-from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import Record
 from fedjax_lib.core.evaluation.groups import count_groups
 from fedjax_lib.core.exchange.client_side import Request
-from fedjax_lib.core.exchange.cohort import make_cohort
-from fedjax_lib.core.exchange.messages import Channel, Reply
 from fedjax_lib.core.exchange.server_side import exchange
-from fedjax_lib.core.round.hooks import Message, Setup
-from fedjax_lib.core.step.client import Client, Memory
-from fedjax_lib.core.tasks.task import Task, as_logits
-from fedjax_lib.errors import UsageError
 
 Axis = Literal["client", "sensitive", "label"]
 
 
-class GroupMixture(Record):
+class GroupMixture(fj.Record):
     """Its arrays have the axes client, sensitive group and label. One that does not divide the groups has length 1.
 
     Attributes:
@@ -67,33 +60,36 @@ class GroupMixture(Record):
 def check_axes(groups: Sequence[str]) -> tuple[str, ...]:
     axes = (groups,) if isinstance(groups, str) else tuple(groups)
     if not axes:
-        raise UsageError(f"groups must name at least one of {', '.join(get_args(Axis))}; got {groups!r}.")
+        raise fj.UsageError(f"groups must name at least one of {', '.join(get_args(Axis))}; got {groups!r}.")
     for axis in axes:
         checks.choice("groups", axis, get_args(Axis))
     return axes
 
 
-def first_mixture(task: Task, axes: tuple[str, ...], setup: Setup) -> GroupMixture:
+def first_mixture(task: fj.Task, axes: tuple[str, ...], setup: fj.Setup) -> GroupMixture:
     """Ask every client, once, how many examples it has in each cell."""
     data = setup.data
     if data.storage == "host":
-        raise UsageError("gdrfa asks clients outside its cohort, who are not streamed. Keep the data on the devices.")
+        raise fj.UsageError(
+            "gdrfa asks clients outside its cohort, who are not streamed. Keep the data on the devices."
+        )
     if data.drift is not None:
-        raise UsageError("gdrfa counts its groups once, and this data changes over the rounds. Leave the drift out.")
+        raise fj.UsageError("gdrfa counts its groups once, and this data changes over the rounds. Leave the drift out.")
     groups = count_groups(data, 'groups="sensitive"') if "sensitive" in axes else 1
     grid = groups, _count_classes(task, setup) if "label" in axes else 1
-    everyone = make_cohort(data, jnp.arange(data.num_clients), key=setup.key)
+    everyone = fj.make_cohort(data, jnp.arange(data.num_clients), key=setup.key)
 
-    def count(_: Message, client: Client) -> tuple[Reply, Memory]:
-        return Reply(statistics=cell_sums(client, grid, ones)), {}
+    def count(_: fj.Message, client: fj.Client) -> tuple[fj.Reply, fj.Memory]:
+        return fj.Reply(statistics=cell_sums(client, grid, ones)), {}
 
-    blank = State(None, None, {}, {}, setup.round, {})
-    census = exchange(blank, everyone, Request(lambda *_: {}, count, Channel(keep_replies=True)))
+    blank = fj.State(None, None, {}, {}, setup.round, {})
+    census = exchange(blank, everyone, Request(lambda *_: {}, count, fj.Channel(keep_replies=True)))
     return GroupMixture.of(census.rows.statistics, "client" in axes)
 
 
-def _count_classes(task: Task, setup: Setup) -> int:
-    sample, model = setup.data.sample(), task.join(setup.model)
+def _count_classes(task: fj.Task, setup: fj.Setup) -> int:
+    sample = setup.data.sample()
+    model = task.join(setup.model)
     if task.predict is None or "y" not in sample or trees.is_float(sample["y"]):
-        raise UsageError('groups="label" needs a classifier and whole-number labels. Try groups="client".')
-    return jax.eval_shape(lambda: as_logits(task.infer("predict", model, sample))).shape[-1]
+        raise fj.UsageError('groups="label" needs a classifier and whole-number labels. Try groups="client".')
+    return jax.eval_shape(lambda: fj.as_logits(task.infer("predict", model, sample))).shape[-1]

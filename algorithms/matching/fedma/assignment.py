@@ -36,7 +36,8 @@ def assign(costs: jax.Array) -> jax.Array:
         column_of, row_of, prices = matching
 
         def go_on(search: _Search) -> _Search:
-            row, final = row_of[search.nearest], search.final | (columns == search.nearest)
+            row = row_of[search.nearest]
+            final = search.final | (columns == search.nearest)
             reduced = costs[row] - prices
             detours = search.distances[search.nearest] + (reduced - reduced[search.nearest])
             shorter = (detours < search.distances) & ~final
@@ -48,7 +49,8 @@ def assign(costs: jax.Array) -> jax.Array:
             row = found.sources[column]
             return column_of[row], column_of.at[row].set(column), row_of.at[column].set(row)
 
-        row, final = jnp.argmax(column_of == _NONE).astype(jnp.int32), jnp.zeros(len(columns), bool)
+        row = jnp.argmax(column_of == _NONE).astype(jnp.int32)
+        final = jnp.zeros(len(columns), bool)
         start = _Search(costs[row] - prices, jnp.full_like(columns, row), final, _least(costs[row] - prices, final))
         lacks = column_of[row] == _NONE  # Under `vmap`, a problem that is solved still takes the others' turns.
         found = lax.while_loop(lambda search: lacks & (row_of[search.nearest] != _NONE), go_on, start)

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+import fedjax_lib as fj
 from fedjax_lib.algorithms.matching.fedma.assignment import assign
-from fedjax_lib.core.base.types import Key, Scalar
 
 Popularity = Literal["paper", "code"]
 _POPULARITY_CAP = 10
@@ -21,10 +21,10 @@ _LARGEST_GAIN = 1e30
 class Prior(NamedTuple):
     """The model of the units. `fedma` explains each field."""
 
-    gamma: Scalar
-    noise_variance: Scalar = 1.0
-    variance: Scalar = 1.0
-    mean: Scalar = 0.0
+    gamma: fj.Scalar
+    noise_variance: fj.Scalar = 1.0
+    variance: fj.Scalar = 1.0
+    mean: fj.Scalar = 0.0
     popularity: Popularity = "paper"
 
     def posterior(self, sums: jax.Array, counts: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -32,13 +32,14 @@ class Prior(NamedTuple):
         return self.mean / self.variance + sums / self.noise_variance, 1 / self.variance + counts / self.noise_variance
 
 
-def gains(units: jax.Array, sums: jax.Array, counts: jax.Array, clients: Scalar, prior: Prior) -> jax.Array:
+def gains(units: jax.Array, sums: jax.Array, counts: jax.Array, clients: fj.Scalar, prior: Prior) -> jax.Array:
     """Twice the gain in log-posterior of putting each of a client's `units` into each slot.
 
     A slot holds the sum and the count of other clients' units. The `r`-th empty slot is the `r`-th new unit.
     """
     weighted, precision = prior.posterior(sums, counts)
-    units, norms = units / prior.noise_variance, jnp.sum(weighted**2, axis=1)
+    units = units / prior.noise_variance
+    norms = jnp.sum(weighted**2, axis=1)
     joined = norms + 2 * jnp.matmul(units, weighted.T, precision="highest") + jnp.sum(units**2, axis=1)[:, None]
     fit = joined / (precision + 1 / prior.noise_variance) - norms / precision
 
@@ -49,17 +50,19 @@ def gains(units: jax.Array, sums: jax.Array, counts: jax.Array, clients: Scalar,
     return fit + jnp.where(counts > 0, popularity, novelty)
 
 
-def match(units: jax.Array, present: jax.Array, slots: int, prior: Prior, sweeps: int, key: Key) -> jax.Array:
+def match(units: jax.Array, present: jax.Array, slots: int, prior: Prior, sweeps: int, key: fj.Key) -> jax.Array:
     """The slot of each unit, for `units` of shape (clients, width, features). Absent clients get `slots`.
 
     Clients join in order. Each sweep then takes them out and assigns them again, in random order. A sweep that
     changes nothing is the last, because further ones would change nothing either.
     """
-    units, clients = lax.stop_gradient(units), present.sum()
+    units = lax.stop_gradient(units)
+    clients = present.sum()
     prior = Prior(*lax.stop_gradient(prior[:-1]), prior.popularity)  # type: ignore[call-arg]
 
     def reassign(client: jax.Array, found: _Found) -> _Found:
-        before, own = found.assignments[client], units[client]
+        before = found.assignments[client]
+        own = units[client]
         rest = found.adding(own, before, -1)
         after = _best_slots(gains(own, rest.sums, rest.counts, clients, prior), rest.counts == 0)
         shared = rest.counts.at[jnp.stack([before, after])].get(mode="fill", fill_value=0) > 0
@@ -71,11 +74,14 @@ def match(units: jax.Array, present: jax.Array, slots: int, prior: Prior, sweeps
     def sweep(carry: tuple[jax.Array, _Found]) -> tuple[jax.Array, _Found]:
         index, found = carry
         ranks = jnp.where(index == 0, 0, jax.random.uniform(jax.random.fold_in(key, index), present.shape))
-        order, joining = jnp.argsort(jnp.where(present, ranks, 1), stable=True), index == 0
-        first, found = joining.astype(clients.dtype), found._replace(changed=joining)
+        order = jnp.argsort(jnp.where(present, ranks, 1), stable=True)
+        joining = index == 0
+        first = joining.astype(clients.dtype)
+        found = found._replace(changed=joining)
         return index + 1, lax.fori_loop(first, clients, lambda turn, found: reassign(order[turn], found), found)
 
-    founder, places = present.argmax(), jnp.arange(units.shape[1], dtype=jnp.int32)
+    founder = present.argmax()
+    places = jnp.arange(units.shape[1], dtype=jnp.int32)
     found = _Found(
         assignments=jnp.full(units.shape[:2], slots, jnp.int32).at[founder].set(places),
         sums=jnp.zeros((slots, units.shape[2]), units.dtype),

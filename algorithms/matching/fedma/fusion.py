@@ -3,13 +3,13 @@
 import jax
 import jax.numpy as jnp
 
+import fedjax_lib as fj
+from fedjax_lib import trees
 from fedjax_lib.algorithms.matching._common import Weights
 from fedjax_lib.algorithms.matching.fedma.bbp_map import Prior, match
-from fedjax_lib.core.base import trees
-from fedjax_lib.core.base.types import Key, Record
 
 
-class Matching(Record):
+class Matching(fj.Record):
     """How the clients' units of one layer map to global units.
 
     Attributes:
@@ -27,14 +27,15 @@ class Matching(Record):
 
 
 def fuse_hidden(
-    layers: Weights, present: jax.Array, slots: int, prior: Prior, sweeps: int, posterior_mean: bool, key: Key
+    layers: Weights, present: jax.Array, slots: int, prior: Prior, sweeps: int, posterior_mean: bool, key: fj.Key
 ) -> tuple[Weights, Matching]:
     """Match and average `layers`, which has a row a client. `prior.mean` is that of the biases.
 
     A unit is its incoming weights and its biases, over all gates. Recurrent weights follow the assignment, and are
     averaged over all clients, with zeros from those that lack a unit.
     """
-    clients, width = len(present), layers.kernels[0].shape[-1]
+    clients = len(present)
+    width = layers.kernels[0].shape[-1]
     kernels = [kernel.reshape(clients, -1, width) for kernel in trees.widen(layers.kernels)]
     units = jnp.concatenate([*kernels, *(bias[:, None] for bias in layers.biases)], axis=1).swapaxes(1, 2)
     is_bias = jnp.arange(units.shape[2]) >= units.shape[2] - len(layers.biases)

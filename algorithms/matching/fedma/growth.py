@@ -10,20 +10,18 @@ import numpy as np
 from flax import linen as nn
 from flax.errors import FlaxError
 
+import fedjax_lib as fj
+from fedjax_lib import trees
 from fedjax_lib.algorithms.matching._common import Chain, read_chain, unsupported
-from fedjax_lib.core.base import trees
-from fedjax_lib.core.base.types import Batch, PyTree
-from fedjax_lib.core.data import FederatedData
 from fedjax_lib.core.tasks.intercept import intercepted
-from fedjax_lib.core.tasks.task import Task
 
 _RESIZABLE = (nn.Dense, nn.Conv, nn.ConvTranspose, nn.Embed, nn.LSTMCell, nn.OptimizedLSTMCell)
 
 
-def growable(task: Task, spare_units: int) -> Task:
+def growable(task: fj.Task, spare_units: int) -> fj.Task:
     """`task` for weights of any widths. Its check refuses a model whose units cannot move or gain neighbours."""
 
-    def check(resizable: Task, data: FederatedData) -> None:
+    def check(resizable: fj.Task, data: fj.FederatedData) -> None:
         if task.check is not None:
             task.check(resizable, data)
         _require_interchangeable(resizable, jax.eval_shape(data.sample), spare_units)
@@ -40,7 +38,7 @@ def _fit_to_weights(call: Callable[..., Any], args: Any, kwargs: Any, context: A
     return call(*args, **kwargs)
 
 
-def _require_interchangeable(task: Task, batch: Batch, spare_units: int) -> None:
+def _require_interchangeable(task: fj.Task, batch: fj.Batch, spare_units: int) -> None:
     """What has no weights, such as a skip connection, shows only in the outputs. So units are moved on trial."""
     model = jax.eval_shape(task.init, jax.eval_shape(jax.random.key, 0), batch)
     chain = read_chain(task, model, batch)
@@ -59,7 +57,7 @@ def _require_interchangeable(task: Task, batch: Batch, spare_units: int) -> None
 
 
 def _survives_moving(
-    task: Task, chain: Chain, moved: Collection[int], spare_units: int, model: PyTree, batch: Batch
+    task: fj.Task, chain: Chain, moved: Collection[int], spare_units: int, model: fj.PyTree, batch: fj.Batch
 ) -> bool:
     """Whether the outputs stay the same when the units of some layers are shuffled among spare ones."""
     units = [
@@ -69,7 +67,7 @@ def _survives_moving(
         for index, layer in enumerate(chain.hidden)
     ]
 
-    def outputs(model: PyTree, batch: Batch) -> list[jax.Array]:
+    def outputs(model: fj.PyTree, batch: fj.Batch) -> list[jax.Array]:
         with jax.default_matmul_precision("highest"):
             return [task.predict(each, batch) for each in (model, chain.pick(model, units))]  # type: ignore[misc]
 
@@ -83,7 +81,7 @@ def _survives_moving(
     return before.shape == after.shape and np.allclose(before.astype(float), after.astype(float), 0, tolerance)
 
 
-def _at_random(shapes: PyTree) -> PyTree:
+def _at_random(shapes: fj.PyTree) -> fj.PyTree:
     """Floats at a scale that carries a signal through many layers, and ones for the rest."""
     rng = np.random.default_rng(0)
 

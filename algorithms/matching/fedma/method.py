@@ -6,51 +6,37 @@ from typing import Literal, Unpack, get_args
 
 import jax.numpy as jnp
 
+import fedjax_lib as fj
+from fedjax_lib import checks, trees
 from fedjax_lib.algorithms.matching._common import read_chain
 from fedjax_lib.algorithms.matching.fedma.bbp_map import Popularity, Prior
 from fedjax_lib.algorithms.matching.fedma.fusion import fuse_hidden, fuse_output
 from fedjax_lib.algorithms.matching.fedma.growth import growable
 from fedjax_lib.algorithms.matching.fedma.passes import Pass
 from fedjax_lib.algorithms.matching.fedma.retraining import layer_bytes, retraining, upload
-from fedjax_lib.core.base import checks, trees
-from fedjax_lib.core.base.randomness import Purpose, derive
-from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import PyTree, Rate, Scalar
-from fedjax_lib.core.exchange.inbox import Inbox
-from fedjax_lib.core.exchange.messages import Channel
-from fedjax_lib.core.exchange.roles import Role
 from fedjax_lib.core.exchange.sampling import everyone
-from fedjax_lib.core.round.algorithm import Algorithm
-from fedjax_lib.core.round.averaging import averaging
-from fedjax_lib.core.round.context import Round
-from fedjax_lib.core.round.hooks import Message, Setup
-from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.client import Client, Work
-from fedjax_lib.core.step.optimizers import DEFAULT_RATE
-from fedjax_lib.core.step.solver import LocalOptions, local_solver
-from fedjax_lib.core.tasks.task import Task
 
 
-@tunable("learning_rate")
+@fj.tunable("learning_rate")
 def fedma(
-    task: Task,
-    learning_rate: Rate = DEFAULT_RATE,
+    task: fj.Task,
+    learning_rate: fj.Rate = fj.DEFAULT_RATE,
     *,
-    gamma: Scalar | None = None,
-    noise_variance: Scalar = 1.0,
-    prior_variance: Scalar = 1.0,
-    bias_prior_mean: Scalar = 0.1,
+    gamma: fj.Scalar | None = None,
+    noise_variance: fj.Scalar = 1.0,
+    prior_variance: fj.Scalar = 1.0,
+    bias_prior_mean: fj.Scalar = 0.1,
     sweeps: int = 5,
     spare_units: int = 32,
     independent_init: bool = False,
-    retraining_weight_decay: Scalar | None = None,
-    head_learning_rate: Rate | None = None,
+    retraining_weight_decay: fj.Scalar | None = None,
+    head_learning_rate: fj.Rate | None = None,
     head_epochs: int | None = None,
     head_weighting: Literal["classes", "uniform"] = "classes",
     posterior_mean: bool = False,
     popularity: Popularity = "paper",
-    **options: Unpack[LocalOptions],
-) -> Algorithm:
+    **options: Unpack[fj.LocalOptions],
+) -> fj.Algorithm:
     """Clients' units are matched before they are averaged, a layer a round, into a global model that can grow.
 
     A pass over `N` layers takes `N` rounds of all clients, and uploads about one model. In its round `i`:
@@ -97,7 +83,7 @@ def fedma(
     checks.count("spare_units", spare_units, at_least=0)
     checks.choice("head_weighting", head_weighting, ("classes", "uniform"))
     checks.choice("popularity", popularity, get_args(Popularity))
-    middle_options: LocalOptions = {**options}
+    middle_options: fj.LocalOptions = {**options}
     if retraining_weight_decay is not None:
         checks.number("retraining_weight_decay", retraining_weight_decay, at_least=0)
         middle_options["weight_decay"] = retraining_weight_decay
@@ -106,24 +92,24 @@ def fedma(
     if head_epochs is not None:
         checks.count("head_epochs", head_epochs)
 
-    task = growable(local_solver(task, learning_rate, **options).task, spare_units)
+    task = growable(fj.local_solver(task, learning_rate, **options).task, spare_units)
     task.refuse_frozen_part("fedma", "it reorders the units of every layer")
-    middle_solver = local_solver(task, learning_rate, **middle_options)
-    head_solver = local_solver(task, learning_rate if head_learning_rate is None else head_learning_rate, **options)
+    middle_solver = fj.local_solver(task, learning_rate, **middle_options)
+    head_solver = fj.local_solver(task, learning_rate if head_learning_rate is None else head_learning_rate, **options)
 
-    def start(setup: Setup) -> tuple[PyTree, Pass]:
+    def start(setup: fj.Setup) -> tuple[fj.PyTree, Pass]:
         chain = read_chain(task, task.join(setup.model), setup.data.sample())
         return Pass.first(chain, setup.params, setup.data.participants, spare_units)
 
-    def send(state: State, client: Client) -> Message:
+    def send(state: fj.State, client: fj.Client) -> fj.Message:
         current: Pass = state.server["current"]
         params = current.sliced(state.params, client.id)
         if independent_init:
-            own, _ = task.layout.split(task.init(derive(client.key, Purpose.MODEL), state.server["blank_batch"]))
+            own, _ = task.layout.split(task.init(fj.derive(client.key, fj.Purpose.MODEL), state.server["blank_batch"]))
             params = trees.select(current.finished == 0, own, params)
         return {"params": params, "model_state": None, "chain": current.chain}
 
-    def fuse(index: int, state: State, inbox: Inbox) -> State:
+    def fuse(index: int, state: fj.State, inbox: fj.Inbox) -> fj.State:
         current: Pass = state.server["current"]
         replies, replied = trees.take((inbox.rows, inbox.usable), jnp.argsort(inbox.cohort.clients))
         if index == len(current.fused):
@@ -134,17 +120,18 @@ def fedma(
         prior = Prior(
             usual_gamma if gamma is None else gamma, noise_variance, prior_variance, bias_prior_mean, popularity
         )
-        slots, key = len(current.matchings[index].active), inbox.cohort.server_key(state.round)
+        slots = len(current.matchings[index].active)
+        key = inbox.cohort.server_key(state.round)
         fused, matching = fuse_hidden(replies.auxiliary, replied, slots, prior, sweeps, posterior_mean, key)
         return state.with_server(current=current.after_hidden(index, fused, matching, replied))
 
-    def play_layer(index: int, round: Round, state: State) -> State:
+    def play_layer(index: int, round: fj.Round, state: fj.State) -> fj.State:
         current: Pass = state.server["current"]
         is_head = index == len(current.fused)
         solver = head_solver if is_head else middle_solver if index else round.method.solver
         cohort = round.cohort.only(trees.take(current.members, round.cohort.clients))
         if is_head and head_epochs is not None:
-            cohort = cohort.replace(work=Work(cohort.work.batch_size, head_epochs), own_work=None)
+            cohort = cohort.replace(work=fj.Work(cohort.work.batch_size, head_epochs), own_work=None)
         round = round.with_cohort(cohort)
         hooks = retraining(solver, current.chain, index)
         inbox = round.extend(reply=partial(upload, task, index), **hooks).without_traffic().exchange(state)
@@ -154,23 +141,23 @@ def fedma(
         round.transmit("up", up + trees.size_in_bytes(inbox.combined.statistics), round.members.responds)
         return fuse(index, state, inbox)
 
-    def play(round: Round, state: State) -> State:
+    def play(round: fj.Round, state: fj.State) -> fj.State:
         current: Pass = state.server["current"]
         layers = [partial(play_layer, index) for index in range(len(current.chain.layers))]
         state = round.commit(round.switch(current.layer, layers, state))
         round.record(layer=current.layer, **state.server["current"].growth())
         return state
 
-    method = dataclasses.replace(averaging(task, learning_rate, **options), server_state={}, uploads=frozenset())
+    method = dataclasses.replace(fj.averaging(task, learning_rate, **options), server_state={}, uploads=frozenset())
     blank_batch = {"blank_batch": lambda setup: trees.zeros_like(setup.data.sample())} if independent_init else {}
     return method.extend(
         server_model=lambda setup: (start(setup)[0], None),
         server_state={"current": lambda setup: start(setup)[1], **blank_batch},
         client_state={"layers": lambda setup: start(setup)[1].chain.split(setup.params)[1:]},
         metrics=("layer", "model_size", "free_units"),
-        channel=Channel("uniform", keep_replies=True),
+        channel=fj.Channel("uniform", keep_replies=True),
         sampler=everyone(),
-        uploads=(Role.AUXILIARY, Role.STATISTICS),
+        uploads=(fj.Role.AUXILIARY, fj.Role.STATISTICS),
         send=send,
         reply=partial(upload, task, 0),
         server_update=partial(fuse, 0),

@@ -9,15 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import fedjax_lib as fj
+from fedjax_lib import trees
 from fedjax_lib.algorithms.matching._common import Chain, Weights
 from fedjax_lib.algorithms.matching.fedma.fusion import Matching
-from fedjax_lib.core.base import trees
-from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import PyTree, Record
-from fedjax_lib.core.round.algorithm import Algorithm
 
 
-class Pass(Record):
+class Pass(fj.Record):
     """The pass under way, in `state.server["current"]`. `state.params` is the outcome of the last whole one.
 
     Attributes:
@@ -39,18 +37,19 @@ class Pass(Record):
     published: tuple[Matching, ...]
 
     @classmethod
-    def first(cls, chain: Chain, params: PyTree, clients: int, spare_units: int) -> tuple[PyTree, "Pass"]:
+    def first(cls, chain: Chain, params: fj.PyTree, clients: int, spare_units: int) -> tuple[fj.PyTree, "Pass"]:
         """`params` with its spare slots, and a pass in which every client starts from it."""
         slots = [jnp.arange(min(layer.width + spare_units, layer.width * clients)) for layer in chain.hidden]
         matchings = tuple(
             Matching(jnp.tile(jnp.arange(layer.width, dtype=jnp.int32), (clients, 1)), places < layer.width)
             for layer, places in zip(chain.hidden, slots, strict=True)
         )
-        params, zero = chain.pick(params, slots), jnp.zeros((), jnp.int32)
+        params = chain.pick(params, slots)
+        zero = jnp.zeros((), jnp.int32)
         fused = tuple(chain.split(params)[:-1])
         return params, cls(chain, zero, zero, jnp.ones(clients, bool), fused, matchings, matchings)
 
-    def sliced(self, params: PyTree, client: jax.Array) -> PyTree:
+    def sliced(self, params: fj.PyTree, client: jax.Array) -> fj.PyTree:
         """The network of the client's own widths, out of the global `params`."""
         return self.chain.pick(params, [trees.take(matching.assignments, client) for matching in self.published])
 
@@ -85,7 +84,7 @@ class Pass(Record):
         return {"model_size": jnp.asarray(self.chain.size(widths) / own_size), "free_units": jnp.array(free or 0).min()}
 
 
-def trimmed(algorithm: Algorithm, state: State) -> PyTree:
+def trimmed(algorithm: fj.Algorithm, state: fj.State) -> fj.PyTree:
     """FedMA's global model without its empty slots. `algorithm.task` runs it, as does a module of its widths."""
     current: Pass = state.server["current"]
     units = [np.flatnonzero(matching.active) for matching in current.published]

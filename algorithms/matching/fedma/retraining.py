@@ -7,31 +7,25 @@ import jax
 import jax.numpy as jnp
 import optax
 
+import fedjax_lib as fj
+from fedjax_lib import trees
 from fedjax_lib.algorithms.matching._common import Chain
 from fedjax_lib.algorithms.matching.fedma.passes import Pass
-from fedjax_lib.core.base import trees
-from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import Batch, Key, PyTree
-from fedjax_lib.core.exchange.messages import Reply
-from fedjax_lib.core.round.hooks import Message
-from fedjax_lib.core.step.client import Client, Memory
-from fedjax_lib.core.step.solver import Local, Solver
-from fedjax_lib.core.tasks.task import Task
 
 
-def retraining(solver: Solver, chain: Chain, index: int) -> dict[str, Any]:
+def retraining(solver: fj.Solver, chain: Chain, index: int) -> dict[str, Any]:
     """The hooks of a client that trains above the fused layers, which are the first `index`."""
     if index == 0:
         return {"solver": solver, "local_init": solver.start, "step": solver.step}
     solver = _freezing(solver, chain, index)
 
-    def send(state: State, client: Client) -> Message:
+    def send(state: fj.State, client: fj.Client) -> fj.Message:
         current: Pass = state.server["current"]
         layers = current.below_own(index, client.memory["layers"][index - 1 :], client.id)
         active = current.matchings[index - 1].active
         return {"params": chain.join(layers, state.params), "model_state": None, "chain": chain, "active": active}
 
-    def step(local: Local, batch: Batch) -> Local:
+    def step(local: fj.Local, batch: fj.Batch) -> fj.Local:
         local, gradient = solver.gradient(local, batch)
         # An empty slot is not silent under every activation, and nothing may learn to read it.
         layers = chain.split(gradient)
@@ -41,12 +35,12 @@ def retraining(solver: Solver, chain: Chain, index: int) -> dict[str, Any]:
     return {"solver": solver, "send": send, "local_init": solver.start, "step": step}
 
 
-def upload(task: Task, index: int, local: Local, client: Client) -> tuple[Reply, Memory]:
+def upload(task: fj.Task, index: int, local: fj.Local, client: fj.Client) -> tuple[fj.Reply, fj.Memory]:
     """Layer `index` travels, with the class counts if it is the last. The client keeps those above."""
     chain: Chain = local.received["chain"]
     layers = chain.split(local.params)
     counts = _class_counts(task, local.params, client) if index == len(chain.hidden) else None
-    reply = Reply(auxiliary=layers[index], statistics=counts, metrics={"train_loss": local.mean_loss})
+    reply = fj.Reply(auxiliary=layers[index], statistics=counts, metrics={"train_loss": local.mean_loss})
     return reply, {"layers": [*client.memory["layers"][:index], *layers[index + 1 :]]}
 
 
@@ -64,15 +58,15 @@ def layer_bytes(current: Pass, index: int, itemsize: int, fresh: bool) -> tuple[
     return jnp.where(fresh & (current.finished == 0), 0, down), up
 
 
-def _freezing(solver: Solver, chain: Chain, index: int) -> Solver:
+def _freezing(solver: fj.Solver, chain: Chain, index: int) -> fj.Solver:
     """A solver that neither moves the first `index` layers nor differentiates through them."""
     task = solver.task
 
-    def frozen(tree: PyTree) -> PyTree:
+    def frozen(tree: fj.PyTree) -> fj.PyTree:
         flags = [jax.tree.map(lambda _, i=i: i < index, layer.leaves) for i, layer in enumerate(chain.layers)]
         return chain.join(flags, tree)
 
-    def loss(model: PyTree, batch: Batch, key: Key) -> Any:
+    def loss(model: fj.PyTree, batch: fj.Batch, key: fj.Key) -> Any:
         layers = chain.split(model)
         return task.loss(chain.join([*trees.held(layers[:index]), *layers[index:]], model), batch, key)
 
@@ -82,7 +76,7 @@ def _freezing(solver: Solver, chain: Chain, index: int) -> Solver:
     return dataclasses.replace(solver, task=dataclasses.replace(task, loss=loss), optimizer=optimizer)
 
 
-def _class_counts(task: Task, params: PyTree, client: Client) -> jax.Array:
+def _class_counts(task: fj.Task, params: fj.PyTree, client: fj.Client) -> jax.Array:
     """For each output, the client's examples or tokens of that class. Without classes, all of its examples."""
     sample = client.data.sample()
     *places, outputs = jax.eval_shape(task.predict, task.layout.join(params, None), sample).shape  # type: ignore[arg-type]
@@ -90,7 +84,7 @@ def _class_counts(task: Task, params: PyTree, client: Client) -> jax.Array:
     if outputs == 1 or labels is None or labels.shape not in (tuple(places), (*places, 1)):
         return jnp.full(outputs, client.size, jnp.int32)
 
-    def count(so_far: jax.Array, batch: Batch) -> jax.Array:
+    def count(so_far: jax.Array, batch: fj.Batch) -> jax.Array:
         labels = batch["y"] if "y" in batch else batch["x"][:, 1:]
         hits = labels.reshape(len(labels), -1, 1) == jnp.arange(outputs)
         return so_far + jnp.sum(hits & batch["mask"][:, None, None], axis=(0, 1), dtype=jnp.int32)

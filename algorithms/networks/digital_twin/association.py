@@ -7,19 +7,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import fedjax_lib as fj
+from fedjax_lib import checks, trees
 from fedjax_lib.algorithms.networks.digital_twin.latency import SMALLEST_FRACTION, Allocation, Conditions, Network
 from fedjax_lib.algorithms.networks.digital_twin.maddpg import MADDPG, Team
-from fedjax_lib.core.base import checks, trees
-from fedjax_lib.core.base.types import Key, Scalar
 
 Rule = Literal["ddpg", "greedy", "even", "random"]
 _DRAWS_FOR_THE_SCALE = 256
 _WORST_REWARD = -3.0  # Deep fades give costs without a finite variance, which would swamp the critics.
 # The mean and deviation of a processor's free share, and of the logarithm of the fading.
-_FREE, _FADING = (0.75, 0.5 / 12**0.5), (-np.euler_gamma, np.pi / 6**0.5)
+_FREE = (0.75, 0.5 / 12**0.5)
+_FADING = (-np.euler_gamma, np.pi / 6**0.5)
 
 
-def greedy(network: Network, conditions: Conditions, fraction: Scalar) -> jax.Array:
+def greedy(network: Network, conditions: Conditions, fraction: fj.Scalar) -> jax.Array:
     """The largest twin first, each to the station that would have trained it and sent its model soonest."""
     sending = network.sending(conditions, jnp.ones(network.size))
 
@@ -41,7 +42,8 @@ def decode(actions: jax.Array) -> Allocation:
 
 def observe(network: Network, conditions: Conditions, loads: jax.Array) -> jax.Array:
     """The frequencies, the logarithms of the gains, the twins' sizes and the last round's loads, standardised."""
-    free, fading = conditions.frequencies / network.nominal.frequencies, conditions.gains / network.nominal.gains
+    free = conditions.frequencies / network.nominal.frequencies
+    fading = conditions.gains / network.nominal.gains
     sizes = trees.safe_divide(network.examples - network.examples.mean(), trees.safe_sqrt(network.examples.var()))
     load_shares = trees.safe_divide(network.size * loads, network.examples.sum())
     return jnp.concatenate(
@@ -57,7 +59,7 @@ class Association:
     """
 
     rule: Rule
-    fraction: Scalar | None = None
+    fraction: fj.Scalar | None = None
     learner: MADDPG = dataclasses.field(default_factory=MADDPG)
 
     def __post_init__(self) -> None:
@@ -65,16 +67,17 @@ class Association:
         if self.fraction is not None:
             checks.number("batch_fraction", self.fraction, at_least=SMALLEST_FRACTION, at_most=1)
 
-    def start(self, key: Key, stations: int, twins: int) -> Team | None:
+    def start(self, key: fj.Key, stations: int, twins: int) -> Team | None:
         return self.learner.start(key, stations, 3 * stations + twins, twins + 2) if self.rule == "ddpg" else None
 
     def allocate(
-        self, team: Team | None, network: Network, conditions: Conditions, loads: jax.Array, key: Key
+        self, team: Team | None, network: Network, conditions: Conditions, loads: jax.Array, key: fj.Key
     ) -> Allocation:
         """The decision under these `conditions`, after a round with these `loads`."""
         if team is not None:
             return self._decode(self.learner.act(team.online.actors, observe(network, conditions, loads)[None])[0])
-        twins, fraction = len(network.examples), 1.0 if self.fraction is None else self.fraction
+        twins = len(network.examples)
+        fraction = 1.0 if self.fraction is None else self.fraction
         if self.rule == "greedy":
             stations = greedy(network, conditions, fraction)
         elif self.rule == "random":
@@ -83,7 +86,7 @@ class Association:
             stations = jnp.arange(twins, dtype=jnp.int32) % network.size
         return Allocation(stations, jnp.full(twins, fraction, float), jnp.full(network.size, 1 / network.size, float))
 
-    def practise(self, team: Team | None, network: Network, key: Key) -> Team | None:
+    def practise(self, team: Team | None, network: Network, key: fj.Key) -> Team | None:
         """The agents after some episodes on the latency model, under conditions of their own drawing."""
         if team is None:
             return None
@@ -91,21 +94,22 @@ class Association:
         even, fixed = Association("even"), jax.random.key(0)  # One scale for the rewards of all rounds.
         scale = even.costs(None, network, jax.random.split(fixed, _DRAWS_FOR_THE_SCALE)).mean()
 
-        def reset(key: Key) -> tuple[Conditions, jax.Array]:
+        def reset(key: fj.Key) -> tuple[Conditions, jax.Array]:
             conditions = network.draw(key)
             return conditions, observe(network, conditions, _level(network))
 
-        def step(conditions: Conditions, actions: jax.Array, key: Key) -> tuple[Conditions, jax.Array, jax.Array]:
-            allocation, following = self._decode(actions), network.draw(key)
+        def step(conditions: Conditions, actions: jax.Array, key: fj.Key) -> tuple[Conditions, jax.Array, jax.Array]:
+            allocation = self._decode(actions)
+            following = network.draw(key)
             reward = jnp.maximum(-trees.safe_divide(network.cost(conditions, allocation), scale), _WORST_REWARD)
             return following, observe(network, following, network.loads(allocation)), reward
 
         return self.learner.practise(team, reset, step, key)
 
-    def costs(self, team: Team | None, network: Network, keys: Key) -> jax.Array:
+    def costs(self, team: Team | None, network: Network, keys: fj.Key) -> jax.Array:
         """The cost of each of a run of rounds, whose conditions are drawn from `keys`."""
 
-        def one_round(loads: jax.Array, key: Key) -> tuple[jax.Array, jax.Array]:
+        def one_round(loads: jax.Array, key: fj.Key) -> tuple[jax.Array, jax.Array]:
             conditions_key, rule_key = jax.random.split(key)
             conditions = network.draw(conditions_key)
             allocation = self.allocate(team, network, conditions, loads, rule_key)

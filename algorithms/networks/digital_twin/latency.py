@@ -7,8 +7,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.core.base import checks, trees
-from fedjax_lib.core.base.types import Key, Record, Scalar, static
+import fedjax_lib as fj
+from fedjax_lib import checks, trees
 
 SMALLEST_FRACTION = 0.1
 _SMALLEST_SHARE = 1e-3
@@ -30,14 +30,14 @@ class Latency:
         small_batch_penalty: Stands in the cost for the extra rounds that small batches need.
     """
 
-    cycles_per_example: Scalar = 1e6
-    bandwidth: Scalar = 3e7
-    power: Scalar = 1.0
-    noise: Scalar = 4e-21
-    downlink: Scalar = 1e8
-    gossip: Scalar = 1.0
-    cycles_per_bit: Scalar = 10.0
-    small_batch_penalty: Scalar = 0.5
+    cycles_per_example: fj.Scalar = 1e6
+    bandwidth: fj.Scalar = 3e7
+    power: fj.Scalar = 1.0
+    noise: fj.Scalar = 4e-21
+    downlink: fj.Scalar = 1e8
+    gossip: fj.Scalar = 1.0
+    cycles_per_bit: fj.Scalar = 10.0
+    small_batch_penalty: fj.Scalar = 0.5
 
     def __post_init__(self) -> None:
         for name in ("cycles_per_example", "bandwidth", "power", "noise", "downlink"):
@@ -61,12 +61,12 @@ class Allocation(NamedTuple):
     shares: jax.Array
 
 
-def mean_gains(key: Key, stations: int) -> jax.Array:
+def mean_gains(key: fj.Key, stations: int) -> jax.Array:
     """The path loss of stations that stand between 100 and 500 m from the macro station."""
     return 1e-4 * jax.random.uniform(key, (stations,), minval=100, maxval=500) ** -3.5
 
 
-class Network(Record):
+class Network(fj.Record):
     """The stations and the work before them.
 
     Attributes:
@@ -80,14 +80,14 @@ class Network(Record):
     nominal: Conditions
     examples: jax.Array
     producers: jax.Array
-    bits: int = static()
-    latency: Latency = static()
+    bits: int = fj.static()
+    latency: Latency = fj.static()
 
     @property
     def size(self) -> int:
         return len(self.nominal.gains)
 
-    def draw(self, key: Key) -> Conditions:
+    def draw(self, key: fj.Key) -> Conditions:
         """A round's conditions: up to half of a processor is busy, and channels fade."""
         load_key, fading_key = jax.random.split(key)
         free = jax.random.uniform(load_key, (self.size,), minval=0.5, maxval=1)
@@ -105,14 +105,17 @@ class Network(Record):
 
     def sending(self, conditions: Conditions, shares: jax.Array) -> jax.Array:
         """Each station's seconds to upload a model, and to gossip it to its peers."""
-        latency, shares = self.latency, jnp.maximum(shares, _SMALLEST_SHARE)
+        latency = self.latency
+        shares = jnp.maximum(shares, _SMALLEST_SHARE)
         band = latency.bandwidth * shares / shares.sum()
         rate = band * jnp.log1p(latency.power * conditions.gains / (band * latency.noise)) / math.log(2)
         return (1 + latency.gossip * math.log2(self.size)) * float(self.bits) / rate
 
     def seconds(self, conditions: Conditions, allocation: Allocation) -> jax.Array:
         """The slowest station's time, and then the block's."""
-        latency, loads, block = self.latency, self.loads(allocation), float(self.size * self.bits)
+        latency = self.latency
+        loads = self.loads(allocation)
+        block = float(self.size * self.bits)
         busy = self.computing(conditions, loads) + self.sending(conditions, allocation.shares)
         spreading = latency.gossip * math.log2(len(self.producers)) * block / latency.downlink
         verifying = latency.cycles_per_bit * block / conditions.frequencies[self.producers].min()

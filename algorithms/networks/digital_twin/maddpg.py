@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from fedjax_lib.core.base import checks, trees
-from fedjax_lib.core.base.types import Key, PyTree, Record, Scalar
+import fedjax_lib as fj
+from fedjax_lib import checks, trees
 from fedjax_lib.models import MLP
 
-Reset = Callable[[Key], tuple[PyTree, jax.Array]]
+Reset = Callable[[fj.Key], tuple[fj.PyTree, jax.Array]]
 """`(key) -> (world, observation)`."""
-Step = Callable[[PyTree, jax.Array, Key], tuple[PyTree, jax.Array, jax.Array]]
+Step = Callable[[fj.PyTree, jax.Array, fj.Key], tuple[fj.PyTree, jax.Array, jax.Array]]
 """`(world, actions, key) -> (world, observation, reward)`, with one row of actions an agent."""
 
 
@@ -28,11 +28,11 @@ class Transition(NamedTuple):
 class Networks(NamedTuple):
     """Something of the actors and of the critics, with one row an agent."""
 
-    actors: PyTree
-    critics: PyTree
+    actors: fj.PyTree
+    critics: fj.PyTree
 
 
-class Team(Record):
+class Team(fj.Record):
     """The agents' networks, their slow copies, their optimisers' state, a ring of transitions, and the steps so far."""
 
     online: Networks
@@ -63,15 +63,15 @@ class MADDPG:
 
     episodes: int = 1
     episode_steps: int = 20
-    discount: Scalar = 0.9
-    target_rate: Scalar = 0.01
-    actor_learning_rate: Scalar = 1e-4
-    critic_learning_rate: Scalar = 1e-3
+    discount: fj.Scalar = 0.9
+    target_rate: fj.Scalar = 0.01
+    actor_learning_rate: fj.Scalar = 1e-4
+    critic_learning_rate: fj.Scalar = 1e-3
     hidden: Sequence[int] = (64, 64)
     capacity: int = 10_000
     batch_size: int = 64
-    exploration: Scalar = 0.3
-    final_exploration: Scalar = 0.05
+    exploration: fj.Scalar = 0.3
+    final_exploration: fj.Scalar = 0.05
     exploration_steps: int = 2000
 
     def __post_init__(self) -> None:
@@ -84,27 +84,28 @@ class MADDPG:
         checks.number("ddpg.discount", self.discount, at_least=0, below=1)
         checks.number("ddpg.target_rate", self.target_rate, at_least=0, at_most=1)
 
-    def start(self, key: Key, agents: int, observation_size: int, action_size: int) -> Team:
-        def start_one(key: Key) -> Networks:
+    def start(self, key: fj.Key, agents: int, observation_size: int, action_size: int) -> Team:
+        def start_one(key: fj.Key) -> Networks:
             actor_key, critic_key = jax.random.split(key)
             return Networks(
                 self._network(action_size).init(actor_key, observation[None]),
                 self._network(1).init(critic_key, jnp.append(observation, actions)[None]),
             )
 
-        observation, actions = jnp.zeros(observation_size), jnp.zeros((agents, action_size))
+        observation = jnp.zeros(observation_size)
+        actions = jnp.zeros((agents, action_size))
         online = jax.vmap(start_one)(jax.random.split(key, agents))
         blank = Transition(observation, actions, jnp.zeros(()), observation)
         replay = jax.tree.map(lambda leaf: jax.lax.broadcast(leaf, (self.capacity,)), blank)
         optimizers = Networks(*map(optax.scale_by_adam().init, online))
         return Team(online, online, optimizers, replay, jnp.zeros((), jnp.int32))
 
-    def act(self, actors: PyTree, observations: jax.Array) -> jax.Array:
+    def act(self, actors: fj.PyTree, observations: jax.Array) -> jax.Array:
         """Actions in [-1, 1], by observation and then by agent."""
         actor = self._network(actors["params"]["head"]["bias"].shape[-1])
         return jnp.tanh(jnp.asarray(jax.vmap(actor.apply, (0, None), 1)(actors, observations)))
 
-    def value(self, critic: PyTree, observations: jax.Array, actions: jax.Array) -> jax.Array:
+    def value(self, critic: fj.PyTree, observations: jax.Array, actions: jax.Array) -> jax.Array:
         """One agent's estimate for each observation and everyone's actions."""
         inputs = jnp.concatenate([observations, actions.reshape(len(actions), -1)], axis=1)
         return jnp.asarray(self._network(1).apply(critic, inputs))[:, 0]
@@ -115,10 +116,10 @@ class MADDPG:
         later = values(team.target.critics, batch.following, self.act(team.target.actors, batch.following))
         wanted = batch.reward + self.discount * later
 
-        def critics_loss(critics: PyTree) -> jax.Array:
+        def critics_loss(critics: fj.PyTree) -> jax.Array:
             return jnp.square(values(critics, batch.observation, batch.actions) - wanted).mean(axis=1).sum()
 
-        def actors_loss(actors: PyTree) -> jax.Array:
+        def actors_loss(actors: fj.PyTree) -> jax.Array:
             own = jnp.eye(len(wanted), dtype=bool)[:, None, :, None]  # Each changes its own action, and no other.
             actions = jnp.where(own, self.act(actors, batch.observation), batch.actions)
             return -jax.vmap(self.value, (0, None, 0))(team.online.critics, batch.observation, actions).mean(1).sum()
@@ -136,11 +137,14 @@ class MADDPG:
         target = trees.cast_like(optax.incremental_update(online, team.target, self.target_rate), online)
         return team.replace(online=online, target=target, optimizers=Networks(for_actors, for_critics))
 
-    def practise(self, team: Team, reset: Reset, step: Step, key: Key) -> Team:
+    def practise(self, team: Team, reset: Reset, step: Step, key: fj.Key) -> Team:
         """Play `episodes` episodes, and learn after every step."""
 
-        def learn(carry: tuple[Team, PyTree, jax.Array], key: Key) -> tuple[tuple[Team, PyTree, jax.Array], None]:
-            (team, world, observation), (noise_key, world_key, batch_key) = carry, jax.random.split(key, 3)
+        def learn(
+            carry: tuple[Team, fj.PyTree, jax.Array], key: fj.Key
+        ) -> tuple[tuple[Team, fj.PyTree, jax.Array], None]:
+            team, world, observation = carry
+            noise_key, world_key, batch_key = jax.random.split(key, 3)
             progress = jnp.minimum(team.steps / self.exploration_steps, 1)
             deviation = (1 - progress) * self.exploration + progress * self.final_exploration
             actions = self.act(team.online.actors, observation[None])[0]
@@ -151,7 +155,7 @@ class MADDPG:
             rows = jax.random.randint(batch_key, (self.batch_size,), 0, jnp.minimum(team.steps, self.capacity))
             return (self.update(team, trees.take(team.replay, rows)), world, following), None
 
-        def episode(team: Team, keys: Key) -> tuple[Team, None]:
+        def episode(team: Team, keys: fj.Key) -> tuple[Team, None]:
             return jax.lax.scan(learn, (team, *reset(keys[0])), keys[1:])[0][0], None
 
         return jax.lax.scan(episode, team, jax.random.split(key, (self.episodes, 1 + self.episode_steps)))[0]

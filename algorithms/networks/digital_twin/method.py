@@ -9,49 +9,35 @@ from typing import Any, Unpack
 import jax
 import jax.numpy as jnp
 
+import fedjax_lib as fj
+from fedjax_lib import checks, trees
 from fedjax_lib.algorithms.networks.digital_twin.association import Association, Rule
 from fedjax_lib.algorithms.networks.digital_twin.latency import Allocation, Conditions, Latency, Network, mean_gains
 from fedjax_lib.algorithms.networks.digital_twin.maddpg import MADDPG
 from fedjax_lib.algorithms.networks.digital_twin.producers import Judged, Producers
 from fedjax_lib.algorithms.topologies._common import Edges
-from fedjax_lib.core.base import checks, trees
-from fedjax_lib.core.base.randomness import Purpose, derive, permute
-from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import Rate, Scalar, T
-from fedjax_lib.core.exchange.compatibility import Trait
-from fedjax_lib.core.exchange.inbox import Inbox
-from fedjax_lib.core.exchange.messages import Reply
+from fedjax_lib.core.base.types import T
 from fedjax_lib.core.exchange.sampling import everyone
-from fedjax_lib.core.round.algorithm import Algorithm
-from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.context import Round
-from fedjax_lib.core.round.hooks import Message, Setup
-from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.client import Client, Memory
-from fedjax_lib.core.step.optimizers import DEFAULT_RATE
-from fedjax_lib.core.step.solver import Local
 from fedjax_lib.core.step.views import prepared, stored, view
-from fedjax_lib.core.tasks.task import Task
-from fedjax_lib.errors import UsageError
 
 
-@tunable("learning_rate")
+@fj.tunable("learning_rate")
 def digital_twin(
-    task: Task,
-    learning_rate: Rate = DEFAULT_RATE,
+    task: fj.Task,
+    learning_rate: fj.Rate = fj.DEFAULT_RATE,
     *,
     association: Rule = "ddpg",
-    batch_fraction: Scalar | None = None,
+    batch_fraction: fj.Scalar | None = None,
     frequencies: Sequence[float] = (2.6, 1.8, 3.6, 2.4, 2.4),
     producers: int = 3,
     votes: Sequence[int] = (),
-    tolerance: Scalar | None = 1.1,
-    margin: Scalar = 0.05,
+    tolerance: fj.Scalar | None = 1.1,
+    margin: fj.Scalar = 0.05,
     ledger: bool = True,
     latency: dict[str, Any] | None = None,
     ddpg: dict[str, Any] | None = None,
-    **options: Unpack[Options],
-) -> Algorithm:
+    **options: Unpack[fj.Options],
+) -> fj.Algorithm:
     """Base stations train their users' digital twins, elected stations verify the models, and a ledger records them.
 
         association:  twin j gets a station and a fraction b_j, and trains on ceil(b_j D_j) of its D_j examples
@@ -88,38 +74,39 @@ def digital_twin(
     for frequency in frequencies:
         checks.number("frequencies", frequency, above=0)
     if ddpg and association != "ddpg":
-        raise UsageError(f"ddpg must be left out: the association {association!r} has no agents.")
+        raise fj.UsageError(f"ddpg must be left out: the association {association!r} has no agents.")
     placing = Association(association, batch_fraction, _from_table("ddpg", MADDPG, ddpg))
-    judges, constants = (
-        Producers(stations, producers, votes, tolerance, margin),
-        _from_table("latency", Latency, latency),
-    )
-    base = averaging(task, learning_rate, **options)
+    judges = Producers(stations, producers, votes, tolerance, margin)
+    constants = _from_table("latency", Latency, latency)
+    base = fj.averaging(task, learning_rate, **options)
 
-    def first_allocation(setup: Setup) -> Allocation:
+    def first_allocation(setup: fj.Setup) -> Allocation:
         twins = jnp.arange(setup.data.participants, dtype=jnp.int32)
         return Allocation(twins % stations, jnp.ones(len(twins)), jnp.full(stations, 1 / stations))
 
-    def nothing_judged(setup: Setup) -> Judged:
+    def nothing_judged(setup: fj.Setup) -> Judged:
         models = Edges(stations).copies(task.join(setup.model))
-        examples, elected = jnp.zeros(stations, jnp.int32), jnp.zeros(producers, jnp.int32)
+        examples = jnp.zeros(stations, jnp.int32)
+        elected = jnp.zeros(producers, jnp.int32)
         return Judged(setup.round, models, examples, elected, jnp.zeros((producers, stations), bool))
 
-    def send(state: State, client: Client) -> Message:
+    def send(state: fj.State, client: fj.Client) -> fj.Message:
         return {**base.send(state, client), "fraction": trees.take(state.server["allocation"].fractions, client.id)}
 
-    def membership(state: State, client: Client, reply: Reply) -> jax.Array:
+    def membership(state: fj.State, client: fj.Client, reply: fj.Reply) -> jax.Array:
         return trees.take(state.server["allocation"].stations, client.id) == jnp.arange(stations)
 
-    def reply(local: Local, client: Client) -> tuple[Reply, Memory]:
+    def reply(local: fj.Local, client: fj.Client) -> tuple[fj.Reply, fj.Memory]:
         reply, memory = base.reply(local, client)
         return reply.replace(steps=local.steps), memory
 
-    def associate(round: Round, state: State) -> State:
+    def associate(round: fj.Round, state: fj.State) -> fj.State:
         """The state with the round's allocation, and the agents after their practice."""
         cohort = round.cohort
         if cohort.work.steps is not None or cohort.own_work is not None:
-            raise UsageError("digital_twin decides a twin's work by its batch fraction. Give epochs, the same for all.")
+            raise fj.UsageError(
+                "digital_twin decides a twin's work by its batch fraction. Give epochs, the same for all."
+            )
         sizes = round.members.asked * cohort.data.train.size_of(cohort.clients) * (cohort.work.epochs or 1)
         network = Network(
             Conditions(1e9 * jnp.asarray(frequencies, float), state.server["gains"]),
@@ -129,13 +116,15 @@ def digital_twin(
             constants,
         )
         practice_key, conditions_key, rule_key = jax.random.split(round.key, 3)
-        team, conditions = placing.practise(state.server["team"], network, practice_key), network.draw(conditions_key)
+        team = placing.practise(state.server["team"], network, practice_key)
+        conditions = network.draw(conditions_key)
         allocation = placing.allocate(team, network, conditions, network.loads(state.server["allocation"]), rule_key)
         round.record(seconds=network.seconds(conditions, allocation), cost=network.cost(conditions, allocation))
         return state.with_server(team=team, allocation=allocation)
 
-    def judge(state: State, inbox: Inbox) -> Judged:
-        means, heard = inbox.by_cluster, inbox.cluster_weights > 0
+    def judge(state: fj.State, inbox: fj.Inbox) -> Judged:
+        means = inbox.by_cluster
+        heard = inbox.cluster_weights > 0
         models = task.layout.join(jax.vmap(partial(trees.add, state.params))(means.delta), means.model_state)
         finite = jax.vmap(trees.all_finite)(models)
         models = jax.vmap(trees.select)(finite, models, trees.zeros_like(models))
@@ -143,7 +132,7 @@ def digital_twin(
         examples = trees.cast_like(inbox.cluster_weights, state.server["judged"].examples)
         return Judged(state.round + 1, models, examples, state.server["chain"].producers, verdicts)
 
-    def play(round: Round, state: State) -> State:
+    def play(round: fj.Round, state: fj.State) -> fj.State:
         state = associate(round, state)
         inbox = round.without_traffic().exchange(state)  # A twin runs on its station.
         judged = judge(state, inbox)
@@ -162,11 +151,11 @@ def digital_twin(
 
     return base.extend(
         server_state={
-            "gains": lambda setup: mean_gains(derive(setup.key, Purpose.SERVER, 0), stations),
+            "gains": lambda setup: mean_gains(fj.derive(setup.key, fj.Purpose.SERVER, 0), stations),
             "team": lambda setup: placing.start(
-                derive(setup.key, Purpose.SERVER, 1), stations, setup.data.participants
+                fj.derive(setup.key, fj.Purpose.SERVER, 1), stations, setup.data.participants
             ),
-            "chain": lambda setup: judges.start(derive(setup.key, Purpose.SERVER, 2), setup.data),
+            "chain": lambda setup: judges.start(fj.derive(setup.key, fj.Purpose.SERVER, 2), setup.data),
             "allocation": first_allocation,
             "judged": nothing_judged,
         },
@@ -178,7 +167,7 @@ def digital_twin(
             "bytes_station_macro",
             "bytes_station_station",
         ),
-        channel=base.channel.replace(membership=membership).having(Trait.HAS_NO_UPLINK),
+        channel=base.channel.replace(membership=membership).having(fj.Trait.HAS_NO_UPLINK),
         send=send,
         train=lambda local, client: _part_of(client, local.received["fraction"]).train(base.step, local),
         reply=reply,
@@ -188,15 +177,15 @@ def digital_twin(
     ).build("digital_twin")
 
 
-def _part_of(client: Client, fraction: jax.Array) -> Client:
+def _part_of(client: fj.Client, fraction: jax.Array) -> fj.Client:
     """The twin with a random `fraction` of its examples, rounded up."""
     size = jnp.ceil(fraction * client.size * (1 - 1e-6)).astype(jnp.int32)  # 0.3 of 10 must not round up to 4.
-    key = derive(client.key, Purpose.METHOD)
+    key = fj.derive(client.key, fj.Purpose.METHOD)
     return view(
         client,
         size,
         client.data.train.largest,
-        lambda positions: prepared(client, stored(client, permute(key, positions, client.size))),
+        lambda positions: prepared(client, stored(client, fj.permute(key, positions, client.size))),
     )
 
 

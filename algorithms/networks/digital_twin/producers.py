@@ -7,21 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedjax_lib.core.base import checks, trees
-from fedjax_lib.core.base.randomness import Purpose, derive, permute
-from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import Key, PyTree, Record, Scalar
-from fedjax_lib.core.data import FederatedData
-from fedjax_lib.core.exchange.cohort import Cohort
+import fedjax_lib as fj
+from fedjax_lib import checks, trees
 from fedjax_lib.core.placement.map_clients import Results, map_clients
-from fedjax_lib.core.tasks.task import Task
-from fedjax_lib.errors import UsageError
 from fedjax_lib.secure.stakes import FIRST_COINS, Proposal, Signers
 
 _EXAMPLES_A_TWIN = 32
 
 
-class Chain(Record):
+class Chain(fj.Record):
     """What a compiled round knows of the ledger.
 
     Attributes:
@@ -37,7 +31,7 @@ class Chain(Record):
     turn: jax.Array
 
 
-class Judged(Record):
+class Judged(fj.Record):
     """The last round that counted, as the host needs it for its block.
 
     Attributes:
@@ -49,7 +43,7 @@ class Judged(Record):
     """
 
     round: jax.Array
-    models: PyTree
+    models: fj.PyTree
     examples: jax.Array
     producers: jax.Array
     verdicts: jax.Array
@@ -66,15 +60,15 @@ class Producers:
     stations: int
     count: int
     votes: Sequence[int]
-    tolerance: Scalar | None
-    margin: Scalar
+    tolerance: fj.Scalar | None
+    margin: fj.Scalar
 
     def __post_init__(self) -> None:
         checks.count("producers", self.count)
         if self.count > self.stations:
-            raise UsageError(f"producers must be at most the {self.stations} stations; got {self.count}.")
+            raise fj.UsageError(f"producers must be at most the {self.stations} stations; got {self.count}.")
         if len(self.votes) not in (0, self.stations) or not set(self.votes) <= set(range(self.stations)):
-            raise UsageError(
+            raise fj.UsageError(
                 f"votes must name a station from 0 to {self.stations - 1} for each station; got {list(self.votes)}."
             )
         if self.tolerance is not None:
@@ -85,7 +79,7 @@ class Producers:
     def ballots(self) -> list[int]:
         return [int(vote) for vote in self.votes] or list(range(self.stations))
 
-    def start(self, key: Key, data: FederatedData) -> Chain:
+    def start(self, key: fj.Key, data: fj.FederatedData) -> Chain:
         """The first coins go by the examples of the twins that each station starts with."""
         twins = jnp.arange(data.participants)
         hosted = jax.ops.segment_sum(data.train.size_of(twins), twins % self.stations, self.stations).cumsum()
@@ -99,15 +93,19 @@ class Producers:
 
     def reward(self, chain: Chain, accepted: jax.Array) -> Chain:
         """Pay a coin for each accepted model, and hold an election once every producer has had its turn."""
-        stakes, turn = chain.stakes + accepted, chain.turn + 1
+        stakes = chain.stakes + accepted
+        turn = chain.turn + 1
         producers = jnp.where(turn % self.count == 0, self.elect(stakes), chain.producers)
         return chain.replace(stakes=stakes, producers=producers, turn=turn)
 
-    def verdicts(self, task: Task, models: PyTree, previous: PyTree, state: State, cohort: Cohort) -> jax.Array:
+    def verdicts(
+        self, task: fj.Task, models: fj.PyTree, previous: fj.PyTree, state: fj.State, cohort: fj.Cohort
+    ) -> jax.Array:
         """For each producer, whether each of `models` is no worse than allowed, beside the `previous` global one."""
         if self.tolerance is None:
             return jnp.ones((self.count, self.stations), bool)
-        producers, homes = state.server["chain"].producers, cohort.clients % self.stations
+        producers = state.server["chain"].producers
+        homes = cohort.clients % self.stations
         candidates = jax.tree.map(lambda one, rows: jnp.concatenate([one[None], rows]), previous, models)
         sums, counts = _losses(task, jax.lax.stop_gradient(candidates), jnp.isin(homes, producers), state, cohort)
         sound = jnp.isfinite(sums[:, 0])  # A twin with broken examples must not fail every model.
@@ -116,11 +114,12 @@ class Producers:
         losses = trees.safe_divide(sums, counts)
         return losses[:, 1:] <= self.tolerance * losses[:, :1] + self.margin
 
-    def block(self, task: Task, state: State, previous: str | None) -> str:
+    def block(self, task: fj.Task, state: fj.State, previous: str | None) -> str:
         """The ledger's line for the round that `state` has just played, or else its first line."""
         chain, judged = jax.device_get((state.server["chain"], state.server["judged"]))
         signers = Signers(np.asarray(chain.secret, "<u4").tobytes(), self.stations)
-        model, stakes = task.layout.join(state.params, state.model_state), chain.stakes.tolist()
+        model = task.layout.join(state.params, state.model_state)
+        stakes = chain.stakes.tolist()
         if previous is None:
             return signers.open(model, stakes, self.count, self.ballots)
         if judged.round != int(state.round):  # The round did not count.
@@ -137,20 +136,25 @@ class Producers:
         return signers.extend(previous, int(judged.producers[(chain.turn - 1) % self.count]), proposals, model, stakes)
 
 
-def _losses(task: Task, models: PyTree, chosen: jax.Array, state: State, cohort: Cohort) -> tuple[jax.Array, jax.Array]:
+def _losses(
+    task: fj.Task, models: fj.PyTree, chosen: jax.Array, state: fj.State, cohort: fj.Cohort
+) -> tuple[jax.Array, jax.Array]:
     """For each `chosen` twin, every model's summed loss on a sample of its examples, and the sums of their weights."""
     name = "validation" if cohort.data.validation and cohort.data.validation.largest else "train"
-    split, key = cohort.data.split(name), cohort.server_key(state.round)
+    split = cohort.data.split(name)
+    key = cohort.server_key(state.round)
     positions = jnp.arange(max(1, min(_EXAMPLES_A_TWIN, split.largest)), dtype=jnp.int32)
 
-    def visit(twin: jax.Array, state: State, data: FederatedData, chunked: bool) -> Results:
-        split, own_key = data.split(name), derive(key, Purpose.EVALUATION, twin)
+    def visit(twin: jax.Array, state: fj.State, data: fj.FederatedData, chunked: bool) -> Results:
+        split = data.split(name)
+        own_key = fj.derive(key, fj.Purpose.EVALUATION, twin)
         real = positions < (size := split.size_of(twin))
-        rows = data.first_row(split, twin) + permute(own_key, jnp.where(real, positions, 0), size)
+        rows = data.first_row(split, twin) + fj.permute(own_key, jnp.where(real, positions, 0), size)
         batch = data.batch(split, rows, real)
         losses, weights = jax.lax.map(lambda model: task.scores(model, batch, own_key)["loss"], state.params)
         return Results(stacked=(jnp.sum(losses * weights, axis=1), weights.sum(axis=1)))
 
-    costs, homes = chosen * jnp.sign(split.size_of(cohort.clients)), cohort.data.homes(cohort.clients)
-    held = State(models, None, {}, {}, state.round, {})
+    costs = chosen * jnp.sign(split.size_of(cohort.clients))
+    homes = cohort.data.homes(cohort.clients)
+    held = fj.State(models, None, {}, {}, state.round, {})
     return map_clients(visit, cohort.clients, costs, homes, held, cohort.data, cohort.execution).stacked

@@ -8,31 +8,24 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from fedjax_lib.core.base import checks
-from fedjax_lib.core.base.types import Rate
-from fedjax_lib.core.exchange.messages import Weighting
-from fedjax_lib.core.round.algorithm import Algorithm
-from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.optimizers import DEFAULT_RATE
-from fedjax_lib.core.tasks.task import Task
-from fedjax_lib.errors import UsageError
+import fedjax_lib as fj
+from fedjax_lib import checks
 from fedjax_lib.networks.fading import RayleighOptions, rayleigh
 from fedjax_lib.networks.meter import metered
 
 
-class LossyOptions(Options, RayleighOptions, total=False):
+class LossyOptions(fj.Options, RayleighOptions, total=False):
     """The settings that `lossy` hands on to `averaging` and to `rayleigh`."""
 
 
-@tunable("learning_rate")
+@fj.tunable("learning_rate")
 def lossy(
-    task: Task,
-    learning_rate: Rate = DEFAULT_RATE,
+    task: fj.Task,
+    learning_rate: fj.Rate = fj.DEFAULT_RATE,
     *,
-    weighting: Weighting = "examples",
+    weighting: fj.Weighting = "examples",
     **options: Unpack[LossyOptions],
-) -> Algorithm:
+) -> fj.Algorithm:
     """FedAvg on a shared band, where uploads fade or miss a deadline and each round costs seconds and joules.
 
         received mean:        w <- w + sum_k r_k a_k d_k / sum_k r_k a_k
@@ -49,7 +42,7 @@ def lossy(
     """
     settings: dict[str, Any] = dict(options)
     network = rayleigh(**{name: settings.pop(name) for name in RayleighOptions.__annotations__ if name in settings})
-    method = averaging(task, learning_rate, weighting=weighting, **settings)
+    method = fj.averaging(task, learning_rate, weighting=weighting, **settings)
     channel = dataclasses.replace(method.channel, uplink=[*method.channel.uplink, network.link])
     return metered(method.extend(channel=channel).build("lossy"), network)
 
@@ -58,11 +51,12 @@ def mean_inverse_arrivals(cohort_size: Any, chance: Any) -> np.ndarray:
     """`H = E[1 / R | R >= 1]` for `R` arrivals. Under loss it takes the place of `1 / cohort_size`. It broadcasts."""
     from scipy import stats  # Slow to import, and most runs never need it.
 
-    cohort_size, chance = np.asarray(cohort_size), np.asarray(chance, float)
+    cohort_size = np.asarray(cohort_size)
+    chance = np.asarray(chance, float)
     if cohort_size.dtype.kind not in "iu" or cohort_size.min() < 1:
-        raise UsageError(f"cohort_size must be a whole number, at least 1; got {cohort_size}.")
+        raise fj.UsageError(f"cohort_size must be a whole number, at least 1; got {cohort_size}.")
     if not np.all((chance > 0) & (chance <= 1)):
-        raise UsageError(f"chance must be above 0 and at most 1; got {chance}.")
+        raise fj.UsageError(f"chance must be above 0 and at most 1; got {chance}.")
     arrivals = np.arange(1, cohort_size.max() + 1)
     chances = stats.binom.pmf(arrivals, cohort_size[..., None], chance[..., None])
     return (chances / arrivals).sum(axis=-1) / chances.sum(axis=-1)

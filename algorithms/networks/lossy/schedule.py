@@ -8,21 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import fedjax_lib as fj
+from fedjax_lib import checks
 from fedjax_lib.algorithms.networks.lossy.method import lossy, mean_inverse_arrivals
-from fedjax_lib.core.base import checks
-from fedjax_lib.core.base.randomness import Purpose, as_key, derive
-from fedjax_lib.core.base.types import Key, Rate
-from fedjax_lib.core.data import FederatedData
-from fedjax_lib.core.round.algorithm import Algorithm
-from fedjax_lib.core.round.averaging import Options
+from fedjax_lib.core.base.randomness import as_key
 from fedjax_lib.core.simulation.program import join
-from fedjax_lib.core.simulation.simulate import simulate
-from fedjax_lib.core.step.optimizers import DEFAULT_RATE
-from fedjax_lib.core.tasks.task import Task
-from fedjax_lib.errors import UsageError
 from fedjax_lib.networks.fading import Cell, Rayleigh, rayleigh
 
-_FEWEST_PILOTS, _ROUNDS_A_CALL, _CLIENTS_AVERAGED = 6, 20, 1000
+_FEWEST_PILOTS = 6
+_ROUNDS_A_CALL = 20
+_CLIENTS_AVERAGED = 1000
 _PILOTS = ((2, 2, 0.0), (10, 2, 0.3), (5, 10, 0.6), (20, 10, 0.0), (2, 40, 0.0), (20, 40, 0.6))
 
 
@@ -62,7 +57,13 @@ class RoundsModel(NamedTuple):
 
 
 def run_to_target(
-    algorithm: Algorithm, data: FederatedData, target: float, *, key: Key, max_rounds: int = 1000, **options: Any
+    algorithm: fj.Algorithm,
+    data: fj.FederatedData,
+    target: float,
+    *,
+    key: fj.Key,
+    max_rounds: int = 1000,
+    **options: Any,
 ) -> dict[str, np.ndarray]:
     """The history of a new run up to the first round whose global model has a validation loss of at most `target`.
 
@@ -71,33 +72,36 @@ def run_to_target(
     checks.number("target", target)
     checks.count("max_rounds", max_rounds)
     options = {"eval_every": 1, "eval_split": "validation", "donate": True, **options}
-    state, histories = algorithm.init(key, data), []
+    state = algorithm.init(key, data)
+    histories = []
     for played in range(0, max_rounds, _ROUNDS_A_CALL):
         rounds = min(_ROUNDS_A_CALL, max_rounds - played)
-        state, history = simulate(algorithm, state, data, rounds=rounds, max_rounds=_ROUNDS_A_CALL, key=key, **options)
+        state, history = fj.simulate(
+            algorithm, state, data, rounds=rounds, max_rounds=_ROUNDS_A_CALL, key=key, **options
+        )
         if "global_loss" not in history:
-            raise UsageError(f"{algorithm.name} has no global model, whose loss could reach a target.")
+            raise fj.UsageError(f"{algorithm.name} has no global model, whose loss could reach a target.")
         histories.append(history)
         if (reached := np.flatnonzero(history["global_loss"] <= target)).size:
             return {name: column[: played + reached[0] + 1] for name, column in join(histories).items()}
-    raise UsageError(
+    raise fj.UsageError(
         f"target={target} was not reached in {max_rounds} rounds; the least loss was "
         f"{np.fmin.reduce(join(histories)['global_loss']):.3g}. Raise the target or max_rounds."
     )
 
 
 def run_pilots(
-    task: Task,
-    data: FederatedData,
+    task: fj.Task,
+    data: fj.FederatedData,
     target: float,
-    learning_rate: Rate = DEFAULT_RATE,
+    learning_rate: fj.Rate = fj.DEFAULT_RATE,
     *,
-    key: Key,
+    key: fj.Key,
     settings: Sequence[tuple[int, int, float]] = _PILOTS,
     repeats: int = 3,
     batch_size: int | None = 10,
     max_rounds: int = 1000,
-    **options: Unpack[Options],
+    **options: Unpack[fj.Options],
 ) -> list[Pilot]:
     """Count the rounds that `lossy` takes to a validation loss, at several settings. Each setting compiles once.
 
@@ -114,7 +118,7 @@ def run_pilots(
         options: The other settings of the run that is being planned.
     """
     checks.count("repeats", repeats)
-    keys = [derive(as_key(key), Purpose.METHOD, index) for index in range(repeats)]
+    keys = [fj.derive(as_key(key), fj.Purpose.METHOD, index) for index in range(repeats)]
 
     def pilot(cohort_size: int, steps: int, loss_rate: float) -> Pilot:
         algorithm = lossy(task, learning_rate, loss_rate=loss_rate, slack=None, **options)
@@ -131,11 +135,11 @@ def run_pilots(
 def fit_rounds(pilots: Sequence[Pilot]) -> RoundsModel:
     """Fit the bound's three terms to the pilots, by non-negative least squares on the relative errors."""
     if len(pilots) < _FEWEST_PILOTS:
-        raise UsageError(f"pilots must be at least {_FEWEST_PILOTS} runs; got {len(pilots)}.")
+        raise fj.UsageError(f"pilots must be at least {_FEWEST_PILOTS} runs; got {len(pilots)}.")
     sizes, steps, loss_rates, rounds, _ = map(np.array, zip(*pilots, strict=True))
     terms = np.stack(_terms(sizes, steps, 1 - loss_rates), axis=1) / rounds[:, None]
     if np.linalg.matrix_rank(terms) < len(RoundsModel._fields):
-        raise UsageError("pilots must differ in their steps, and in their cohorts or loss rates. Add some that do.")
+        raise fj.UsageError("pilots must differ in their steps, and in their cohorts or loss rates. Add some that do.")
     from scipy import optimize  # Slow to import, and most runs never need it.
 
     return RoundsModel(*optimize.nnls(terms, np.ones(len(pilots)))[0].tolist())
@@ -143,7 +147,7 @@ def fit_rounds(pilots: Sequence[Pilot]) -> RoundsModel:
 
 def recommend(
     pilots: Sequence[Pilot],
-    data: FederatedData,
+    data: fj.FederatedData,
     network: Rayleigh | None = None,
     *,
     energy_weight: float = 0.5,
@@ -167,16 +171,21 @@ def recommend(
     checks.number("energy_weight", energy_weight, at_least=0, at_most=1)
     network = network or rayleigh()
     if not isinstance(network, Rayleigh) or network.cell.loss_rate is not None:
-        raise UsageError("network must be a networks.rayleigh without a loss_rate, so that its radio decides the loss.")
+        raise fj.UsageError(
+            "network must be a networks.rayleigh without a loss_rate, so that its radio decides the loss."
+        )
     for name, values in {"efficiencies": efficiencies, "powers": powers, "slacks": slacks}.items():
         checks.count(f"The number of {name}", len(values))
         for value in values:
             checks.number(name, 1 if value is None and name == "slacks" else value, above=0)
-    model, bits = fit_rounds(pilots), 8 * float(np.mean([pilot.upload_bytes for pilot in pilots]))
-    sizes, steps = _within([pilot.cohort_size for pilot in pilots]), _within([pilot.steps for pilot in pilots])
+    model = fit_rounds(pilots)
+    bits = 8 * float(np.mean([pilot.upload_bytes for pilot in pilots]))
+    sizes = _within([pilot.cohort_size for pilot in pilots])
+    steps = _within([pilot.steps for pilot in pilots])
     size, step, efficiency, power = np.ix_(sizes, steps, np.array(efficiencies, float), np.array(powers, float))
     cell = dataclasses.replace(network.cell, efficiency=efficiency, power=power)
-    link, airtime = _mean_link(cell, size, data.participants), bits / cell.bit_rate(size)
+    link = _mean_link(cell, size, data.participants)
+    airtime = bits / cell.bit_rate(size)
 
     def best(slack: float | None) -> tuple[float, Schedule]:
         ready = float(dataclasses.replace(cell, slack=slack).ready_chance())

@@ -12,23 +12,15 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Var
 
+import fedjax_lib as fj
+from fedjax_lib import filters, parts, trees
 from fedjax_lib.algorithms.distillation._common import cross_entropy, output_shape
-from fedjax_lib.core.base import parts, trees
-from fedjax_lib.core.base.randomness import Purpose, derive
-from fedjax_lib.core.base.state import Model
-from fedjax_lib.core.base.types import Batch, Key, PyTree
-from fedjax_lib.core.data import FederatedData
 from fedjax_lib.core.kernels.rewrite import Values, needed
-from fedjax_lib.core.round.algorithm import Method
-from fedjax_lib.core.step.client import Work
-from fedjax_lib.core.tasks import filters
 from fedjax_lib.core.tasks.layers import Anatomy
-from fedjax_lib.core.tasks.task import PARAMS_AND_STATE, Forward, Task, as_logits, labels_of
-from fedjax_lib.core.transforms.local_parameters import keeping_private
 
 Blend = Callable[[jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
 """From a layer's results on the shared and on the private path to what each path goes on with."""
-Penalty = Callable[[Forward, Forward, Batch], jax.Array]
+Penalty = Callable[[fj.Forward, fj.Forward, fj.Batch], jax.Array]
 """An addition to the loss, from the shared and the private path's passes: one number, or one an example."""
 
 _FIRST_LOGIT = 0.5
@@ -46,7 +38,7 @@ class Wiring:
     """
 
     doubled: filters.Filter
-    blends: Callable[[int, Any, Key | None], Sequence[Blend]]
+    blends: Callable[[int, Any, fj.Key | None], Sequence[Blend]]
     two_outputs: bool = True
     logits_shape: tuple[int, ...] | None = None
 
@@ -59,7 +51,7 @@ def below(cut: int) -> filters.Filter:
 def two_tops(cut: int) -> Wiring:
     """One base, under a shared and a private top."""
 
-    def blends(layers: int, logits: None, key: Key | None) -> list[Blend]:
+    def blends(layers: int, logits: None, key: fj.Key | None) -> list[Blend]:
         return [_only_shared if index in range(layers)[:cut] else _apart for index in range(layers)]
 
     return Wiring(~below(cut), blends)
@@ -68,7 +60,7 @@ def two_tops(cut: int) -> Wiring:
 def two_bases(cut: int) -> Wiring:
     """A shared and a private base, whose mean goes into one top."""
 
-    def blends(layers: int, logits: None, key: Key | None) -> list[Blend]:
+    def blends(layers: int, logits: None, key: fj.Key | None) -> list[Blend]:
         return [_mean if index in range(layers)[:cut][-1:] else _apart for index in range(layers)]
 
     return Wiring(below(cut), blends, two_outputs=False)
@@ -86,7 +78,7 @@ def _mean(shared: jax.Array, private: jax.Array) -> tuple[jax.Array, jax.Array]:
     return (mean := (shared + private) / 2), mean
 
 
-def two_copies(task: Task, wiring: Wiring, penalty: Penalty | None = None) -> Task:
+def two_copies(task: fj.Task, wiring: Wiring, penalty: Penalty | None = None) -> fj.Task:
     """The task of the doubled model, whose parameters and state have "shared" and "private" entries.
 
     The parameters also have the "mixing" logits. A model without private parameters is the shared path alone. The
@@ -95,8 +87,8 @@ def two_copies(task: Task, wiring: Wiring, penalty: Penalty | None = None) -> Ta
     task.require("predict")
     task.refuse_frozen_part("A model of two copies", "it blends the copies layer by layer")
 
-    def init(key: Key, batch: Batch) -> PyTree:
-        shared, other = (task.split(task.init(each, batch)) for each in (key, derive(key, Purpose.PERSONAL)))
+    def init(key: fj.Key, batch: fj.Batch) -> fj.PyTree:
+        shared, other = (task.split(task.init(each, batch)) for each in (key, fj.derive(key, fj.Purpose.PERSONAL)))
         anatomy = Anatomy(task, other, batch)
         private = parts.only(other, anatomy.mask(wiring.doubled.choose(anatomy)))
         params = {"shared": shared.params, "private": private.params}
@@ -104,66 +96,74 @@ def two_copies(task: Task, wiring: Wiring, penalty: Penalty | None = None) -> Ta
         shape = wiring.logits_shape
         return {**params, "mixing": shape and jnp.full((len(anatomy.layers), *shape), _FIRST_LOGIT)}, model_state
 
-    def passes(model: PyTree, batch: Batch, key: Key | None) -> list[Forward]:
+    def passes(model: fj.PyTree, batch: fj.Batch, key: fj.Key | None) -> list[fj.Forward]:
         """The shared path's, and then the private path's if the model has one."""
 
-        def run(own: Model, batch: Batch) -> PyTree:
+        def run(own: fj.Model, batch: fj.Batch) -> fj.PyTree:
             whole = task.join(own)
-            return Forward(None, outputs=task.predict(whole, batch)) if key is None else task.loss(whole, batch, key)  # type: ignore[arg-type,misc]
+            return fj.Forward(None, outputs=task.predict(whole, batch)) if key is None else task.loss(whole, batch, key)  # type: ignore[arg-type,misc]
 
         def blends(layers: int) -> Sequence[Blend]:
-            return wiring.blends(layers, model[0]["mixing"], None if key is None else derive(key, Purpose.METHOD))
+            return wiring.blends(layers, model[0]["mixing"], None if key is None else fj.derive(key, fj.Purpose.METHOD))
 
-        shared, private = _copy(model, "shared"), _copy(model, "private")
+        shared = _copy(model, "shared")
+        private = _copy(model, "private")
         if not jax.tree.leaves(private.params):
             return [run(shared, batch)]
         return _side_by_side(run, Anatomy(task, shared, batch), parts.filled(private, shared), blends)
 
-    def outputs_of(paths: list[Forward]) -> list[jax.Array]:
-        return [as_logits(path.outputs) for path in paths[: 1 + wiring.two_outputs]]
+    def outputs_of(paths: list[fj.Forward]) -> list[jax.Array]:
+        return [fj.as_logits(path.outputs) for path in paths[: 1 + wiring.two_outputs]]
 
-    def loss(model: PyTree, batch: Batch, key: Key) -> Forward:
-        paths, model_state = passes(model, batch, key), dict(model[1])
-        losses = sum(cross_entropy(logits, labels_of(batch)) for logits in outputs_of(paths))
+    def loss(model: fj.PyTree, batch: fj.Batch, key: fj.Key) -> fj.Forward:
+        paths = passes(model, batch, key)
+        model_state = dict(model[1])
+        losses = sum(cross_entropy(logits, fj.labels_of(batch)) for logits in outputs_of(paths))
         if penalty is not None and len(paths) == 2:
             losses += penalty(paths[0], paths[1], batch)
         for name, path in zip(("shared", "private"), paths, strict=False):
             if path.model_state is not None:
                 model_state[name] = parts.within(path.model_state, model_state[name])
-        return Forward(losses, model_state, _pooled(outputs_of(paths)), paths[0].features)  # type: ignore[arg-type]
+        return fj.Forward(losses, model_state, _pooled(outputs_of(paths)), paths[0].features)  # type: ignore[arg-type]
 
-    def predict(model: PyTree, batch: Batch) -> jax.Array:
+    def predict(model: fj.PyTree, batch: fj.Batch) -> jax.Array:
         return _pooled(outputs_of(passes(model, batch, None)))
 
-    def metrics(model: PyTree, batch: Batch) -> dict[str, jax.Array]:
-        logits, labels = predict(model, batch), labels_of(batch)
+    def metrics(model: fj.PyTree, batch: fj.Batch) -> dict[str, jax.Array]:
+        logits = predict(model, batch)
+        labels = fj.labels_of(batch)
         return {"loss": cross_entropy(logits, labels), "accuracy": (logits.argmax(axis=-1) == labels).astype(float)}
 
-    def check(_: Task, data: FederatedData) -> None:
+    def check(_: fj.Task, data: fj.FederatedData) -> None:
         if task.check is not None:
             task.check(task, data)
         output_shape([task], data.sample())
 
-    return Task(
-        init, loss, predict, metrics=metrics, augment=task.augment, layout=PARAMS_AND_STATE, check=check,
+    return fj.Task(
+        init, loss, predict, metrics=metrics, augment=task.augment, layout=fj.PARAMS_AND_STATE, check=check,
         convolution=task.convolution, compute_dtype=task.compute_dtype,
     )  # fmt: skip
 
 
-def keeping_the_private_copy(method: Method, new_client_work: Work | None) -> Method:
+def keeping_the_private_copy(method: fj.Method, new_client_work: fj.Work | None) -> fj.Method:
     """`method`, for a task of `two_copies`. Its global model is the shared path."""
     private = filters.where(lambda leaf: leaf.path.partition("/")[0] == "private")
-    return keeping_private(method, private, new_client_work).extend(global_model=method.global_model)
+    return fj.keeping_private(method, private, new_client_work).extend(global_model=method.global_model)
 
 
 def _side_by_side(
-    run: Callable[[PyTree, Batch], Forward], shared: Anatomy, other: PyTree, blends: Callable[[int], Sequence[Blend]]
-) -> list[Forward]:
+    run: Callable[[fj.PyTree, fj.Batch], fj.Forward],
+    shared: Anatomy,
+    other: fj.PyTree,
+    blends: Callable[[int], Sequence[Blend]],
+) -> list[fj.Forward]:
     """`run` on two models at once. After each layer, whatever the outputs still depend on is blended."""
     batch = shared.sample
     traced, shapes = jax.make_jaxpr(run, return_shape=True)(shared.model, batch)
-    jaxpr, structure = traced.jaxpr, jax.tree.structure(shapes)
-    output, layers = jax.tree.unflatten(structure, jaxpr.outvars).outputs, shared.divide(jaxpr)
+    jaxpr = traced.jaxpr
+    structure = jax.tree.structure(shapes)
+    output = jax.tree.unflatten(structure, jaxpr.outvars).outputs
+    layers = shared.divide(jaxpr)
     paths = [
         Values(zip([*jaxpr.constvars, *jaxpr.invars], [*traced.consts, *jax.tree.leaves((model, batch))], strict=True))
         for model in (shared.model, other)
@@ -186,5 +186,5 @@ def _pooled(logits: list[jax.Array]) -> jax.Array:
     return logits[0] if len(logits) == 1 else jnp.logaddexp(*map(jax.nn.log_softmax, logits)) - jnp.log(2)
 
 
-def _copy(model: PyTree, name: str) -> Model:
-    return Model(*(part[name] for part in model))
+def _copy(model: fj.PyTree, name: str) -> fj.Model:
+    return fj.Model(*(part[name] for part in model))

@@ -6,11 +6,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.core.base import trees
-from fedjax_lib.core.base.types import Batch, PyTree, Scalar
+import fedjax_lib as fj
+from fedjax_lib import trees
 from fedjax_lib.core.evaluation.passes import BATCH_ROWS
-from fedjax_lib.core.step.client import Client
-from fedjax_lib.core.tasks.task import Task
 
 LEAST_EXAMPLES = 4
 
@@ -18,7 +16,7 @@ LEAST_EXAMPLES = 4
 class Candidates(NamedTuple):
     """The values of a setting. What belongs to each has a leading axis, unless there is only one."""
 
-    values: tuple[Scalar, ...]
+    values: tuple[fj.Scalar, ...]
 
     @property
     def several(self) -> bool:
@@ -29,16 +27,16 @@ class Candidates(NamedTuple):
         """The index of the one that is used where there is nothing to choose by."""
         return len(self.values) // 2
 
-    def map(self, function: Callable[..., Any], *each: PyTree) -> Any:
+    def map(self, function: Callable[..., Any], *each: fj.PyTree) -> Any:
         """`function(value, *rows)` for every candidate."""
         if not self.several:
             return function(self.values[0], *each)
         return jax.vmap(function)(jnp.asarray(self.values, float), *each)
 
-    def pick(self, each: PyTree, index: Any) -> PyTree:
+    def pick(self, each: fj.PyTree, index: Any) -> fj.PyTree:
         return trees.take(each, index) if self.several else each
 
-    def best(self, task: Task, models: PyTree, client: Client, *, by_accuracy: bool = True) -> jax.Array:
+    def best(self, task: fj.Task, models: fj.PyTree, client: fj.Client, *, by_accuracy: bool = True) -> jax.Array:
         """The index of the most accurate of `models`, and of equally accurate ones that with the lowest loss.
 
         A task without "accuracy" goes by its loss. A model whose loss is not finite comes last.
@@ -53,8 +51,8 @@ class Candidates(NamedTuple):
         return jnp.where(enough, first, self.middle).astype(jnp.int32)
 
 
-def _validation_totals(task: Task, model: dict[str, PyTree], client: Client) -> dict[str, jax.Array]:
-    def totals(batch: Batch) -> dict[str, jax.Array]:
+def _validation_totals(task: fj.Task, model: dict[str, fj.PyTree], client: fj.Client) -> dict[str, jax.Array]:
+    def totals(batch: fj.Batch) -> dict[str, jax.Array]:
         scores = task.scores(task.join(model), batch, client.key)
         return {name: jnp.sum(values * weights) for name, (values, weights) in scores.items()}
 

@@ -3,14 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fedjax_lib.core.base import checks
-from fedjax_lib.core.base.types import Rate
-from fedjax_lib.core.round.algorithm import Algorithm, Method
-from fedjax_lib.core.tasks.task import Task
-from fedjax_lib.errors import UsageError
+import fedjax_lib as fj
+from fedjax_lib import checks
 
 
-def solver_named(name: str, task: Task, learning_rate: Rate, settings: Mapping[str, Any]) -> Algorithm:
+def solver_named(name: str, task: fj.Task, learning_rate: fj.Rate, settings: Mapping[str, Any]) -> fj.Algorithm:
     from fedjax_lib import algorithms  # Not at the top: that package imports this module.
 
     checks.choice("global_solver", name, algorithms.__all__)
@@ -20,10 +17,10 @@ def solver_named(name: str, task: Task, learning_rate: Rate, settings: Mapping[s
         _, is_unknown, setting = str(error).partition("unexpected keyword argument ")
         if not is_unknown:
             raise
-        raise UsageError(f"global_solver is {name!r}, which has no setting {setting}. Leave that out.") from None
+        raise fj.UsageError(f"global_solver is {name!r}, which has no setting {setting}. Leave that out.") from None
 
 
-def require_one_global_model(algorithm: Algorithm, method: Method | None) -> None:
+def require_one_global_model(algorithm: fj.Algorithm, method: fj.Method | None) -> None:
     """Refuse an algorithm, by its stages or by its `method`, unless it sends every client one model of the task."""
     if method is None:
         obstacle = "has several stages"
@@ -33,7 +30,7 @@ def require_one_global_model(algorithm: Algorithm, method: Method | None) -> Non
         obstacle = "trains something else than the task's model"
     else:
         return
-    raise UsageError(
+    raise fj.UsageError(
         f"global_solver must train one global model, and {algorithm.name} {obstacle}. "
         "Choose one such as 'fedavg', 'fedadam' or 'scaffold'."
     )

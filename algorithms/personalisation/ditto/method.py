@@ -7,40 +7,29 @@ from typing import Any, Literal, Unpack
 
 import jax.numpy as jnp
 
+import fedjax_lib as fj
+from fedjax_lib import checks, trees
 from fedjax_lib.algorithms.personalisation.ditto.candidates import Candidates
 from fedjax_lib.algorithms.personalisation.ditto.global_solvers import require_one_global_model, solver_named
-from fedjax_lib.core.base import checks, trees
-from fedjax_lib.core.base.randomness import Purpose, derive
-from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import Batch, PyTree, Rate, Scalar
-from fedjax_lib.core.exchange.messages import Reply, Weighting
-from fedjax_lib.core.round.algorithm import Algorithm, Method
-from fedjax_lib.core.round.averaging import ClientOptions
-from fedjax_lib.core.round.hooks import Message, Setup
-from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.client import Client, Memory, Work
-from fedjax_lib.core.step.optimizers import DEFAULT_RATE, Optimizer
-from fedjax_lib.core.step.solver import Local, Solver, local_options, local_solver, proximal
-from fedjax_lib.core.tasks.task import Task
-from fedjax_lib.errors import UsageError
+from fedjax_lib.core.step.solver import local_options
 
 
-@tunable("learning_rate", lam="log:0.01:3")
+@fj.tunable("learning_rate", lam="log:0.01:3")
 def ditto(
-    task: Task,
-    learning_rate: Rate = DEFAULT_RATE,
+    task: fj.Task,
+    learning_rate: fj.Rate = fj.DEFAULT_RATE,
     *,
-    lam: Scalar | Sequence[float] = 1.0,
+    lam: fj.Scalar | Sequence[float] = 1.0,
     choose: Literal["every_round", "every_step"] = "every_round",
-    personal_learning_rate: Rate | None = None,
+    personal_learning_rate: fj.Rate | None = None,
     personal_steps: int | None = None,
-    global_solver: str | Algorithm = "fedavg",
+    global_solver: str | fj.Algorithm = "fedavg",
     global_settings: dict[str, Any] | None = None,
-    weighting: Weighting | None = None,
-    server_learning_rate: Rate | None = None,
-    server_optimizer: Optimizer | None = None,
-    **options: Unpack[ClientOptions],
-) -> Algorithm:
+    weighting: fj.Weighting | None = None,
+    server_learning_rate: fj.Rate | None = None,
+    server_optimizer: fj.Optimizer | None = None,
+    **options: Unpack[fj.ClientOptions],
+) -> fj.Algorithm:
     """Any method for a global model, while each client also trains a personal model that is pulled towards it.
 
         personal:  v_k <- v_k - personal_lr (g(v_k) + lam (v_k - w))
@@ -90,75 +79,80 @@ def ditto(
     }
     settings = {**options, **{name: x for name, x in server.items() if x is not None}, **(global_settings or {})}
     for_clients = local_options(options)
-    if not isinstance(global_solver, Algorithm):
+    if not isinstance(global_solver, fj.Algorithm):
         rate = settings.pop("learning_rate", learning_rate)
         global_solver = solver_named(global_solver, task, rate, settings)  # type: ignore[arg-type]
     elif misplaced := [*(global_settings or ()), *sorted(settings.keys() - (for_clients.keys() - {"terms"}))]:
-        raise UsageError(f"{misplaced[0]} belongs to global_solver, which is built already. Give it there.")
+        raise fj.UsageError(f"{misplaced[0]} belongs to global_solver, which is built already. Give it there.")
     if global_solver.stages:
         require_one_global_model(global_solver, None)
 
-    def change(method: Method) -> Method:
+    def change(method: fj.Method) -> fj.Method:
         require_one_global_model(global_solver, method)
         rate = learning_rate if personal_learning_rate is None else personal_learning_rate
-        solver = local_solver(method.task, rate, **for_clients)
+        solver = fj.local_solver(method.task, rate, **for_clients)
         return _with_personal_models(method, solver, lams, choose == "every_step" and lams.several, personal_steps)
 
     return dataclasses.replace(global_solver.varied(change), name="ditto")
 
 
-def _with_personal_models(method: Method, solver: Solver, lams: Candidates, greedy: bool, steps: int | None) -> Method:
-    task, kept = method.task, Candidates((lams.values[lams.middle],)) if greedy else lams
+def _with_personal_models(
+    method: fj.Method, solver: fj.Solver, lams: Candidates, greedy: bool, steps: int | None
+) -> fj.Method:
+    task = method.task
+    kept = Candidates((lams.values[lams.middle],)) if greedy else lams
 
-    def first_memory(setup: Setup) -> dict[str, PyTree]:
+    def first_memory(setup: fj.Setup) -> dict[str, fj.PyTree]:
         if lams.several and not (setup.data.validation and setup.data.validation.largest):
-            raise UsageError(
+            raise fj.UsageError(
                 "lam is a list to choose from, and no client has validation examples. Give them some "
                 "(partition.validation=0.2), or give one number."
             )
         models, trained = kept.map(lambda lam: (setup.model, jnp.zeros((), bool)))
         return {"models": models, "trained": trained, "choice": jnp.int32(kept.middle)}
 
-    def local_init(message: Message, client: Client) -> Local:
-        own = client.replace(key=derive(client.key, Purpose.PERSONAL))
+    def local_init(message: fj.Message, client: fj.Client) -> fj.Local:
+        own = client.replace(key=fj.derive(client.key, fj.Purpose.PERSONAL))
         tracks = kept.map(lambda lam, model: solver.start(message, own, model), client.memory["personal"]["models"])
         return method.local_init(message, client).with_scratch(personal=tracks)
 
-    def pulled_step(batch: Batch, lam: Scalar, track: Local) -> Local:
-        return solver.adding(proximal(lam)).step(track, batch)
+    def pulled_step(batch: fj.Batch, lam: fj.Scalar, track: fj.Local) -> fj.Local:
+        return solver.adding(fj.proximal(lam)).step(track, batch)
 
-    def personal_step(tracks: Local, batch: Batch) -> Local:
+    def personal_step(tracks: fj.Local, batch: fj.Batch) -> fj.Local:
         return kept.map(partial(pulled_step, batch), tracks)
 
-    def greedy_step(client: Client, track: Local, batch: Batch) -> Local:
+    def greedy_step(client: fj.Client, track: fj.Local, batch: fj.Batch) -> fj.Local:
         tried = lams.map(lambda lam: pulled_step(batch, lam, track))
         best = lams.pick(tried, lams.best(task, tried.model, client, by_accuracy=False))
         return best.replace(received=track.received, memory=track.memory)
 
-    def step(local: Local, batch: Batch) -> Local:
+    def step(local: fj.Local, batch: fj.Batch) -> fj.Local:
         return method.step(local, batch).with_scratch(personal=personal_step(local.scratch["personal"], batch))
 
-    def train_in_turn(local: Local, client: Client) -> Local:
-        work = None if steps is None else Work(client.work.batch_size, steps=steps)
+    def train_in_turn(local: fj.Local, client: fj.Client) -> fj.Local:
+        work = None if steps is None else fj.Work(client.work.batch_size, steps=steps)
         tracks = client.train(
             partial(greedy_step, client) if greedy else personal_step, local.scratch["personal"], work
         )
         local = method.train(local, client) if method.train else client.train(method.step, local)
         return local.with_scratch(personal=tracks)
 
-    def keep_if_finite(lam: Scalar, track: Local, before: PyTree) -> tuple[PyTree, dict[str, Scalar]]:
+    def keep_if_finite(lam: fj.Scalar, track: fj.Local, before: fj.PyTree) -> tuple[fj.PyTree, dict[str, fj.Scalar]]:
         finite = trees.all_finite((track.model, track.mean_loss))
         figures = {"personal_train_loss": jnp.where(finite, track.mean_loss, 0), "personal_diverged": 1.0 - finite}
         return trees.select(finite, track.model, before), figures | ({"lam": lam} if kept.several else {})
 
-    def reply(local: Local, client: Client) -> tuple[Reply, Memory]:
-        (reply, memory), before = method.reply(local, client), client.memory["personal"]
+    def reply(local: fj.Local, client: fj.Client) -> tuple[fj.Reply, fj.Memory]:
+        reply, memory = method.reply(local, client)
+        before = client.memory["personal"]
         models, figures = kept.map(keep_if_finite, local.scratch["personal"], before["models"])
-        trained, choice = before["trained"] | (figures["personal_diverged"] == 0), kept.best(task, models, client)
+        trained = before["trained"] | (figures["personal_diverged"] == 0)
+        choice = kept.best(task, models, client)
         reply = reply.replace(metrics={**reply.metrics, **kept.pick(figures, choice)})
         return reply, {**memory, "personal": {"models": models, "trained": trained, "choice": choice}}
 
-    def personal_model(state: State, client: Client) -> PyTree:
+    def personal_model(state: fj.State, client: fj.Client) -> fj.PyTree:
         memory = client.memory["personal"]
         model, trained = kept.pick((memory["models"], memory["trained"]), memory["choice"])
         return trees.select(trained, task.join(model), method.global_model(state))

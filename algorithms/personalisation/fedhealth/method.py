@@ -6,42 +6,32 @@ from typing import Unpack
 import jax
 import jax.numpy as jnp
 
+import fedjax_lib as fj
+from fedjax_lib import checks, trees
 from fedjax_lib.algorithms.personalisation.fedhealth.server_examples import at_the_server, server_training
-from fedjax_lib.core.base import checks, trees
 from fedjax_lib.core.base.compiling import Program
-from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import Batch, Key, PyTree, Rate, Scalar
-from fedjax_lib.core.data import FederatedData
-from fedjax_lib.core.exchange.messages import Reply, Weighting
-from fedjax_lib.core.round.algorithm import Algorithm, Method, Stage, staged
-from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.hooks import Message, Setup
-from fedjax_lib.core.round.tuning import tunable
 from fedjax_lib.core.step.adaptation import PartSolver, adaptation_work
-from fedjax_lib.core.step.client import Client, Work
-from fedjax_lib.core.step.solver import Local, LossTerm, Objective, local_options
+from fedjax_lib.core.step.solver import local_options
 from fedjax_lib.core.tasks.filters import Part
-from fedjax_lib.core.tasks.task import Task
-from fedjax_lib.core.transforms.local_parameters import keeping_private
 
 _INFERENCE_BATCH = 256
 
 
-@tunable("learning_rate", "eta")
+@fj.tunable("learning_rate", "eta")
 def fedhealth(
-    task: Task,
-    learning_rate: Rate = 0.01,
+    task: fj.Task,
+    learning_rate: fj.Rate = 0.01,
     *,
     pretraining_rounds: int = 0,
     federated_rounds: int = 20,
-    eta: Scalar = 0.01,
+    eta: fj.Scalar = 0.01,
     private: Part = "dense",
-    finetune_learning_rate: Rate | None = None,
+    finetune_learning_rate: fj.Rate | None = None,
     new_client_epochs: int = 5,
     new_client_batch_size: int = 10,
-    weighting: Weighting = "examples",
-    **options: Unpack[Options],
-) -> Algorithm:
+    weighting: fj.Weighting = "examples",
+    **options: Unpack[fj.Options],
+) -> fj.Algorithm:
     """The server trains a model, its users improve it by FedAvg, and each then tunes the dense layers for itself.
 
     In that last stage the convolutions are frozen, nothing is uploaded, and with `D` features:
@@ -73,30 +63,31 @@ def fedhealth(
     checks.count("federated_rounds", federated_rounds, at_least=0)
     checks.number("eta", eta, at_least=0)
     work = adaptation_work("new_client_", new_client_batch_size, new_client_epochs)
-    federated = averaging(task, learning_rate, weighting=weighting, **options).build("fedhealth")
+    federated = fj.averaging(task, learning_rate, weighting=weighting, **options).build("fedhealth")
     task.require("features")
     tuning_rate = learning_rate if finetune_learning_rate is None else finetune_learning_rate
     checks.rate("finetune_learning_rate", tuning_rate)
     alone = local_options(options)
     term = _coral_term(eta)
-    tuning = _tuning(averaging(task, tuning_rate, term, **alone), pretraining_rounds > 0, private, work, term)
+    tuning = _tuning(fj.averaging(task, tuning_rate, term, **alone), pretraining_rounds > 0, private, work, term)
     measure = Program(partial(_server_covariance, task))
 
-    def start_tuning(state: State, data: FederatedData, key: Key) -> State:
+    def start_tuning(state: fj.State, data: fj.FederatedData, key: fj.Key) -> fj.State:
         model = federated.global_model(state)
         state = tuning.init(key, data, params=model)
         return state.with_server(covariance=measure(model, data, key)) if pretraining_rounds else state
 
     earlier = [
-        Stage(server_training(task, learning_rate, **alone), pretraining_rounds),
-        Stage(federated, federated_rounds),
+        fj.Stage(server_training(task, learning_rate, **alone), pretraining_rounds),
+        fj.Stage(federated, federated_rounds),
     ]
-    return staged("fedhealth", [*(stage for stage in earlier if stage.rounds), Stage(tuning, enter=start_tuning)])
+    return fj.staged("fedhealth", [*(stage for stage in earlier if stage.rounds), fj.Stage(tuning, enter=start_tuning)])
 
 
 def covariance(features: jax.Array, mask: jax.Array) -> jax.Array:
     """The sample covariance of the real rows; zero if they are fewer than two."""
-    rows, real = features.reshape(len(features), -1), mask[:, None]
+    rows = features.reshape(len(features), -1)
+    real = mask[:, None]
     centred = jnp.where(real, rows - trees.safe_divide(jnp.sum(rows, axis=0, where=real), mask.sum()), 0)
     return jnp.matmul(centred.T, centred, precision="highest") / jnp.maximum(mask.sum() - 1, 1)
 
@@ -106,9 +97,10 @@ def coral(source: jax.Array, features: jax.Array, mask: jax.Array) -> jax.Array:
     return jnp.where(mask.sum() > 1, jnp.mean((source - covariance(features, mask)) ** 2) / 4, 0)
 
 
-def _coral_term(eta: Scalar) -> LossTerm:
-    def term(objective: Objective) -> jax.Array:
-        received, mask = objective.local.received, objective.batch["mask"]
+def _coral_term(eta: fj.Scalar) -> fj.LossTerm:
+    def term(objective: fj.Objective) -> jax.Array:
+        received = objective.local.received
+        mask = objective.batch["mask"]
         if (source := received.get("covariance")) is None:
             source = covariance(objective.infer("features", received["federated"]), mask)
         return eta * coral(source, objective.features, mask)
@@ -116,18 +108,20 @@ def _coral_term(eta: Scalar) -> LossTerm:
     return term
 
 
-def _tuning(base: Method, has_examples: bool, private: Part, work: Work | None, term: LossTerm) -> Algorithm:
+def _tuning(
+    base: fj.Method, has_examples: bool, private: Part, work: fj.Work | None, term: fj.LossTerm
+) -> fj.Algorithm:
     """The last stage. The server keeps the federated model whole, and changes nothing any more."""
     task = base.task
 
-    def solver(local: Local) -> PartSolver:
+    def solver(local: fj.Local) -> PartSolver:
         return PartSolver(base.solver, local.memory["private"])
 
-    def local_init(message: Message, client: Client) -> Local:
+    def local_init(message: fj.Message, client: fj.Client) -> fj.Local:
         local = base.local_init(message, client)
         return solver(local).restart(local)
 
-    def no_covariance(setup: Setup) -> jax.Array:
+    def no_covariance(setup: fj.Setup) -> jax.Array:
         size = task.infer("features", task.join(setup.model), setup.data.sample()).size
         return jnp.zeros((size, size), float)
 
@@ -135,10 +129,10 @@ def _tuning(base: Method, has_examples: bool, private: Part, work: Work | None, 
         broadcast=("covariance" if has_examples else "federated",),
         local_init=local_init,
         step=lambda local, batch: solver(local).step(local, batch),
-        reply=lambda local, client: (Reply(metrics={"train_loss": local.mean_loss}), local.memory),
+        reply=lambda local, client: (fj.Reply(metrics={"train_loss": local.mean_loss}), local.memory),
         server_update=lambda state, inbox: state,
     )
-    method = keeping_private(alone, private, work, [term]).extend(
+    method = fj.keeping_private(alone, private, work, [term]).extend(
         server_state={
             "federated": lambda setup: setup.model,
             **({"covariance": no_covariance} if has_examples else {}),
@@ -148,12 +142,12 @@ def _tuning(base: Method, has_examples: bool, private: Part, work: Work | None, 
     return method.build("fedhealth")
 
 
-def _server_covariance(task: Task, model: PyTree, data: FederatedData, key: Key) -> jax.Array:
-    server = Client(jnp.int32(0), key, jnp.int32(0), {}, at_the_server(data))
+def _server_covariance(task: fj.Task, model: fj.PyTree, data: fj.FederatedData, key: fj.Key) -> jax.Array:
+    server = fj.Client(jnp.int32(0), key, jnp.int32(0), {}, at_the_server(data))
     # Sums about a point among the features lose less to cancellation than sums about zero.
     origin = task.infer("features", model, data.sample()).ravel().astype(float)
 
-    def add_batch(sums: tuple[jax.Array, jax.Array], batch: Batch) -> tuple[jax.Array, jax.Array]:
+    def add_batch(sums: tuple[jax.Array, jax.Array], batch: fj.Batch) -> tuple[jax.Array, jax.Array]:
         rows = task.infer("features", model, batch).reshape(len(batch["mask"]), -1)
         rows = jnp.where(batch["mask"][:, None], rows - origin, 0)
         return trees.add(sums, (rows.sum(axis=0), jnp.matmul(rows.T, rows, precision="highest")))

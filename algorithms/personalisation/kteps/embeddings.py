@@ -5,17 +5,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.core.base import parts, trees
-from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import Batch, PyTree
-from fedjax_lib.core.exchange.inbox import Inbox
-from fedjax_lib.core.exchange.messages import Reply
-from fedjax_lib.core.round.algorithm import Method
-from fedjax_lib.core.round.hooks import Message, Setup
-from fedjax_lib.core.step.client import Client, Memory
-from fedjax_lib.core.step.solver import Local
+import fedjax_lib as fj
+from fedjax_lib import parts, trees
 from fedjax_lib.core.tasks.layers import path_of
-from fedjax_lib.errors import UsageError
 
 
 class Factors(NamedTuple):
@@ -38,14 +30,15 @@ def factorise(table: jax.Array, rank: int) -> Factors:
     scatter = centred[1:].T @ centred[1:]
     fixed = jax.lax.stop_gradient(scatter)
     values, vectors = (each[..., ::-1] for each in jnp.linalg.eigh(fixed))
-    kept, rest = vectors[:, :rank], vectors[:, rank:]
+    kept = vectors[:, :rank]
+    rest = vectors[:, rank:]
     # This adds zero, and gives the span its derivative. That of `eigh` divides by the gaps among the discarded values
     # too, which are zero in a table that was projected before.
     basis = kept + rest @ trees.safe_divide(rest.T @ (scatter - fixed) @ kept, values[:rank] - values[rank:, None])
     return Factors((centred @ basis).astype(table.dtype), basis.astype(table.dtype), mean)
 
 
-def projecting(method: Method, rank: int | None, dropped: int) -> Method:
+def projecting(method: fj.Method, rank: int | None, dropped: int) -> fj.Method:
     """`method`, whose table travels both ways at `rank`, and loses `dropped` leading directions once, at the start.
 
     Replies are averaged as rebuilt tables, since their bases differ. The server keeps the table that it sends.
@@ -53,38 +46,40 @@ def projecting(method: Method, rank: int | None, dropped: int) -> Method:
     assert method.server_model is not None
     server_model = method.server_model
 
-    def first_table(setup: Setup) -> jax.Array:
+    def first_table(setup: fj.Setup) -> jax.Array:
         table = table_of(server_model(setup)[0])
         if (rank or 1) > table.shape[1] or dropped >= table.shape[1]:
-            raise UsageError(
+            raise fj.UsageError(
                 f"rank must be at most the embeddings' width, {table.shape[1]}, and dropped_components below it; "
                 f"got {rank} and {dropped}."
             )
         leading = factorise(table, dropped)
         return table - jnp.matmul(leading.coordinates, leading.basis.T, precision="highest")
 
-    def first_model(setup: Setup) -> tuple[PyTree, PyTree]:
-        (params, model_state), table = server_model(setup), first_table(setup)
+    def first_model(setup: fj.Setup) -> tuple[fj.PyTree, fj.PyTree]:
+        params, model_state = server_model(setup)
+        table = first_table(setup)
         return _with_table(params, table if rank is None else factorise(table, rank).table), model_state
 
     if rank is None:
         return method.extend(server_model=first_model)
 
-    def send(state: State, client: Client) -> Message:
+    def send(state: fj.State, client: fj.Client) -> fj.Message:
         message = method.send(state, client)
         return {**message, "params": _with_table(message["params"], state.server["factors"])}
 
-    def local_init(message: Message, client: Client) -> Local:
+    def local_init(message: fj.Message, client: fj.Client) -> fj.Local:
         params = jax.tree.map(lambda x: x.table if _is_factors(x) else x, message["params"], is_leaf=_is_factors)
         return method.local_init({**message, "params": params}, client)
 
-    def reply(local: Local, client: Client) -> tuple[Reply, Memory]:
-        (reply, memory), received = method.reply(local, client), table_of(local.received["params"])
+    def reply(local: fj.Local, client: fj.Client) -> tuple[fj.Reply, fj.Memory]:
+        reply, memory = method.reply(local, client)
+        received = table_of(local.received["params"])
         factors = factorise(received + table_of(reply.delta), rank)
         size = trees.size_in_bytes(reply.replace(delta=_with_table(reply.delta, factors)).payload())
         return reply.replace(delta=_with_table(reply.delta, factors.table - received), wire_bytes=size), memory
 
-    def server_update(state: State, inbox: Inbox) -> State:
+    def server_update(state: fj.State, inbox: fj.Inbox) -> fj.State:
         state = method.server_update(state, inbox)
         factors = factorise(table_of(state.params), rank)
         return state.replace(params=_with_table(state.params, factors.table)).with_server(factors=factors)
@@ -99,22 +94,22 @@ def projecting(method: Method, rank: int | None, dropped: int) -> Method:
     )
 
 
-def measuring_exposure(method: Method) -> Method:
+def measuring_exposure(method: fj.Method) -> fj.Method:
     """`method` with the metric "exposure", for `algorithm.varied`: how well a reply shows which words a client used.
 
     It is the AUC of the distance that a word's row has moved, as a test of whether the word was in the round's batches:
     1 gives the client's vocabulary away, and 0.5 says nothing. It is taken before any uplink stage.
     """
 
-    def local_init(message: Message, client: Client) -> Local:
+    def local_init(message: fj.Message, client: fj.Client) -> fj.Local:
         local = method.local_init(message, client)
         return local.with_scratch(used=jnp.zeros(len(table_of(local.params)), bool))
 
-    def step(local: Local, batch: Batch) -> Local:
+    def step(local: fj.Local, batch: fj.Batch) -> fj.Local:
         used = local.scratch["used"].at[jnp.where(batch["mask"][:, None], batch["x"], 0)].max(True)
         return method.step(local.with_scratch(used=used), batch)
 
-    def reply(local: Local, client: Client) -> tuple[Reply, Memory]:
+    def reply(local: fj.Local, client: fj.Client) -> tuple[fj.Reply, fj.Memory]:
         reply, memory = method.reply(local, client)
         moved = jnp.sum(jax.lax.stop_gradient(trees.widen(table_of(reply.delta))) ** 2, axis=1)
         return reply.replace(metrics={**reply.metrics, "exposure": auc(moved[1:], local.scratch["used"][1:])}), memory
@@ -130,18 +125,18 @@ def auc(scores: jax.Array, positive: jax.Array) -> jax.Array:
     return jnp.where(pairs > 0, trees.safe_divide(jnp.sum(beaten, where=positive), pairs), 0.5)
 
 
-def table_of(params: PyTree) -> jax.Array:
+def table_of(params: fj.PyTree) -> jax.Array:
     """The parameter that is named "embedding", as Flax names it, outside any private copy."""
     found = jax.tree.leaves(parts.only(params, _is_table(params)))
     if len(found) != 1:
-        raise UsageError(
+        raise fj.UsageError(
             f'This needs one shared table of words, a parameter named "embedding"; the model has {len(found)}. '
             "Use a text model, such as models.SentenceClassifier."
         )
     return found[0]
 
 
-def _is_table(params: PyTree) -> PyTree:
+def _is_table(params: fj.PyTree) -> fj.PyTree:
     def test(keys: Any, leaf: jax.Array) -> bool:
         names = path_of(keys).split("/")
         return names[-1] == "embedding" and names[0] != "private"
@@ -149,7 +144,7 @@ def _is_table(params: PyTree) -> PyTree:
     return jax.tree.map_with_path(test, params)
 
 
-def _with_table(params: PyTree, table: jax.Array | Factors) -> PyTree:
+def _with_table(params: fj.PyTree, table: jax.Array | Factors) -> fj.PyTree:
     return jax.tree.map(lambda is_table, leaf: table if is_table else leaf, _is_table(params), params)
 
 

@@ -5,39 +5,31 @@ from typing import Unpack
 import jax
 import jax.numpy as jnp
 
+import fedjax_lib as fj
+from fedjax_lib import checks, trees
 from fedjax_lib.algorithms.distillation._common import divergence
 from fedjax_lib.algorithms.personalisation._common.two_copies import keeping_the_private_copy, two_copies, two_tops
 from fedjax_lib.algorithms.personalisation.kteps.embeddings import measuring_exposure, projecting
-from fedjax_lib.core.base import checks, trees
-from fedjax_lib.core.base.types import Batch, Rate, Scalar
-from fedjax_lib.core.exchange.messages import Weighting
-from fedjax_lib.core.round.algorithm import Algorithm
-from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.tuning import tunable
 from fedjax_lib.core.step.adaptation import adaptation_work
-from fedjax_lib.core.step.optimizers import DEFAULT_RATE
-from fedjax_lib.core.step.solver import local_solver
-from fedjax_lib.core.tasks.task import Forward, Task, as_logits
-from fedjax_lib.errors import UsageError
 
 
-@tunable("learning_rate", "diversity_weight", "transfer_weight")
+@fj.tunable("learning_rate", "diversity_weight", "transfer_weight")
 def kteps(
-    task: Task,
-    learning_rate: Rate = DEFAULT_RATE,
+    task: fj.Task,
+    learning_rate: fj.Rate = fj.DEFAULT_RATE,
     *,
-    diversity_weight: Scalar = 0.01,
-    transfer_weight: Scalar = 0.01,
-    temperature: Scalar = 2.0,
+    diversity_weight: fj.Scalar = 0.01,
+    transfer_weight: fj.Scalar = 0.01,
+    temperature: fj.Scalar = 2.0,
     branch_layers: int = 2,
     rank: int | None = None,
     dropped_components: int = 0,
     measure_exposure: bool = False,
     new_client_epochs: int = 5,
     new_client_batch_size: int = 10,
-    weighting: Weighting = "examples",
-    **options: Unpack[Options],
-) -> Algorithm:
+    weighting: fj.Weighting = "examples",
+    **options: Unpack[fj.Options],
+) -> fj.Algorithm:
     """One encoder under a shared and a private branch, whose features are kept apart while one teaches the other.
 
     With `r` a branch's features and `l` its logits:
@@ -73,14 +65,14 @@ def kteps(
     checks.count("dropped_components", dropped_components, at_least=0)
     work = adaptation_work("new_client_", new_client_batch_size, new_client_epochs)
 
-    def penalty(shared: Forward, private: Forward, batch: Batch) -> jax.Array:
+    def penalty(shared: fj.Forward, private: fj.Forward, batch: fj.Batch) -> jax.Array:
         if shared.features is None:
-            raise UsageError("kteps needs the task's loss to return fj.Forward(losses, outputs=..., features=...).")
+            raise fj.UsageError("kteps needs the task's loss to return fj.Forward(losses, outputs=..., features=...).")
         diversity = hsic(shared.features, private.features, batch["mask"])
         return diversity_weight * diversity + transfer_weight * transfer(shared.outputs, private.outputs, temperature)
 
-    doubled = two_copies(local_solver(task).task, two_tops(-branch_layers), penalty)
-    method = keeping_the_private_copy(averaging(doubled, learning_rate, weighting=weighting, **options), work)
+    doubled = two_copies(fj.local_solver(task).task, two_tops(-branch_layers), penalty)
+    method = keeping_the_private_copy(fj.averaging(doubled, learning_rate, weighting=weighting, **options), work)
     if rank is not None or dropped_components:
         method = projecting(method, rank, dropped_components)
     return (measuring_exposure(method) if measure_exposure else method).build("kteps")
@@ -89,7 +81,8 @@ def kteps(
 def hsic(features: jax.Array, others: jax.Array, mask: jax.Array) -> jax.Array:
     """`trace(K H L H) / (B - 1)^2` over the `B` real rows, with `K` and `L` the Gaussian kernels of the two."""
     real = mask.astype(float)
-    rows, pairs = real.sum(), real[:, None] * real
+    rows = real.sum()
+    pairs = real[:, None] * real
 
     def centred_kernel(x: jax.Array) -> jax.Array:
         x = trees.widen(x.reshape(len(x), -1))
@@ -104,7 +97,7 @@ def hsic(features: jax.Array, others: jax.Array, mask: jax.Array) -> jax.Array:
     return trees.safe_divide(jnp.sum(centred_kernel(features) * centred_kernel(others)), (rows - 1) ** 2)
 
 
-def transfer(teacher: jax.Array, student: jax.Array, temperature: Scalar) -> jax.Array:
+def transfer(teacher: jax.Array, student: jax.Array, temperature: fj.Scalar) -> jax.Array:
     """`T^2 KL(teacher || student)` for each row of logits at temperature `T`. It does not move the teacher."""
-    target = jax.nn.softmax(trees.held(as_logits(teacher)) / temperature)
-    return temperature**2 * divergence(target, as_logits(student) / temperature)
+    target = jax.nn.softmax(trees.held(fj.as_logits(teacher)) / temperature)
+    return temperature**2 * divergence(target, fj.as_logits(student) / temperature)

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.core.base import trees
-from fedjax_lib.core.base.types import PyTree, Scalar
+import fedjax_lib as fj
+from fedjax_lib import trees
 
 
 class Relations(NamedTuple):
@@ -29,7 +29,8 @@ class Relations(NamedTuple):
         One that is no member is pulled towards the members' mean, with their mean strength.
         """
         itself = jnp.arange(len(self.omega)) == client
-        row, known = trees.take(self.inverse, client), jnp.any(itself & self.members)
+        row = trees.take(self.inverse, client)
+        known = jnp.any(itself & self.members)
         strength = jnp.where(known, trees.take(row, client), jnp.sum(jnp.diag(self.inverse) * self.even_shares))
         return jnp.where(known, jnp.where(itself, 0, -row / strength), self.even_shares), strength
 
@@ -40,7 +41,7 @@ def unrelated(members: jax.Array) -> Relations:
     return Relations(identity / members.sum(), identity * members.sum())
 
 
-def fit_relations(models: jax.Array, members: jax.Array, epsilon: Scalar) -> Relations:
+def fit_relations(models: jax.Array, members: jax.Array, epsilon: fj.Scalar) -> Relations:
     """`(W^T W + epsilon I)^(1/2)` over its trace, where the columns of `W` are the members' rows of `models`."""
     ridge = jnp.sqrt(epsilon) * jnp.eye(len(models), dtype=models.dtype)
     both = _gram_roots(jnp.concatenate([jnp.where(members[:, None], models, 0), ridge], axis=1))
@@ -69,9 +70,10 @@ def _gram_roots(rows: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 @_gram_roots.defjvp
-def _gram_roots_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> PyTree:
+def _gram_roots_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> fj.PyTree:
     # The decomposition's own derivative divides by the gaps between eigenvalues, which equal models close.
-    (rows,), (change,) = primals, tangents
+    (rows,) = primals
+    (change,) = tangents
     vectors, roots = _spectrum(rows)
     half = _from_basis(vectors.T, jnp.matmul(change, rows.T, precision="highest"))
     of_root = (half + half.T) / (roots + roots[:, None])

@@ -7,35 +7,25 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
+import fedjax_lib as fj
+from fedjax_lib import checks, trees
 from fedjax_lib.algorithms.personalisation._common.personal_models import Adaptation, remembering
 from fedjax_lib.algorithms.personalisation._common.proximal import anchored, step_size
 from fedjax_lib.algorithms.personalisation.multitask.covariance import Relations, fit_relations, unrelated
-from fedjax_lib.core.base import checks, trees
-from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import PyTree, Rate, Scalar
-from fedjax_lib.core.exchange.inbox import Inbox
-from fedjax_lib.core.exchange.messages import Reply
-from fedjax_lib.core.round.algorithm import Algorithm
-from fedjax_lib.core.round.averaging import ClientOptions, averaging
-from fedjax_lib.core.round.hooks import Message, Setup
-from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.client import Client
-from fedjax_lib.core.step.optimizers import DEFAULT_RATE
-from fedjax_lib.core.tasks.task import Task
 
 
-@tunable("learning_rate", "lam")
+@fj.tunable("learning_rate", "lam")
 def multitask(
-    task: Task,
-    learning_rate: Rate = DEFAULT_RATE,
+    task: fj.Task,
+    learning_rate: fj.Rate = fj.DEFAULT_RATE,
     *,
-    lam: Scalar = 1e-3,
-    epsilon: Scalar = 1e-2,
+    lam: fj.Scalar = 1e-3,
+    epsilon: fj.Scalar = 1e-2,
     learn_relations: bool = True,
     adaptation_steps: int = 20,
     adaptation_batch_size: int = 20,
-    **options: Unpack[ClientOptions],
-) -> Algorithm:
+    **options: Unpack[fj.ClientOptions],
+) -> fj.Algorithm:
     """Every client has a model of its own, and the server learns whose models resemble whose.
 
         objective:  sum_k F_k(w_k) + lam / 2 trace(W Omega^-1 W^T),  where W has a column for each client
@@ -59,26 +49,27 @@ def multitask(
     """
     checks.number("lam", lam, at_least=0)
     checks.number("epsilon", epsilon, above=0)
-    base = averaging(task, learning_rate, weighting="uniform", **options)
+    base = fj.averaging(task, learning_rate, weighting="uniform", **options)
 
-    def initial_models(setup: Setup) -> PyTree:
+    def initial_models(setup: fj.Setup) -> fj.PyTree:
         return jax.tree.map(lambda leaf: jnp.repeat(leaf[None], setup.data.participants, axis=0), setup.params)
 
-    def initial_relations(setup: Setup) -> Relations:
+    def initial_relations(setup: fj.Setup) -> Relations:
         return unrelated(setup.data.train.sizes[: setup.data.participants] > 0)
 
-    def anchor_of(state: State, client: jax.Array) -> dict[str, PyTree]:
+    def anchor_of(state: fj.State, client: jax.Array) -> dict[str, fj.PyTree]:
         """The penalty as one client sees it: a pull of some strength towards a mixture of the other models."""
         shares, strength = state.server["relations"].pull_on(client)
         return {"params": _mix(shares, state.server["models"]), "strength": strength}
 
-    def send(state: State, client: Client) -> Message:
+    def send(state: fj.State, client: fj.Client) -> fj.Message:
         return {**base.send(state, client), **anchor_of(state, client.id)}
 
-    def server_update(state: State, inbox: Inbox) -> State:
+    def server_update(state: fj.State, inbox: fj.Inbox) -> fj.State:
         sent = jax.vmap(anchor_of, (None, 0))(state, inbox.cohort.clients)["params"]
         returned = trees.add(sent, inbox.replies.delta)  # type: ignore[union-attr]
-        models, relations = trees.put(state.server["models"], inbox.repliers, returned), state.server["relations"]
+        models = trees.put(state.server["models"], inbox.repliers, returned)
+        relations = state.server["relations"]
         if learn_relations:
             rows = jax.vmap(lambda model: ravel_pytree(trees.widen(model))[0])(models)
             relations = fit_relations(rows, relations.members, epsilon)
@@ -90,7 +81,7 @@ def multitask(
         base, step_size(learning_rate, options), lambda message, _: (message["params"], lam * message["strength"])
     ).extend(
         server_state={"models": initial_models, "relations": initial_relations},
-        channel=base.channel.keeping(lambda reply, _: Reply(reply.delta)),
+        channel=base.channel.keeping(lambda reply, _: fj.Reply(reply.delta)),
         send=send,
         server_update=server_update,
         global_model=lambda state: None,
@@ -98,6 +89,6 @@ def multitask(
     return method.build("multitask").varied(partial(remembering, Adaptation(adaptation_steps, adaptation_batch_size)))
 
 
-def _mix(shares: jax.Array, models: PyTree) -> PyTree:
+def _mix(shares: jax.Array, models: fj.PyTree) -> fj.PyTree:
     # The server adds a reply to the mixture that it sent, so both products must agree, also on an accelerator.
     return jax.tree.map(lambda rows: jnp.tensordot(shares, rows, 1, precision="highest").astype(rows.dtype), models)

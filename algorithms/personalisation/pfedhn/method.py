@@ -8,25 +8,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
+import fedjax_lib as fj
+from fedjax_lib import checks, filters, parts, trees
 from fedjax_lib.algorithms.personalisation.pfedhn.new_embeddings import Admission
 from fedjax_lib.algorithms.personalisation.pfedhn.server import Descent, HyperServer
 from fedjax_lib.algorithms.personalisation.pfedhn.unrolled import replying_exactly
-from fedjax_lib.core.base import checks, parts, trees
-from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import PyTree, Rate, Scalar
-from fedjax_lib.core.exchange.messages import Channel, Reply
-from fedjax_lib.core.exchange.uplink import Uplink
-from fedjax_lib.core.round.algorithm import Algorithm, Method, mixed
-from fedjax_lib.core.round.averaging import averaging
-from fedjax_lib.core.round.hooks import Message, Setup
-from fedjax_lib.core.round.mixed_models import Tasks, as_tasks
-from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.client import Client, Memory, Work
-from fedjax_lib.core.step.solver import Local
-from fedjax_lib.core.tasks import filters
-from fedjax_lib.core.tasks.task import Task
-from fedjax_lib.core.transforms.local_parameters import keeping_private
-from fedjax_lib.errors import UsageError
 from fedjax_lib.models.hypernetwork import Hypernetwork, mlp_hypernetwork
 
 Gradient = Literal["first_order", "exact"]
@@ -35,33 +21,33 @@ Gradient = Literal["first_order", "exact"]
 class HyperOptions(TypedDict, total=False):
     """The settings that both forms of pFedHN hand on to `with_hypernetwork`."""
 
-    server_momentum: Scalar
-    server_weight_decay: Scalar
-    server_clip_norm: Scalar | None
+    server_momentum: fj.Scalar
+    server_weight_decay: fj.Scalar
+    server_clip_norm: fj.Scalar | None
     embedding_size: int | None
     hidden: Sequence[int]
     hypernetwork: Hypernetwork | None
     move_all_embeddings: bool
     assignment: Sequence[int]
-    uplink: Sequence[Uplink]
+    uplink: Sequence[fj.Uplink]
     new_client_rounds: int
     new_client_steps: int
     new_client_batch_size: int
-    new_client_server_rate: Rate | None
+    new_client_server_rate: fj.Rate | None
 
 
-@tunable("learning_rate", "server_learning_rate")
+@fj.tunable("learning_rate", "server_learning_rate")
 def pfedhn(
-    task: Tasks,
-    learning_rate: Rate = 5e-3,
+    task: fj.Tasks,
+    learning_rate: fj.Rate = 5e-3,
     *,
-    momentum: Scalar = 0.9,
-    weight_decay: Scalar = 5e-5,
-    clip_norm: Scalar | None = 50.0,
-    server_learning_rate: Rate = 1e-2,
+    momentum: fj.Scalar = 0.9,
+    weight_decay: fj.Scalar = 5e-5,
+    clip_norm: fj.Scalar | None = 50.0,
+    server_learning_rate: fj.Rate = 1e-2,
     gradient: Gradient = "first_order",
     **options: Unpack[HyperOptions],
-) -> Algorithm:
+) -> fj.Algorithm:
     """A hypernetwork on the server generates each client's model from a learned embedding.
 
         down:    theta = H(e_k; phi)
@@ -85,23 +71,23 @@ def pfedhn(
             those steps, and keeps a copy of the model for each.
     """
     clients = _Clients(learning_rate, momentum, weight_decay, clip_norm, gradient)
-    methods = [clients.method(each, filters.untrained) for each in as_tasks(task)]
+    methods = [clients.method(each, filters.untrained) for each in fj.as_tasks(task)]
     return with_hypernetwork("pfedhn", methods, server_learning_rate, **options)
 
 
-@tunable("learning_rate", "server_learning_rate")
+@fj.tunable("learning_rate", "server_learning_rate")
 def pfedhn_pc(
-    task: Tasks,
-    learning_rate: Rate = 5e-3,
+    task: fj.Tasks,
+    learning_rate: fj.Rate = 5e-3,
     *,
     private: filters.Part = "head",
-    momentum: Scalar = 0.9,
-    weight_decay: Scalar = 5e-5,
-    clip_norm: Scalar | None = 50.0,
-    server_learning_rate: Rate = 5e-2,
+    momentum: fj.Scalar = 0.9,
+    weight_decay: fj.Scalar = 5e-5,
+    clip_norm: fj.Scalar | None = 50.0,
+    server_learning_rate: fj.Rate = 5e-2,
     gradient: Gradient = "first_order",
     **options: Unpack[HyperOptions],
-) -> Algorithm:
+) -> fj.Algorithm:
     """pFedHN with a personal classifier: the hypernetwork generates the body, and each client keeps its own head.
 
     Head and body train in the same steps. A held-out client fits a head together with its embedding.
@@ -119,7 +105,7 @@ def pfedhn_pc(
     """
     clients = _Clients(learning_rate, momentum, weight_decay, clip_norm, gradient)
     methods = [
-        clients.method(each, filters.untrained | filters.as_filter("private", private)) for each in as_tasks(task)
+        clients.method(each, filters.untrained | filters.as_filter("private", private)) for each in fj.as_tasks(task)
     ]
     if not checks.is_exactly(momentum, 0):
         methods = [_keeping_momentum(method) for method in methods]
@@ -128,12 +114,12 @@ def pfedhn_pc(
 
 def with_hypernetwork(
     name: str,
-    methods: Sequence[Method],
-    server_learning_rate: Rate,
+    methods: Sequence[fj.Method],
+    server_learning_rate: fj.Rate,
     *,
-    server_momentum: Scalar = 0.9,
-    server_weight_decay: Scalar = 1e-3,
-    server_clip_norm: Scalar | None = 50.0,
+    server_momentum: fj.Scalar = 0.9,
+    server_weight_decay: fj.Scalar = 1e-3,
+    server_clip_norm: fj.Scalar | None = 50.0,
     embedding_size: int | None = None,
     hidden: Sequence[int] = (100, 100, 100, 100),
     hypernetwork: Hypernetwork | None = None,
@@ -142,9 +128,9 @@ def with_hypernetwork(
     new_client_rounds: int = 20,
     new_client_steps: int = 50,
     new_client_batch_size: int = 64,
-    new_client_server_rate: Rate | None = None,
-    uplink: Sequence[Uplink] = (),
-) -> Algorithm:
+    new_client_server_rate: fj.Rate | None = None,
+    uplink: Sequence[fj.Uplink] = (),
+) -> fj.Algorithm:
     """The algorithm in which a hypernetwork generates what the servers of `methods` would hold and send.
 
     Args:
@@ -176,24 +162,26 @@ def with_hypernetwork(
     if new_client_server_rate is not None:
         checks.rate("new_client_server_rate", new_client_server_rate)
         descent = dataclasses.replace(descent, learning_rate=new_client_server_rate)
-    admission = Admission(new_client_rounds, Work(new_client_batch_size, steps=new_client_steps), descent)
+    admission = Admission(new_client_rounds, fj.Work(new_client_batch_size, steps=new_client_steps), descent)
 
-    def own(each: PyTree, index: int) -> PyTree:
+    def own(each: fj.PyTree, index: int) -> fj.PyTree:
         return each if len(methods) == 1 else each[index]
 
-    def server_model(setup: Setup) -> tuple[PyTree, None]:
+    def server_model(setup: fj.Setup) -> tuple[fj.PyTree, None]:
         targets = tuple(
             _generated_part(method, setup.replace(params=own(setup.params, i), model_state=own(setup.model_state, i)))
             for i, method in enumerate(methods)
         )
-        clients, (table_key, network_key) = setup.data.num_clients, jax.random.split(setup.key)
+        clients = setup.data.num_clients
+        table_key, network_key = jax.random.split(setup.key)
         table = jax.random.normal(table_key, (clients, embedding_size or 1 + clients // 4))
         weights = server.network.init(network_key, table[0], targets[0] if len(methods) == 1 else targets)
         return {"hypernetwork": weights, "embeddings": table}, None
 
-    def served(index: int, method: Method) -> Method:
-        def personal_model(state: State, client: Client) -> PyTree:
-            network, weights = server.network, state.params["hypernetwork"]
+    def served(index: int, method: fj.Method) -> fj.Method:
+        def personal_model(state: fj.State, client: fj.Client) -> fj.PyTree:
+            network = server.network
+            weights = state.params["hypernetwork"]
             if len(methods) > 1:
                 network, weights = network.for_one(weights, index)
             embedding, memory = admission.embedding_and_memory(method, network, weights, state, client)
@@ -204,7 +192,7 @@ def with_hypernetwork(
             server_model=server_model,
             server_state=server_state,
             shared=tuple(server_state),
-            channel=Channel("uniform", uplink=uplink).keeping(),
+            channel=fj.Channel("uniform", uplink=uplink).keeping(),
             play=server.play,
             send=lambda state, client: {"params": own(server.model_of(state, client.id), index)},
             server_update=server.update,
@@ -217,47 +205,50 @@ def with_hypernetwork(
         "trained": lambda setup: jnp.zeros(setup.data.num_clients, bool),
         "gradient_norm": lambda setup: jnp.zeros(()),
     }
-    return mixed(name, [served(*each) for each in enumerate(methods)], assignment)
+    return fj.mixed(name, [served(*each) for each in enumerate(methods)], assignment)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Clients:
-    learning_rate: Rate
-    momentum: Scalar
-    weight_decay: Scalar
-    clip_norm: Scalar | None
+    learning_rate: fj.Rate
+    momentum: fj.Scalar
+    weight_decay: fj.Scalar
+    clip_norm: fj.Scalar | None
     gradient: Gradient
 
-    def method(self, task: Task, private: filters.Filter) -> Method:
+    def method(self, task: fj.Task, private: filters.Filter) -> fj.Method:
         checks.choice("gradient", self.gradient, ("first_order", "exact"))
-        method = averaging(
+        method = fj.averaging(
             task, self.learning_rate, momentum=self.momentum, weight_decay=self.weight_decay, clip_norm=self.clip_norm
         )
         if self.gradient == "exact":
             method = replying_exactly(method, self.learning_rate, self.momentum, self.weight_decay)
-        return keeping_private(method, private)
+        return fj.keeping_private(method, private)
 
 
-def _generated_part(method: Method, setup: Setup) -> PyTree:
+def _generated_part(method: fj.Method, setup: fj.Setup) -> fj.PyTree:
     params, _ = method.server_model(setup)  # type: ignore[misc]
     if not jax.tree.leaves(params):
-        raise UsageError("private covers the whole model, which leaves nothing to generate. Keep less, or use local.")
+        raise fj.UsageError(
+            "private covers the whole model, which leaves nothing to generate. Keep less, or use local."
+        )
     return params
 
 
-def _keeping_momentum(method: Method) -> Method:
+def _keeping_momentum(method: fj.Method) -> fj.Method:
     """`method`, whose clients keep the momentum of their private parameters."""
 
-    def local_init(message: Message, client: Client) -> Local:
+    def local_init(message: fj.Message, client: fj.Client) -> fj.Local:
         local = method.local_init(message, client)
         trace = parts.filled(client.memory["momentum"], trees.zeros_like(local.params))
         return local.replace(optimizer=optax.tree.set(local.optimizer, trace=trace))
 
-    def reply(local: Local, client: Client) -> tuple[Reply, Memory]:
-        (reply, memory), trace = method.reply(local, client), optax.tree.get(local.optimizer, "trace")
+    def reply(local: fj.Local, client: fj.Client) -> tuple[fj.Reply, fj.Memory]:
+        reply, memory = method.reply(local, client)
+        trace = optax.tree.get(local.optimizer, "trace")
         return reply, {**memory, "momentum": parts.within(trace, client.memory["momentum"])}
 
-    def at_rest(setup: Setup) -> PyTree:
+    def at_rest(setup: fj.Setup) -> fj.PyTree:
         return trees.zeros_like(method.client_state["private"](setup).params)
 
     return method.extend(client_state={"momentum": at_rest}, local_init=local_init, reply=reply)

@@ -5,17 +5,13 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
+import fedjax_lib as fj
+from fedjax_lib import trees
 from fedjax_lib.algorithms.personalisation.pfedhn.server import Descent
-from fedjax_lib.core.base import trees
-from fedjax_lib.core.base.loops import most, repeat
-from fedjax_lib.core.base.randomness import Purpose, derive
-from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import PyTree
-from fedjax_lib.core.round.algorithm import Method
-from fedjax_lib.core.step.client import Client, Memory, Work
+from fedjax_lib.core.base.loops import most
 from fedjax_lib.models.hypernetwork import Hypernetwork
 
-_Progress = tuple[jax.Array, jax.Array, Memory]
+_Progress = tuple[jax.Array, jax.Array, fj.Memory]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -23,22 +19,26 @@ class Admission:
     """So many `rounds` with one client, in each of which it does `work`, and `descent` moves its embedding."""
 
     rounds: int
-    work: Work
+    work: fj.Work
     descent: Descent
 
     def embedding_and_memory(
-        self, method: Method, network: Hypernetwork, weights: PyTree, state: State, client: Client
-    ) -> tuple[jax.Array, Memory]:
+        self, method: fj.Method, network: Hypernetwork, weights: fj.PyTree, state: fj.State, client: fj.Client
+    ) -> tuple[jax.Array, fj.Memory]:
         """What a client predicts from. One that is held out fits them first, from the trained embeddings' mean."""
-        table, trained, data = state.params["embeddings"], state.server["trained"], client.data
+        table = state.params["embeddings"]
+        trained = state.server["trained"]
+        data = client.data
         if not data.held_out:
             return trees.take(table, client.id), client.memory
-        is_new, mean = client.id >= data.participants, trees.mean_of_rows(table, trained)
+        is_new = client.id >= data.participants
+        mean = trees.mean_of_rows(table, trained)
         start = jnp.where(is_new, mean, trees.take(table, client.id))
         steps = jnp.where(is_new, self.work.total_steps(data.train, client.size), 0)
 
         def play_round(index: jax.Array, progress: _Progress) -> _Progress:
-            (embedding, velocity, memory), key = progress, derive(client.key, Purpose.PERSONAL, index)
+            embedding, velocity, memory = progress
+            key = fj.derive(client.key, fj.Purpose.PERSONAL, index)
             message = {"params": network.apply(weights, embedding)}
             reply, kept = method.respond(message, client.replace(key=key, memory=memory, work=self.work, steps=steps))
             deltas = jax.tree.map(lambda leaf: leaf[None], reply.delta)
@@ -49,5 +49,5 @@ class Admission:
             return embedding, velocity, trees.select(moves, kept, memory)
 
         rounds = most(jnp.where(steps > 0, self.rounds, 0))
-        embedding, _, memory = repeat(rounds, self.rounds, play_round, (start, jnp.zeros_like(start), client.memory))
+        embedding, _, memory = fj.repeat(rounds, self.rounds, play_round, (start, jnp.zeros_like(start), client.memory))
         return embedding, memory

@@ -11,13 +11,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.core.base import checks, parts, trees
+import fedjax_lib as fj
+from fedjax_lib import checks, parts, trees
 from fedjax_lib.core.base.indexing import add_at
-from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import PyTree, Rate, Scalar
-from fedjax_lib.core.exchange.inbox import Inbox
-from fedjax_lib.core.round.context import Round
-from fedjax_lib.core.step.optimizers import rate_at
 from fedjax_lib.models.hypernetwork import Hypernetwork, LowRank
 
 
@@ -25,17 +21,17 @@ class Generated(NamedTuple):
     """The models of a cohort, with one row a member."""
 
     clients: jax.Array
-    models: PyTree
+    models: fj.PyTree
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Descent:
     """SGD with momentum and weight decay, on a clipped gradient. Unlike optax's, it can decline a step in place."""
 
-    learning_rate: Rate
-    momentum: Scalar
-    weight_decay: Scalar
-    clip_norm: Scalar | None
+    learning_rate: fj.Rate
+    momentum: fj.Scalar
+    weight_decay: fj.Scalar
+    clip_norm: fj.Scalar | None
 
     def __post_init__(self) -> None:
         checks.rate("server_learning_rate", self.learning_rate)
@@ -44,19 +40,20 @@ class Descent:
         if self.clip_norm is not None:
             checks.number("server_clip_norm", self.clip_norm, above=0)
 
-    def shrinkage(self, norm: jax.Array) -> Scalar:
+    def shrinkage(self, norm: jax.Array) -> fj.Scalar:
         """What clipping multiplies a gradient of that norm by."""
         return 1.0 if self.clip_norm is None else self.clip_norm / jnp.maximum(norm, self.clip_norm)
 
     def step(
-        self, params: PyTree, velocity: PyTree, gradient: PyTree, round_index: jax.Array, moves: jax.Array
-    ) -> tuple[PyTree, PyTree]:
+        self, params: fj.PyTree, velocity: fj.PyTree, gradient: fj.PyTree, round_index: jax.Array, moves: jax.Array
+    ) -> tuple[fj.PyTree, fj.PyTree]:
         """The next parameters and velocity. They stay as they are where `moves` is false, or `gradient` has None."""
-        own, speed = parts.within(params, gradient), parts.within(velocity, gradient)
+        own = parts.within(params, gradient)
+        speed = parts.within(velocity, gradient)
         faster = trees.add(trees.add(gradient, own, self.weight_decay), speed, self.momentum)
         # The parameters read the chosen velocity. If each read the other's past, one would have to be copied.
         speed = trees.select(moves, trees.cast_like(faster, speed), speed)
-        own = trees.select(moves, trees.add(own, speed, -rate_at(self.learning_rate, 1, round_index)), own)
+        own = trees.select(moves, trees.add(own, speed, -fj.rate_at(self.learning_rate, 1, round_index)), own)
         return parts.filled(own, params), parts.filled(speed, velocity)
 
 
@@ -68,13 +65,13 @@ class HyperServer:
     descent: Descent
     move_all_embeddings: bool
 
-    def model_of(self, state: State, client: jax.Array) -> PyTree:
+    def model_of(self, state: fj.State, client: jax.Array) -> fj.PyTree:
         """A client's model: in a round, its row of the cohort's."""
         if (generated := state.server.get("generated")) is not None:
             return trees.take(generated.models, jnp.argmax(generated.clients == client))
         return self.network.apply(state.params["hypernetwork"], trees.take(state.params["embeddings"], client))
 
-    def play(self, round: Round, state: State) -> State:
+    def play(self, round: fj.Round, state: fj.State) -> fj.State:
         clients = round.cohort.clients
         models = self.network.generate(state.params["hypernetwork"], trees.take(state.params["embeddings"], clients))
         groups = round.exchanges(state.with_server(generated=Generated(clients, models)))
@@ -82,17 +79,20 @@ class HyperServer:
         committed = round.commit(proposed)
         return self._move_heads(committed, for_heads, state.round, committed.metrics["applied"])
 
-    def update(self, state: State, inbox: Inbox) -> State:
+    def update(self, state: fj.State, inbox: fj.Inbox) -> fj.State:
         """The whole server update, for a round of your own."""
         return self._move_heads(*self._propose(state, inbox), state.round, inbox.accepted)
 
-    def _propose(self, state: State, *inboxes: Inbox) -> tuple[State, LowRank | None]:
+    def _propose(self, state: fj.State, *inboxes: fj.Inbox) -> tuple[fj.State, LowRank | None]:
         """The state with all but the heads moved, and their gradient.
 
         They wait until the round is known to count, which checks the gradient's norm in their place.
         """
-        params, velocity, clients = dict(state.params), dict(state.server["velocity"]), inboxes[0].cohort.clients
-        weights, table = jnp.sum(jnp.stack([inbox.weights for inbox in inboxes]), axis=0), params["embeddings"]
+        params = dict(state.params)
+        velocity = dict(state.server["velocity"])
+        clients = inboxes[0].cohort.clients
+        weights = jnp.sum(jnp.stack([inbox.weights for inbox in inboxes]), axis=0)
+        table = params["embeddings"]
         deltas = tuple(inbox.rows.delta for inbox in inboxes)
         for_network, for_rows, for_heads = self.network.pull_back(
             params["hypernetwork"],
@@ -114,7 +114,9 @@ class HyperServer:
         proposed = state.replace(params=params).with_server(velocity=velocity, trained=trained, gradient_norm=norm)
         return proposed, for_heads and for_heads.scaled(shrinkage)
 
-    def _move_heads(self, state: State, gradient: LowRank | None, round_index: jax.Array, moves: jax.Array) -> State:
+    def _move_heads(
+        self, state: fj.State, gradient: LowRank | None, round_index: jax.Array, moves: jax.Array
+    ) -> fj.State:
         if gradient is None:
             return state
         only_heads = {"trunk": None, "heads": gradient.matrices(), "biases": None}

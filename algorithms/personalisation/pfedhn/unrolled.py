@@ -9,38 +9,35 @@ assumption. The two agree for one step, and for a loss without curvature, unless
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.core.base import trees
+import fedjax_lib as fj
+from fedjax_lib import trees
 from fedjax_lib.core.base.loops import varying
-from fedjax_lib.core.base.types import Batch, PyTree, Rate, Scalar
-from fedjax_lib.core.exchange.messages import Reply
-from fedjax_lib.core.round.algorithm import Method
-from fedjax_lib.core.step.client import Client, Memory
-from fedjax_lib.core.step.optimizers import rate_at
-from fedjax_lib.core.step.solver import Local
 
-_Path = tuple[Local, jax.Array, jax.Array]
+_Path = tuple[fj.Local, jax.Array, jax.Array]
 
 
-def replying_exactly(method: Method, learning_rate: Rate, momentum: Scalar, weight_decay: Scalar) -> Method:
+def replying_exactly(
+    method: fj.Method, learning_rate: fj.Rate, momentum: fj.Scalar, weight_decay: fj.Scalar
+) -> fj.Method:
     """`method`, whose clients run SGD with these settings, and upload minus that gradient in place of their change."""
 
-    def step(path: _Path, batch: Batch) -> _Path:
+    def step(path: _Path, batch: fj.Batch) -> _Path:
         # The weights `c_j` come from running the optimiser's own recurrence on the losses.
         before, velocity, total = path
         after = method.step(before, batch)
         loss = trees.safe_divide(after.loss_sum - before.loss_sum, after.examples - before.examples)
         velocity = momentum * velocity + loss + weight_decay / 2 * trees.dot(before.params, before.params)
-        return after, velocity, total + rate_at(learning_rate, 1, before.round) * velocity
+        return after, velocity, total + fj.rate_at(learning_rate, 1, before.round) * velocity
 
-    def train(local: Local, client: Client) -> Local:
-        def along_the_path(start: PyTree) -> tuple[jax.Array, Local]:
+    def train(local: fj.Local, client: fj.Client) -> fj.Local:
+        def along_the_path(start: fj.PyTree) -> tuple[jax.Array, fj.Local]:
             trained, _, total = client.train(step, (local.replace(params=start), jnp.zeros(()), jnp.zeros(())))
             return total, trained
 
         gradient, trained = jax.grad(along_the_path, has_aux=True)(varying(local.params))
         return trained.with_scratch(exact_gradient=gradient)
 
-    def reply(local: Local, client: Client) -> tuple[Reply, Memory]:
+    def reply(local: fj.Local, client: fj.Client) -> tuple[fj.Reply, fj.Memory]:
         reply, memory = method.reply(local, client)
         return reply.replace(delta=trees.scale(local.scratch["exact_gradient"], -1)), memory
 

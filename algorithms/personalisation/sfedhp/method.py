@@ -6,55 +6,43 @@ from typing import Unpack
 import jax
 import jax.numpy as jnp
 
+import fedjax_lib as fj
+from fedjax_lib import checks, trees
 from fedjax_lib.algorithms.personalisation._common.personal_models import Adaptation, remembering
 from fedjax_lib.algorithms.personalisation._common.proximal import require_stable, towards
 from fedjax_lib.algorithms.personalisation.sfedhp.sparsity import pruned, smooth_l1, sparse_bytes
 from fedjax_lib.algorithms.topologies._common import LINKS, Edges
-from fedjax_lib.core.base import checks, trees
-from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import PyTree, Rate, Record, Scalar
-from fedjax_lib.core.exchange.inbox import Inbox
-from fedjax_lib.core.exchange.messages import Reply, Weighting
-from fedjax_lib.core.round.algorithm import Algorithm
-from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.context import Round
-from fedjax_lib.core.round.hooks import Message, Setup
-from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.client import Client, Memory
-from fedjax_lib.core.step.optimizers import DefaultRate, rate_at
-from fedjax_lib.core.step.solver import Local, proximal
-from fedjax_lib.core.tasks.task import Task
 
-_CLIENT_RATE = DefaultRate(0.02)
+_CLIENT_RATE = fj.DefaultRate(0.02)
 
 
-class EdgeServer(Record):
+class EdgeServer(fj.Record):
     """An edge server: its personal model, its copy of the cloud's, and whether it has had a reply since it got that."""
 
-    personal: PyTree
-    copy: PyTree
+    personal: fj.PyTree
+    copy: fj.PyTree
     active: jax.Array
 
 
-@tunable("learning_rate", "edge_learning_rate")
+@fj.tunable("learning_rate", "edge_learning_rate")
 def sfedhp(
-    task: Task,
-    learning_rate: Rate = _CLIENT_RATE,
+    task: fj.Task,
+    learning_rate: fj.Rate = _CLIENT_RATE,
     *,
     edges: int = 4,
     edge_rounds: int = 20,
-    edge_learning_rate: Rate = 0.05,
-    lam: Scalar = 20.0,
-    edge_lam: Scalar = 20.0,
-    gamma: Scalar = 1e-3,
-    edge_gamma: Scalar = 1e-3,
-    rho: Scalar = 1e-3,
-    threshold: Scalar = 1e-3,
+    edge_learning_rate: fj.Rate = 0.05,
+    lam: fj.Scalar = 20.0,
+    edge_lam: fj.Scalar = 20.0,
+    gamma: fj.Scalar = 1e-3,
+    edge_gamma: fj.Scalar = 1e-3,
+    rho: fj.Scalar = 1e-3,
+    threshold: fj.Scalar = 1e-3,
     adaptation_steps: int = 20,
     adaptation_batch_size: int = 20,
-    weighting: Weighting = "uniform",
-    **options: Unpack[Options],
-) -> Algorithm:
+    weighting: fj.Weighting = "uniform",
+    **options: Unpack[fj.Options],
+) -> fj.Algorithm:
     """Personal models for clients and for edge servers, each pulled towards the level above, and sent sparse.
 
         client:  theta <- theta - lr (g(theta) + lam (theta - phi_i) + gamma tanh(theta / rho))
@@ -95,35 +83,35 @@ def sfedhp(
     for name, value in {"gamma": gamma, "edge_gamma": edge_gamma, "threshold": threshold}.items():
         checks.number(name, value, at_least=0)
     penalties = [] if checks.is_exactly(gamma, 0) else [lambda objective: gamma * smooth_l1(objective.params, rho)]
-    base = averaging(task, learning_rate, proximal(lam), *penalties, weighting=weighting, **options)
+    base = fj.averaging(task, learning_rate, fj.proximal(lam), *penalties, weighting=weighting, **options)
     as_sent = partial(pruned, threshold=threshold)
 
-    def initial_edges(setup: Setup) -> EdgeServer:
+    def initial_edges(setup: fj.Setup) -> EdgeServer:
         return tier.copies(EdgeServer(setup.params, setup.params, jnp.zeros((), bool)))
 
-    def send(state: State, client: Client) -> Message:
+    def send(state: fj.State, client: fj.Client) -> fj.Message:
         personal = trees.take(state.server["edges"].personal, tier.of(client.id))
         return {**base.send(state, client), "params": as_sent(personal)}
 
-    def local_init(message: Message, client: Client) -> Local:
+    def local_init(message: fj.Message, client: fj.Client) -> fj.Local:
         return base.solver.start(message, client, model=client.memory["personal"])
 
-    def reply(local: Local, client: Client) -> tuple[Reply, Memory]:
+    def reply(local: fj.Local, client: fj.Client) -> tuple[fj.Reply, fj.Memory]:
         sparse = as_sent(local.params)
         reply, memory = base.reply(local.replace(params=sparse), client)
         return reply.replace(wire_bytes=sparse_bytes(sparse) + trees.size_in_bytes(reply.model_state)), memory
 
-    def edge_update(edge: EdgeServer, delta: PyTree, heard: jax.Array, rate: Scalar) -> EdgeServer:
+    def edge_update(edge: EdgeServer, delta: fj.PyTree, heard: jax.Array, rate: fj.Scalar) -> EdgeServer:
         clients_mean = trees.add(as_sent(edge.personal), delta)
         personal = towards(edge.copy, clients_mean, lam / (lam + edge_lam))
         copy = towards(edge.copy, personal, rate * edge_lam)
         copy = trees.add(copy, jax.grad(smooth_l1)(edge.copy, rho), -rate * edge_gamma)
         return trees.select(heard, EdgeServer(personal, copy, jnp.ones((), bool)), edge)
 
-    def message_bytes(message: Message, client: Client) -> jax.Array:
+    def message_bytes(message: fj.Message, client: fj.Client) -> jax.Array:
         return sparse_bytes(message["params"]) + trees.size_in_bytes({**message, "params": None})
 
-    def cloud_turn(inbox: Inbox, round: Round, state: State) -> State:
+    def cloud_turn(inbox: fj.Inbox, round: fj.Round, state: fj.State) -> fj.State:
         held: EdgeServer = state.server["edges"]
         uploads = as_sent(held.copy)
         delta = trees.subtract(trees.mean_of_rows(uploads, held.active), state.params)
@@ -133,13 +121,13 @@ def sfedhp(
         round.transmit("down", sparse_bytes(download), edges)
         return state.with_server(edges=EdgeServer(held.personal, tier.copies(download), jnp.zeros_like(held.active)))
 
-    def server_update(state: State, inbox: Inbox) -> State:
-        rate = rate_at(edge_learning_rate, options.get("learning_rate_decay", 1.0), state.round)
+    def server_update(state: fj.State, inbox: fj.Inbox) -> fj.State:
+        rate = fj.rate_at(edge_learning_rate, options.get("learning_rate_decay", 1.0), state.round)
         update = jax.vmap(partial(edge_update, rate=rate))
         updated = update(state.server["edges"], inbox.by_cluster.delta, inbox.cluster_weights > 0)
         return state.with_server(edges=updated, turn=(state.server["turn"] + 1) % edge_rounds)
 
-    def play(round: Round, state: State) -> State:
+    def play(round: fj.Round, state: fj.State) -> fj.State:
         inbox = round.over("client_edge").exchange(state)
         state = round.update(state, inbox)
         is_due = inbox.accepted & (state.server["turn"] == 0)

@@ -9,42 +9,30 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
+import fedjax_lib as fj
+from fedjax_lib import checks
 from fedjax_lib.algorithms.baselines.centralized import centralized
 from fedjax_lib.algorithms.reinforcement.horizontal_rl import ADAM_RATE
 from fedjax_lib.algorithms.reinforcement.vertical_rl.agents import Team
-from fedjax_lib.core.base import checks
 from fedjax_lib.core.base.loops import varying
-from fedjax_lib.core.base.randomness import Purpose, derive
-from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import Batch, Rate, Scalar
-from fedjax_lib.core.exchange.messages import Reply
 from fedjax_lib.core.exchange.sampling import everyone
-from fedjax_lib.core.round.algorithm import Algorithm, Method
-from fedjax_lib.core.round.context import Round
-from fedjax_lib.core.round.hooks import Message
-from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.client import Client, Memory
-from fedjax_lib.core.step.optimizers import Optimizer
-from fedjax_lib.core.step.solver import Local
-from fedjax_lib.core.tasks.task import Task
 from fedjax_lib.environments.episodes import play
 from fedjax_lib.environments.policy_gradient import PolicyTask, policy_task, training_keys
-from fedjax_lib.errors import UsageError
 from fedjax_lib.models import MLP
 
 
-@tunable("learning_rate")
+@fj.tunable("learning_rate")
 def vertical_rl(
-    task: Task,
-    learning_rate: Rate = ADAM_RATE,
+    task: fj.Task,
+    learning_rate: fj.Rate = ADAM_RATE,
     *,
     observers: Sequence[int] = (),
     message_size: int = 4,
-    sigma: Scalar = 0.0,
+    sigma: fj.Scalar = 0.0,
     encoder_hidden: Sequence[int] = (),
-    optimizer: Optimizer = "adam",
-    learning_rate_decay: Scalar = 1.0,
-) -> Algorithm:
+    optimizer: fj.Optimizer = "adam",
+    learning_rate_decay: fj.Scalar = 1.0,
+) -> fj.Algorithm:
     """One agent acts on its part of an observation, and on messages from support agents that see the other parts.
 
         agent k:   m_k = tanh(enc_k(o_k)) + sigma * normal        (no noise on the decision agent's own)
@@ -68,24 +56,25 @@ def vertical_rl(
         encoder_hidden: The widths of an encoder's hidden layers.
     """
     if not isinstance(task, PolicyTask):
-        raise UsageError(
+        raise fj.UsageError(
             "vertical_rl learns a policy, so it needs an environment with episodes: data.name=cartpole, or in Python "
             "the task environments.cartpole(clients=1).task(module)."
         )
     checks.count("message_size", message_size)
     for width in encoder_hidden:
         checks.count("encoder_hidden", width)
-    environment, team = task.environment, Team(task.policy, MLP(message_size, encoder_hidden), tuple(observers), sigma)
+    environment = task.environment
+    team = Team(task.policy, MLP(message_size, encoder_hidden), tuple(observers), sigma)
     joint = policy_task(environment, team.policy, convolution=task.convolution)
-    base: Method = centralized(
+    base: fj.Method = centralized(
         joint, learning_rate, optimizer=optimizer, learning_rate_decay=learning_rate_decay
     ).method
 
-    def local_init(message: Message, client: Client) -> Local:
+    def local_init(message: fj.Message, client: fj.Client) -> fj.Local:
         return base.local_init(message, client).with_scratch(played=jnp.zeros((), jnp.int32))
 
-    def step(local: Local, batch: Batch) -> Local:
-        keys = training_keys(batch, derive(local.key, Purpose.STEPS, local.steps))
+    def step(local: fj.Local, batch: fj.Batch) -> fj.Local:
+        keys = training_keys(batch, fj.derive(local.key, fj.Purpose.STEPS, local.steps))
         episodes = play(environment, team.policy, local.params, batch["x"], keys)
         local = local.replace(
             steps=local.steps + 1,
@@ -94,13 +83,13 @@ def vertical_rl(
         ).with_scratch(played=local.scratch["played"] + jnp.sum(episodes.alive & batch["mask"], dtype=jnp.int32))
         return base.solver.descend(local, team.gradient(environment, varying(local.params), episodes, batch))
 
-    def reply(local: Local, client: Client) -> tuple[Reply, Memory]:
+    def reply(local: fj.Local, client: fj.Client) -> tuple[fj.Reply, fj.Memory]:
         reply, memory = base.reply(local, client)
         return reply, {**memory, "played": local.scratch["played"]}
 
-    def play_round(round: Round, state: State) -> State:
+    def play_round(round: fj.Round, state: fj.State) -> fj.State:
         if round.cohort.faults is not None:
-            raise UsageError("vertical_rl needs every agent at every step. Leave out drop-outs and stragglers.")
+            raise fj.UsageError("vertical_rl needs every agent at every step. Leave out drop-outs and stragglers.")
         inbox, kept = round.train_pooled(state)
         size = team.policy.draws * jax.dtypes.canonicalize_dtype(float).itemsize
         round.transmit("up", size, inbox.accepted * kept["played"])

@@ -7,43 +7,34 @@ from typing import Unpack
 import jax
 import numpy as np
 
+import fedjax_lib as fj
+from fedjax_lib import checks
 from fedjax_lib.algorithms.baselines.local import local
 from fedjax_lib.algorithms.splitting.bpda.black_boxes import Query, accuracy_of_clients, ask_clients, ask_functions
 from fedjax_lib.algorithms.splitting.bpda.probes import Perturbation, Public, check_public, public_inputs
 from fedjax_lib.algorithms.splitting.bpda.rounds import probing
 from fedjax_lib.algorithms.splitting.bpda.target_party import needing_no_labels
-from fedjax_lib.core.base import checks
 from fedjax_lib.core.base.compiling import Program
-from fedjax_lib.core.base.randomness import Purpose, derive
-from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import Key, Rate, Scalar
-from fedjax_lib.core.data import FederatedData, Split
 from fedjax_lib.core.exchange.sampling import everyone
-from fedjax_lib.core.round.algorithm import Algorithm, Stage, staged
-from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.optimizers import DEFAULT_RATE, DefaultRate
-from fedjax_lib.core.step.solver import LocalOptions
-from fedjax_lib.core.tasks.task import Task
-from fedjax_lib.errors import UsageError
 
 
-@tunable("distillation_rate", "refinement_rate")
+@fj.tunable("distillation_rate", "refinement_rate")
 def bpda(
-    task: Task,
-    learning_rate: Rate = DEFAULT_RATE,
+    task: fj.Task,
+    learning_rate: fj.Rate = fj.DEFAULT_RATE,
     *,
     queries: Sequence[Query] = (),
     source_rounds: int = 10,
     public: Public = "noise",
     public_examples: int | None = None,
     votes: bool = False,
-    distillation_rate: Scalar = 1e-3,
-    refinement_rate: Scalar = 1e-4,
+    distillation_rate: fj.Scalar = 1e-3,
+    refinement_rate: fj.Scalar = 1e-4,
     adversarial_steps: int = 20,
-    adversarial_step_size: Scalar = 0.025,
-    adversarial_radius: Scalar = 0.5,
-    **options: Unpack[LocalOptions],
-) -> Algorithm:
+    adversarial_step_size: fj.Scalar = 0.025,
+    adversarial_radius: fj.Scalar = 0.5,
+    **options: Unpack[fj.LocalOptions],
+) -> fj.Algorithm:
     """A target with no labels learns from source models that it can only query, and only about public inputs.
 
     With `q = softmax(c(h(x)))` the target's model, its rounds take turns, each for the cohort's epochs or steps:
@@ -81,9 +72,9 @@ def bpda(
     """
     sources = local(task, learning_rate, **options).method
     if not isinstance(queries, Sequence) or not all(map(callable, queries)):
-        raise UsageError(f"queries must be a list of functions, one a source; got {queries!r:.60}.")
-    if queries and (unused := [*["learning_rate"] * (not isinstance(learning_rate, DefaultRate)), *options]):
-        raise UsageError(f"{unused[0]} must be left out: it trains the sources, and queries gives trained ones.")
+        raise fj.UsageError(f"queries must be a list of functions, one a source; got {queries!r:.60}.")
+    if queries and (unused := [*["learning_rate"] * (not isinstance(learning_rate, fj.DefaultRate)), *options]):
+        raise fj.UsageError(f"{unused[0]} must be left out: it trains the sources, and queries gives trained ones.")
     task.require("predict", "features", "head")
     check_public(public)
     checks.count("source_rounds", source_rounds)
@@ -97,33 +88,33 @@ def bpda(
     dat = Perturbation(adversarial_steps, adversarial_step_size, adversarial_radius)
     direct_accuracy = Program(partial(accuracy_of_clients, task, votes))
 
-    def report(state: State, data: FederatedData) -> dict[str, float]:
+    def report(state: fj.State, data: fj.FederatedData) -> dict[str, float]:
         figures = {f"label_share_{label}": share for label, share in enumerate(state.server["label_shares"].tolist())}
         can_score = not queries and data.test is not None and _has_target(data.test, data)
         return figures | ({"direct_accuracy": direct_accuracy(state, data)} if can_score else {})
 
-    def add_public(state: State, data: FederatedData, key: Key) -> State:
+    def add_public(state: fj.State, data: fj.FederatedData, key: fj.Key) -> fj.State:
         if data.storage != "replicated":
-            raise UsageError("The target needs all its examples on one device: not sharded, and not on the host.")
+            raise fj.UsageError("The target needs all its examples on one device: not sharded, and not on the host.")
         if not _has_target(data.train, data):
-            raise UsageError("The held-out clients are the target, and have no training examples. Hold out others.")
-        return state.with_server(public=public_inputs(public, public_examples, data, derive(key, Purpose.SERVER)))
+            raise fj.UsageError("The held-out clients are the target, and have no training examples. Hold out others.")
+        return state.with_server(public=public_inputs(public, public_examples, data, fj.derive(key, fj.Purpose.SERVER)))
 
     method = probing(needing_no_labels(task), ask, dat, distillation_rate, refinement_rate)
     adapting = method.extend(sampler=everyone(), report=report, prepare=add_public).build("bpda")
     if queries:
         return adapting
 
-    def refuse_early(state: State, data: FederatedData, key: Key) -> State:
+    def refuse_early(state: fj.State, data: fj.FederatedData, key: fj.Key) -> fj.State:
         jax.eval_shape(lambda: adapting.init(key, data))
         return state
 
-    def start_adapting(state: State, data: FederatedData, key: Key) -> State:
+    def start_adapting(state: fj.State, data: fj.FederatedData, key: fj.Key) -> fj.State:
         return adapting.init(key, data).replace(clients=state.clients)
 
     training = sources.extend(sampler=everyone(), prepare=refuse_early).build("bpda")
-    return staged("bpda", [Stage(training, source_rounds), Stage(adapting, enter=start_adapting)])
+    return fj.staged("bpda", [fj.Stage(training, source_rounds), fj.Stage(adapting, enter=start_adapting)])
 
 
-def _has_target(split: Split, data: FederatedData) -> bool:
+def _has_target(split: fj.Split, data: fj.FederatedData) -> bool:
     return checks.is_traced(split.offsets) or bool(np.diff(split.offsets)[-data.held_out :].any())

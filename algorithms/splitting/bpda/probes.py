@@ -7,12 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedjax_lib import datasets
-from fedjax_lib.core.base import trees
-from fedjax_lib.core.base.types import Key, Scalar
-from fedjax_lib.core.data import FederatedData, count_rows
+import fedjax_lib as fj
+from fedjax_lib import datasets, trees
+from fedjax_lib.core.data import count_rows
 from fedjax_lib.datasets.sources import check_name
-from fedjax_lib.errors import UsageError
 
 Public = Mapping[str, Any] | str
 
@@ -21,12 +19,13 @@ class Perturbation(NamedTuple):
     """Steps of one size along the sign of a gradient, which move no input further than `radius`."""
 
     steps: int
-    step_size: Scalar
-    radius: Scalar
+    step_size: fj.Scalar
+    radius: fj.Scalar
 
     def minimise(self, objective: Callable[[jax.Array], jax.Array], start: jax.Array, bounds: Any) -> jax.Array:
         """`bounds` are the least and the greatest value of an input."""
-        low, high = jnp.maximum(start - self.radius, bounds[0]), jnp.minimum(start + self.radius, bounds[1])
+        low = jnp.maximum(start - self.radius, bounds[0])
+        high = jnp.minimum(start + self.radius, bounds[1])
 
         def step(_: Any, x: jax.Array) -> jax.Array:
             direction = jnp.sign(jax.lax.stop_gradient(jax.grad(objective)(x)))
@@ -40,7 +39,8 @@ def discrepancy(features: jax.Array, target: jax.Array, mask: jax.Array) -> jax.
 
     Its squared bandwidth is the mean squared distance between two of those rows.
     """
-    rows, count = jnp.concatenate([features, target]).reshape(len(features) + len(target), -1), mask.sum()
+    rows = jnp.concatenate([features, target]).reshape(len(features) + len(target), -1)
+    count = mask.sum()
     rows = rows - rows[len(features)]  # Distances about a point among them lose less to cancellation.
     norms = jnp.sum(rows**2, axis=1)
     distances = jnp.maximum(norms[:, None] + norms - 2 * jnp.matmul(rows, rows.T, precision="highest"), 0)
@@ -65,30 +65,31 @@ def in_batches(function: Callable[[jax.Array, jax.Array], jax.Array], x: jax.Arr
 def check_public(public: Public) -> None:
     if isinstance(public, Mapping):
         if count_rows(public, "public") == 0 or "x" not in public:
-            raise UsageError('public must have at least one example, with its inputs in the field "x".')
+            raise fj.UsageError('public must have at least one example, with its inputs in the field "x".')
     else:
         check_name("public", str(public), "noise")
 
 
-def public_inputs(public: Public, count: int | None, data: FederatedData, key: Key) -> jax.Array:
+def public_inputs(public: Public, count: int | None, data: fj.FederatedData, key: fj.Key) -> jax.Array:
     """`count` of the inputs in a random order, as the model sees the data's."""
     wanted = jax.eval_shape(data.sample)["x"]
     if not trees.is_float(wanted):
-        raise UsageError('Public inputs are moved along a gradient, so batch["x"] must hold floats.')
+        raise fj.UsageError('Public inputs are moved along a gradient, so batch["x"] must hold floats.')
     if public == "noise":
         return jax.random.uniform(key, (count or data.train.largest, *wanted.shape[1:]), wanted.dtype)
     preprocess = data.preprocess
     if isinstance(public, str):
         source = datasets.load(public)
-        public, preprocess = source.train, source.preprocess and (preprocess or source.preprocess)
+        public = source.train
+        preprocess = source.preprocess and (preprocess or source.preprocess)
     if (available := len(public["x"])) < (count or 0):
-        raise UsageError(f"public_examples must be at most the public set's {available}; got {count}.")
+        raise fj.UsageError(f"public_examples must be at most the public set's {available}; got {count}.")
     x = jnp.asarray(public["x"])[jax.random.permutation(key, available)[:count]]
     x = preprocess({"x": x})["x"] if preprocess else x
     if x.ndim == wanted.ndim == 4 and x.shape[-1] == wanted.shape[-1]:
         x = jax.image.resize(x, (len(x), *wanted.shape[1:]), "linear") if trees.is_float(x) else x
     if x.shape[1:] != wanted.shape[1:] or not trees.is_float(x):
-        raise UsageError(
+        raise fj.UsageError(
             f"public must give floats of shape {wanted.shape[1:]}, as the data does; got {np.dtype(x.dtype)} of shape "
             f"{x.shape[1:]}. Images may differ in size, but not in their channels."
         )

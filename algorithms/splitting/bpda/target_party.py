@@ -7,17 +7,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
+import fedjax_lib as fj
+from fedjax_lib import trees
 from fedjax_lib.algorithms.distillation._common import ADAM, divergence
-from fedjax_lib.core.base import trees
-from fedjax_lib.core.base.randomness import permute
-from fedjax_lib.core.base.types import Batch, Key, PyTree, Scalar
-from fedjax_lib.core.data import FederatedData, Split
-from fedjax_lib.core.step.client import Work
-from fedjax_lib.core.step.solver import Solver, local_solver
-from fedjax_lib.core.tasks.task import Forward, Task, as_logits
 
 
-def target_examples(data: FederatedData, name: str = "train") -> FederatedData:
+def target_examples(data: fj.FederatedData, name: str = "train") -> fj.FederatedData:
     """A split's examples of the held-out clients, or else of all, as the training examples of a single client."""
     split = data.split(name)
     bounds = jnp.stack([split.offsets[data.participants if data.held_out else 0], split.offsets[-1]])
@@ -25,28 +20,29 @@ def target_examples(data: FederatedData, name: str = "train") -> FederatedData:
     return data.pooled().replace(train=split.replace(offsets=bounds, largest=largest))
 
 
-def answered(x: jax.Array, answers: jax.Array) -> FederatedData:
+def answered(x: jax.Array, answers: jax.Array) -> fj.FederatedData:
     """Inputs and the sources' answers to them, likewise."""
-    split = Split({"x": x, "answers": answers}, jnp.array([0, len(x)], jnp.int32), len(x), len(x))
-    return FederatedData(split, None, None, {}, 1)
+    split = fj.Split({"x": x, "answers": answers}, jnp.array([0, len(x)], jnp.int32), len(x), len(x))
+    return fj.FederatedData(split, None, None, {}, 1)
 
 
-def random_batch(examples: FederatedData, work: Work, key: Key) -> Batch:
+def random_batch(examples: fj.FederatedData, work: fj.Work, key: fj.Key) -> fj.Batch:
     split = examples.train
-    size, positions = split.size_of(0), jnp.arange(work.rows(split), dtype=jnp.int32)
-    chosen = permute(key, jnp.where(positions < size, positions, 0), size)
+    size = split.size_of(0)
+    positions = jnp.arange(work.rows(split), dtype=jnp.int32)
+    chosen = fj.permute(key, jnp.where(positions < size, positions, 0), size)
     return examples.batch(split, examples.first_row(split, 0) + chosen, positions < size)
 
 
-def with_blank_labels(batch: Batch) -> Batch:
+def with_blank_labels(batch: fj.Batch) -> fj.Batch:
     """A classifier's training pass reads labels, even where nothing reads its loss."""
     return {**batch, "y": jnp.zeros(len(batch["x"]), jnp.int32)}
 
 
-def needing_no_labels(task: Task) -> Task:
+def needing_no_labels(task: fj.Task) -> fj.Task:
     """`task`, for data that may have no field "y"."""
 
-    def check(_: Task, data: FederatedData) -> None:
+    def check(_: fj.Task, data: fj.FederatedData) -> None:
         if task.check is not None and "y" in data.example:
             task.check(task, data)
 
@@ -58,16 +54,17 @@ def needing_no_labels(task: Task) -> Task:
     )
 
 
-def distilling(task: Task, rate: Scalar) -> Solver:
+def distilling(task: fj.Task, rate: fj.Scalar) -> fj.Solver:
     """Adam on `KL(batch["answers"] || q)`."""
     return _training(task, rate, lambda logits, batch: divergence(batch["answers"], logits), lambda model, _: model)
 
 
-def refining(task: Task, rate: Scalar) -> Solver:
+def refining(task: fj.Task, rate: fj.Scalar) -> fj.Solver:
     """Adam on `mean Ent(q) - Ent(mean q)`, with the head frozen."""
 
-    def head_frozen(model: PyTree, batch: Batch) -> PyTree:
-        (params, model_state), in_head = task.layout.split(model), task.in_head(model, batch)
+    def head_frozen(model: fj.PyTree, batch: fj.Batch) -> fj.PyTree:
+        params, model_state = task.layout.split(model)
+        in_head = task.in_head(model, batch)
         params = jax.tree.map(lambda frozen, leaf: trees.held(leaf) if frozen else leaf, in_head, params)
         return task.layout.join(params, model_state)
 
@@ -82,17 +79,17 @@ def indecision(logits: jax.Array, mask: jax.Array) -> jax.Array:
 
 
 def _training(
-    task: Task,
-    rate: Scalar,
-    losses: Callable[[jax.Array, Batch], jax.Array],
-    prepared: Callable[[PyTree, Batch], PyTree],
-) -> Solver:
-    def loss(model: PyTree, batch: Batch, key: Key) -> Forward:
-        forward: Forward = task.loss(prepared(model, batch), with_blank_labels(batch), key)  # type: ignore[assignment]
-        return forward.replace(losses=losses(as_logits(forward.outputs), batch))
+    task: fj.Task,
+    rate: fj.Scalar,
+    losses: Callable[[jax.Array, fj.Batch], jax.Array],
+    prepared: Callable[[fj.PyTree, fj.Batch], fj.PyTree],
+) -> fj.Solver:
+    def loss(model: fj.PyTree, batch: fj.Batch, key: fj.Key) -> fj.Forward:
+        forward: fj.Forward = task.loss(prepared(model, batch), with_blank_labels(batch), key)  # type: ignore[assignment]
+        return forward.replace(losses=losses(fj.as_logits(forward.outputs), batch))
 
-    return local_solver(dataclasses.replace(task, loss=loss), rate, optimizer=adam)
+    return fj.local_solver(dataclasses.replace(task, loss=loss), rate, optimizer=adam)
 
 
-def adam(rate: Scalar) -> optax.GradientTransformation:
+def adam(rate: fj.Scalar) -> optax.GradientTransformation:
     return optax.chain(ADAM, optax.scale_by_learning_rate(rate))

@@ -9,12 +9,9 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import Var, jaxprs_in_params
 
+import fedjax_lib as fj
+from fedjax_lib import parts, trees
 from fedjax_lib.algorithms.splitting.split.sections import CLIENT, SERVER, Cutting, Division, Section
-from fedjax_lib.core.base import parts, trees
-from fedjax_lib.core.base.state import Model
-from fedjax_lib.core.data import FederatedData
-from fedjax_lib.core.round.context import Round
-from fedjax_lib.errors import UsageError
 
 
 class CutCosts(NamedTuple):
@@ -29,14 +26,14 @@ class CutCosts(NamedTuple):
         client_flops_share: The client's share of a step's matrix products and convolutions, forward and backward.
     """
 
-    at_server: Model
+    at_server: fj.Model
     client_bytes: int
     server_bytes: int
     up: int
     down: int
     client_flops_share: float
 
-    def count_traffic(self, round: Round) -> None:
+    def count_traffic(self, round: fj.Round) -> None:
         """Padding does not travel, and a client that drops out only receives its part."""
         cohort = round.cohort
         members = round.members
@@ -59,13 +56,14 @@ class Pricing:
     def __init__(self, cutting: Cutting) -> None:
         self._of_shapes = functools.cache(functools.partial(_costs, cutting))
 
-    def __call__(self, data: FederatedData) -> CutCosts:
+    def __call__(self, data: fj.FederatedData) -> CutCosts:
         leaves, structure = jax.tree.flatten(jax.eval_shape(data.sample))
         return self._of_shapes(structure, *((leaf.shape[1:], leaf.dtype) for leaf in leaves))
 
 
 def _costs(cutting: Cutting, structure: Any, *columns: tuple[tuple[int, ...], Any]) -> CutCosts:
-    task, key = dataclasses.replace(cutting.task, convolution="native"), jax.eval_shape(jax.random.key, 0)
+    task = dataclasses.replace(cutting.task, convolution="native")
+    key = jax.eval_shape(jax.random.key, 0)
     pair, four = (
         structure.unflatten([jax.ShapeDtypeStruct((rows, *shape), dtype) for shape, dtype in columns])
         for rows in (2, 4)
@@ -76,7 +74,7 @@ def _costs(cutting: Cutting, structure: Any, *columns: tuple[tuple[int, ...], An
     )
     up, down = (_bytes_to(party, division) for party in (SERVER, CLIENT))
     if (_bytes_to(SERVER, doubled), _bytes_to(CLIENT, doubled)) != (2 * up, 2 * down):
-        raise UsageError("client_part cuts the model where it mixes the examples of a batch. Cut it elsewhere.")
+        raise fj.UsageError("client_part cuts the model where it mixes the examples of a batch. Cut it elsewhere.")
     at_server = (~cutting.client_part).mask(task, model, pair)
     server_bytes = trees.size_in_bytes(parts.only(model, at_server))
     flops = [_training_flops(section, division.learned) for section in division.sections]

@@ -8,36 +8,26 @@ from typing import Literal, Unpack, get_args
 
 import jax
 
+import fedjax_lib as fj
+from fedjax_lib import checks
 from fedjax_lib.algorithms.splitting.split.costs import Pricing
 from fedjax_lib.algorithms.splitting.split.sections import Cutting
 from fedjax_lib.algorithms.splitting.split.turns import train_in_turns
-from fedjax_lib.core.base import checks
-from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import PyTree, Rate
-from fedjax_lib.core.exchange.compatibility import Trait
-from fedjax_lib.core.round.algorithm import Algorithm
-from fedjax_lib.core.round.averaging import averaging
-from fedjax_lib.core.round.context import Round
-from fedjax_lib.core.round.hooks import Setup
-from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.optimizers import DEFAULT_RATE
 from fedjax_lib.core.step.solver import PartOptions
 from fedjax_lib.core.tasks.filters import Part, as_filter
-from fedjax_lib.core.tasks.task import Task
-from fedjax_lib.errors import UsageError
 
 Form = Literal["relay", "u_shaped", "splitfed_v1", "splitfed_v2"]
 
 
-@tunable("learning_rate")
+@fj.tunable("learning_rate")
 def split(
-    task: Task,
-    learning_rate: Rate = DEFAULT_RATE,
+    task: fj.Task,
+    learning_rate: fj.Rate = fj.DEFAULT_RATE,
     *,
     form: Form = "relay",
     client_part: Part | None = None,
     **options: Unpack[PartOptions],
-) -> Algorithm:
+) -> fj.Algorithm:
     """Clients run the first layers `c` of a network, and the server runs the rest, `s`.
 
         client:  A = front(c, x)
@@ -67,18 +57,19 @@ def split(
     """
     checks.choice("form", form, get_args(Form))
     if others := sorted(options.keys() - PartOptions.__annotations__.keys()):
-        raise UsageError(f"{others[0]} must be left out: under split, no client has the whole model or its update.")
-    base, u_shaped = averaging(task, learning_rate, **options), form == "u_shaped"
+        raise fj.UsageError(f"{others[0]} must be left out: under split, no client has the whole model or its update.")
+    base = fj.averaging(task, learning_rate, **options)
+    u_shaped = form == "u_shaped"
     task.refuse_frozen_part("split", "it must give every array to the client or to the server")
     usual_part = ["first:1", "last:1"] if u_shaped else "first:1"
     cutting = Cutting(task, as_filter("client_part", usual_part if client_part is None else client_part), u_shaped)
     costs_on = Pricing(cutting)
 
-    def checked_model(setup: Setup) -> tuple[PyTree, PyTree]:
+    def checked_model(setup: fj.Setup) -> tuple[fj.PyTree, fj.PyTree]:
         costs_on(setup.data)
         return setup.params, setup.model_state
 
-    def play(round: Round, state: State) -> State:
+    def play(round: fj.Round, state: fj.State) -> fj.State:
         costs = costs_on(round.cohort.data)
         costs.count_traffic(round)
         if form == "splitfed_v1":
@@ -88,7 +79,7 @@ def split(
 
     return base.extend(
         server_model=checked_model,
-        channel=base.channel.having(Trait.HAS_NO_UPLINK),
+        channel=base.channel.having(fj.Trait.HAS_NO_UPLINK),
         step=dataclasses.replace(base.solver, task=cutting.in_sections()).step,
         play=play,
         report=lambda state, data: costs_on(data).figures(),

@@ -12,15 +12,14 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import Var
 
-from fedjax_lib.core.base import trees
-from fedjax_lib.core.base.types import Batch, Key, PyTree
+import fedjax_lib as fj
+from fedjax_lib import trees
 from fedjax_lib.core.kernels.rewrite import Values, needed
 from fedjax_lib.core.tasks.filters import Filter
 from fedjax_lib.core.tasks.layers import Anatomy, Leaf
-from fedjax_lib.core.tasks.task import Task
-from fedjax_lib.errors import UsageError
 
-CLIENT, SERVER = 0, 1
+CLIENT = 0
+SERVER = 1
 Places = dict[Var, int]
 """The section that makes each value which depends on the examples."""
 
@@ -44,13 +43,14 @@ class Division(NamedTuple):
     """A traced loss, its sections, and the values in it that have a gradient."""
 
     traced: Any
-    results: PyTree
+    results: fj.PyTree
     sections: list[Section]
     learned: set[Var]
 
-    def run(self, *arguments: PyTree) -> PyTree:
+    def run(self, *arguments: fj.PyTree) -> fj.PyTree:
         """The loss, section by section. Its derivative passes each message's gradient back the same way."""
-        jaxpr, given = self.traced.jaxpr, [*self.traced.consts, *jax.tree.leaves(arguments)]
+        jaxpr = self.traced.jaxpr
+        given = [*self.traced.consts, *jax.tree.leaves(arguments)]
         values = Values(zip([*jaxpr.constvars, *jaxpr.invars], given, strict=True))
         for section in self.sections:
             values.update(section.run(values))
@@ -62,26 +62,28 @@ class Division(NamedTuple):
 class Cutting:
     """Which arrays of a task's model are the client's, and whether it keeps the labels."""
 
-    task: Task
+    task: fj.Task
     client_part: Filter
     u_shaped: bool
 
-    def in_sections(self) -> Task:
+    def in_sections(self) -> fj.Task:
         """The task whose loss runs section by section."""
 
-        def loss(model: PyTree, batch: Batch, key: Key) -> Any:
+        def loss(model: fj.PyTree, batch: fj.Batch, key: fj.Key) -> Any:
             parts = self.task.split(model)
             return self.divide(self.task.loss, parts, batch, key).run(parts, batch, key)
 
         return dataclasses.replace(self.task, loss=loss)
 
-    def divide(self, loss: Callable[..., Any], model: dict[str, PyTree], batch: Batch, key: Key) -> Division:
+    def divide(self, loss: Callable[..., Any], model: dict[str, fj.PyTree], batch: fj.Batch, key: fj.Key) -> Division:
         """Trace `loss` and cut it. Only the arguments' shapes matter."""
         traced, results = jax.make_jaxpr(
             lambda model, batch, key: loss(self.task.join(model), batch, key), return_shape=True
         )(model, batch, key)
-        jaxpr, anatomy = traced.jaxpr, Anatomy(self.task, model, batch)
-        equations, chosen = needed(jaxpr.eqns, jaxpr.outvars), self.client_part.choose(anatomy)
+        jaxpr = traced.jaxpr
+        anatomy = Anatomy(self.task, model, batch)
+        equations = needed(jaxpr.eqns, jaxpr.outvars)
+        chosen = self.client_part.choose(anatomy)
         leaves: dict[Var, Leaf] = dict(zip(jaxpr.invars, anatomy.leaves, strict=False))
         fields = jax.tree.unflatten(jax.tree.structure(batch), jaxpr.invars[len(leaves) : -1])
         del fields["mask"]  # Padding is the simulator's.
@@ -89,12 +91,13 @@ class Cutting:
         owners = {variable: {CLIENT if leaf in chosen else SERVER} for variable, leaf in leaves.items()}
         owners |= {variable: {CLIENT} for variable in labels}
 
-        count, learned = 2 + self.u_shaped, _learned(equations, [v for v, leaf in leaves.items() if leaf.trained])
+        count = 2 + self.u_shaped
+        learned = _learned(equations, [v for v, leaf in leaves.items() if leaf.trained])
         places = _place(equations, jax.tree.leaves(fields), owners, count)
         sections = [_section(index, equations, jaxpr.outvars, places) for index in range(count)] if places else []
         if not sections or learned.isdisjoint(sections[SERVER].received):
             layers = "; ".join(", ".join(sorted({leaf.owner or leaf.path for leaf in each})) for each in anatomy.layers)
-            raise UsageError(
+            raise fj.UsageError(
                 f"client_part must be the first layers of the model{', and any last ones,' * self.u_shaped} and leave "
                 f"the server those that follow. A loop or a remat cannot be cut. The layers: {layers}."
             )
@@ -103,7 +106,10 @@ class Cutting:
 
 def _place(equations: list[Any], examples: list[Var], owners: dict[Var, set[int]], count: int) -> Places | None:
     """Give each operation its section, or None if they cannot be cut so. What has an owner never travels."""
-    places, owners, flow, bound = dict.fromkeys(examples, 0), dict(owners), [], set[Var]()
+    places = dict.fromkeys(examples, 0)
+    owners = dict(owners)
+    flow = []
+    bound = set[Var]()
     for equation in equations:
         inputs = _variables(equation.invars)
         parties = set().union(*(owners.get(variable, ()) for variable in inputs))

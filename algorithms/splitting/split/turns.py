@@ -3,22 +3,19 @@
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.core.base import parts, trees
-from fedjax_lib.core.base.randomness import Purpose, derive
-from fedjax_lib.core.base.state import Model, State
-from fedjax_lib.core.base.types import PyTree
+import fedjax_lib as fj
+from fedjax_lib import parts, trees
 from fedjax_lib.core.exchange.cohort import Participation
 from fedjax_lib.core.placement.devices import Execution
-from fedjax_lib.core.round.context import Round
 
 
 def order_of(members: Participation) -> jax.Array:
     """The members' places in the cohort, in the order of their turns. It is drawn anew in each round."""
-    luck = jax.vmap(lambda key: jax.random.bits(derive(key, Purpose.SERVER), dtype=jnp.uint32))(members.keys)
+    luck = jax.vmap(lambda key: jax.random.bits(fj.derive(key, fj.Purpose.SERVER), dtype=jnp.uint32))(members.keys)
     return jnp.argsort(luck)
 
 
-def train_in_turns(round: Round, state: State, handed_on: Model) -> State:
+def train_in_turns(round: fj.Round, state: fj.State, handed_on: fj.Model) -> fj.State:
     """Each client starts from what the one before made of a part of the model. The rest is averaged.
 
     `handed_on` has True for the arrays of that part. A turn that is not finite is undone.
@@ -26,7 +23,7 @@ def train_in_turns(round: Round, state: State, handed_on: Model) -> State:
     cohort = round.cohort.replace(execution=Execution(round.cohort.data.mesh, chunk_width=1))
     order = order_of(round.members)
 
-    def turn(round: Round, index: jax.Array, latest: Model) -> tuple[Model, PyTree]:
+    def turn(round: fj.Round, index: jax.Array, latest: fj.Model) -> tuple[fj.Model, fj.PyTree]:
         now = state.with_model(parts.filled(latest, state.model))
         inbox = round.with_cohort(cohort.part(order[index][None])).exchange(now)
         model = round.update(now, inbox).model

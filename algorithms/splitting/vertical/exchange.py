@@ -6,17 +6,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+import fedjax_lib as fj
+from fedjax_lib import trees
 from fedjax_lib.algorithms.splitting.vertical.leakage import Defence, defend
 from fedjax_lib.algorithms.splitting.vertical.network import ACTIVE, ByParty, JointNetwork, passive
 from fedjax_lib.algorithms.splitting.vertical.secure_sum import SecureSum
 from fedjax_lib.core import kernels
-from fedjax_lib.core.base import trees
 from fedjax_lib.core.base.loops import varying
-from fedjax_lib.core.base.randomness import Purpose, derive
-from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import Batch, Key, PyTree, Scalar
-from fedjax_lib.core.round.context import Round
-from fedjax_lib.core.step.solver import Local, Solver
 from fedjax_lib.core.tasks.task import masked_mean
 
 
@@ -36,18 +32,19 @@ class PartyExchange:
     """Outputs go to the active party and gradients come back. Then every party takes `local_steps` steps."""
 
     network: JointNetwork
-    solver: Solver
+    solver: fj.Solver
     local_steps: int
-    mu: Scalar
+    mu: fj.Scalar
     defence: Defence
-    noise: Scalar
+    noise: fj.Scalar
     secure: SecureSum | None
 
-    def play(self, local: Local, batch: Batch) -> tuple[Local, Transcript]:
-        key, anchor = derive(local.key, Purpose.STEPS, local.steps), local.params
+    def play(self, local: fj.Local, batch: fj.Batch) -> tuple[fj.Local, Transcript]:
+        key = fj.derive(local.key, fj.Purpose.STEPS, local.steps)
+        anchor = local.params
         gradient, model_state, loss, transcript = self._gradient(local, batch, key, None)
 
-        def stale_step(_: jax.Array, local: Local) -> Local:
+        def stale_step(_: jax.Array, local: fj.Local) -> fj.Local:
             gradient, model_state = self._gradient(local, batch, key, transcript)[:2]
             pulled = trees.add(gradient, trees.subtract(local.params, anchor), self.mu)
             return self.solver.descend(local.replace(model_state=model_state), pulled)
@@ -55,7 +52,7 @@ class PartyExchange:
         local = self.solver.descend(local.counting(batch, loss).replace(model_state=model_state), gradient)
         return jax.lax.fori_loop(1, self.local_steps, stale_step, local) if self.local_steps > 1 else local, transcript
 
-    def count_traffic(self, round: Round, state: State) -> None:
+    def count_traffic(self, round: fj.Round, state: fj.State) -> None:
         """Count the messages of the steps that `round` has taken. Padding is not sent."""
         data = round.cohort.data.pooled()
         exchanges = round.counts["steps"]
@@ -71,12 +68,13 @@ class PartyExchange:
         round.transmit("down", overhead_down, exchanges)
 
     def _gradient(
-        self, local: Local, batch: Batch, key: Key, stale: Transcript | None
+        self, local: fj.Local, batch: fj.Batch, key: fj.Key, stale: Transcript | None
     ) -> tuple[ByParty, ByParty, jax.Array, Transcript]:
         """Every party's gradient and next state, and the loss: from a new exchange, or from the `stale` one."""
-        network, state = self.network, local.model_state
+        network = self.network
+        state = local.model_state
 
-        def active_loss(params: PyTree, received: list[jax.Array]) -> tuple[jax.Array, PyTree]:
+        def active_loss(params: fj.PyTree, received: list[jax.Array]) -> tuple[jax.Array, fj.PyTree]:
             outputs, own_state = network.outputs(params, state, received, batch, key)
             return masked_mean(network.scores(outputs, batch)["loss"], batch), own_state
 
@@ -95,14 +93,14 @@ class PartyExchange:
 
         return kernels.accelerate_backward(gradient, network.bottom.convolution)(varying(local.params))
 
-    def _receive(self, messages: list[jax.Array], batch: Batch, key: Key) -> tuple[list[jax.Array], jax.Array]:
+    def _receive(self, messages: list[jax.Array], batch: fj.Batch, key: fj.Key) -> tuple[list[jax.Array], jax.Array]:
         if self.secure is None:
             return self.network.joined(messages), jnp.zeros((), jnp.int32)
-        total, clipped = self.secure.total(messages, batch["mask"], derive(key, Purpose.UPLINK))
+        total, clipped = self.secure.total(messages, batch["mask"], fj.derive(key, fj.Purpose.UPLINK))
         return [total], clipped
 
-    def _defended(self, gradients: list[jax.Array], batch: Batch, key: Key) -> list[jax.Array]:
+    def _defended(self, gradients: list[jax.Array], batch: fj.Batch, key: fj.Key) -> list[jax.Array]:
         return [
-            defend(self.defence, gradient, batch["mask"], derive(key, Purpose.SERVER, index), self.noise)
+            defend(self.defence, gradient, batch["mask"], fj.derive(key, fj.Purpose.SERVER, index), self.noise)
             for index, gradient in enumerate(gradients)
         ]

@@ -7,19 +7,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import fedjax_lib as fj
+from fedjax_lib import trees
 from fedjax_lib.algorithms.splitting.vertical import leakage
 from fedjax_lib.algorithms.splitting.vertical.network import ACTIVE, JointNetwork, passive, seen_by
-from fedjax_lib.core.base import trees
 from fedjax_lib.core.base.compiling import Program
-from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import Batch
-from fedjax_lib.core.data import FederatedData
-from fedjax_lib.core.tasks.task import labels_of
 
 Totals = dict[str, tuple[jax.Array, jax.Array]]
 """For each measure and each gradient that is sent, the weighted sum of its values, and the sum of the weights."""
 
-DIRECT, NORM, DIRECTION = "label_leak_direct", "label_leak_norm", "label_leak_direction"
+DIRECT = "label_leak_direct"
+NORM = "label_leak_norm"
+DIRECTION = "label_leak_direction"
 _MOST_SCORED_ROWS = 2000
 
 
@@ -27,9 +26,11 @@ def no_label_leaks(names: Sequence[str], gradients: int) -> Totals:
     return {name: (jnp.zeros(gradients), jnp.zeros(gradients)) for name in names}
 
 
-def add_label_leaks(totals: Totals, sent: list[jax.Array], batch: Batch) -> Totals:
+def add_label_leaks(totals: Totals, sent: list[jax.Array], batch: fj.Batch) -> Totals:
     """Count one batch. The norm and the direction are to tell class 1 from the rest."""
-    labels, mask, gradients = labels_of(batch), batch["mask"], jax.lax.stop_gradient(jnp.stack(sent))
+    labels = fj.labels_of(batch)
+    mask = batch["mask"]
+    gradients = jax.lax.stop_gradient(jnp.stack(sent))
     measures: dict[str, Callable[[jax.Array], Any]] = {
         DIRECT: lambda rows: leakage.direct_leak(rows, labels, mask),
         NORM: lambda rows: leakage.norm_leak(rows, labels == 1, mask),
@@ -47,7 +48,9 @@ def worst_label_leaks(totals: Totals) -> dict[str, jax.Array]:
     }
 
 
-def feature_inference(network: JointNetwork, known_rows: int) -> Callable[[State, FederatedData], dict[str, float]]:
+def feature_inference(
+    network: JointNetwork, known_rows: int
+) -> Callable[[fj.State, fj.FederatedData], dict[str, float]]:
     """Ours: the active party knows the others' inputs on a few rows, and regresses them on all that it sees.
 
     It reports the share of those inputs' variance that this explains on other training rows, and as the baseline the
@@ -55,8 +58,9 @@ def feature_inference(network: JointNetwork, known_rows: int) -> Callable[[State
     """
 
     @Program
-    def views(state: State, data: FederatedData) -> tuple[Any, ...]:
-        rows, holders = jnp.arange(data.train.num_examples), state.model_state
+    def views(state: fj.State, data: fj.FederatedData) -> tuple[Any, ...]:
+        rows = jnp.arange(data.train.num_examples)
+        holders = state.model_state
         batch = data.batch(data.train, rows, rows >= 0)
 
         def inputs(parties: Sequence[str]) -> list[jax.Array]:
@@ -65,7 +69,7 @@ def feature_inference(network: JointNetwork, known_rows: int) -> Callable[[State
         messages, _ = network.messages(state.params, holders, batch, None)
         return inputs([ACTIVE]), batch["y"], network.joined(messages), inputs(passive(holders))
 
-    def report(state: State, data: FederatedData) -> dict[str, float]:
+    def report(state: fj.State, data: fj.FederatedData) -> dict[str, float]:
         size = int(data.train.offsets[data.participants])
         rows = np.random.default_rng(0).permutation(size)[: known_rows + _MOST_SCORED_ROWS]
         examples = {name: np.asarray(column)[rows] for name, column in data.train.examples.items()}

@@ -10,51 +10,41 @@ from typing import Any, Literal, Unpack, get_args
 
 import jax.numpy as jnp
 
+import fedjax_lib as fj
+from fedjax_lib import checks, trees
 from fedjax_lib.algorithms.baselines.centralized import centralized
 from fedjax_lib.algorithms.splitting.vertical import measures
 from fedjax_lib.algorithms.splitting.vertical.exchange import PartyExchange
 from fedjax_lib.algorithms.splitting.vertical.leakage import Defence
 from fedjax_lib.algorithms.splitting.vertical.network import JointNetwork, Top, passive
 from fedjax_lib.algorithms.splitting.vertical.secure_sum import SecureSum
-from fedjax_lib.core.base import checks, trees
-from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import Batch, Rate, Scalar
-from fedjax_lib.core.data import FederatedData
-from fedjax_lib.core.exchange.messages import Reply
 from fedjax_lib.core.exchange.sampling import everyone
-from fedjax_lib.core.round.algorithm import Algorithm
-from fedjax_lib.core.round.context import Round
-from fedjax_lib.core.round.hooks import Message
-from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.client import Client, Memory
-from fedjax_lib.core.step.optimizers import DEFAULT_RATE
-from fedjax_lib.core.step.solver import Local, PartOptions
-from fedjax_lib.core.tasks.task import Task, require_task
-from fedjax_lib.errors import UsageError
+from fedjax_lib.core.step.solver import PartOptions
+from fedjax_lib.core.tasks.task import require_task
 from fedjax_lib.secure.protocol import library
 
 Summing = Literal["off", "compiled", "on_host"]
 
 
-@tunable("learning_rate")
+@fj.tunable("learning_rate")
 def vertical(
-    task: Task,
-    learning_rate: Rate = DEFAULT_RATE,
+    task: fj.Task,
+    learning_rate: fj.Rate = fj.DEFAULT_RATE,
     *,
     top: Top = "trainable",
     cut_width: int = 16,
     top_hidden: Sequence[int] = (32,),
     local_steps: int = 1,
-    mu: Scalar = 0.0,
+    mu: fj.Scalar = 0.0,
     defence: Defence = "none",
-    noise: Scalar = 1.0,
+    noise: fj.Scalar = 1.0,
     secure_sum: Summing = "off",
-    secure_clip: Scalar | None = None,
+    secure_clip: fj.Scalar | None = None,
     measure_labels: bool = False,
     measure_features: bool = False,
     known_rows: int = 200,
     **options: Unpack[PartOptions],
-) -> Algorithm:
+) -> fj.Algorithm:
     """Parties hold different columns of the same rows, and only the active one has labels. They train one network.
 
     Party `k` runs its own copy of the task's model on its columns, which gives `H_k`. For each batch:
@@ -118,44 +108,44 @@ def vertical(
     counts = ("out_of_range",) * (secure is not None)
     joint = network.as_task()
 
-    def check(checked: Task, data: FederatedData) -> None:
+    def check(checked: fj.Task, data: fj.FederatedData) -> None:
         joint.check(checked, data)  # type: ignore[misc]
         others = len(data.parties) - 1 if data.parties else 1
         if secure is not None:
             secure.check(others)
         if not others and (measure_labels or measure_features or defence != "none"):
-            raise UsageError("The active party is alone, so nothing leaks. Leave out the measures and the defence.")
+            raise fj.UsageError("The active party is alone, so nothing leaks. Leave out the measures and the defence.")
         if measure_labels and data.about.classes is None and trees.is_float(data.example["y"]):
-            raise UsageError("measure_labels needs classes, and these targets are amounts. Leave it out.")
+            raise fj.UsageError("measure_labels needs classes, and these targets are amounts. Leave it out.")
         if (
             measure_features
             and not checks.is_traced(rows := data.train.offsets[data.participants])
             and known_rows + 2 > rows
         ):
-            raise UsageError(f"known_rows must leave two of the {rows} training rows to score; got {known_rows}.")
+            raise fj.UsageError(f"known_rows must leave two of the {rows} training rows to score; got {known_rows}.")
 
     base = centralized(dataclasses.replace(joint, check=check), learning_rate, **options).method
     exchange = PartyExchange(network, base.solver, local_steps, mu, defence, noise, secure)
 
-    def local_init(message: Message, client: Client) -> Local:
+    def local_init(message: fj.Message, client: fj.Client) -> fj.Local:
         gradients = 1 if network.sums_passive else len(passive(message["params"]))
         nothing = measures.no_label_leaks(leaks, gradients)
         return base.local_init(message, client).with_scratch(leaks=nothing, clipped=jnp.zeros(()))
 
-    def step(local: Local, batch: Batch) -> Local:
+    def step(local: fj.Local, batch: fj.Batch) -> fj.Local:
         local, transcript = exchange.play(local, batch)
         if leaks:
             local = local.with_scratch(leaks=measures.add_label_leaks(local.scratch["leaks"], transcript.sent, batch))
         return local.with_scratch(clipped=local.scratch["clipped"] + transcript.clipped)
 
-    def reply(local: Local, client: Client) -> tuple[Reply, Memory]:
+    def reply(local: fj.Local, client: fj.Client) -> tuple[fj.Reply, fj.Memory]:
         reply, memory = base.reply(local, client)
         figures = measures.worst_label_leaks(local.scratch["leaks"]) | dict.fromkeys(counts, local.scratch["clipped"])
         return reply.replace(metrics=reply.metrics | figures), memory
 
-    def play(round: Round, state: State) -> State:
+    def play(round: fj.Round, state: fj.State) -> fj.State:
         if round.cohort.faults is not None:
-            raise UsageError("vertical needs every party for every batch. Leave out dropouts and stragglers.")
+            raise fj.UsageError("vertical needs every party for every batch. Leave out dropouts and stragglers.")
         trained = base.play(round, state)
         exchange.count_traffic(round, state)
         return trained
@@ -171,16 +161,16 @@ def vertical(
     ).build("vertical")
 
 
-def _check_task(task: Task, options: Any) -> None:
+def _check_task(task: fj.Task, options: Any) -> None:
     require_task(task)
     task.require("predict", "features", "head", "criterion")
     if task.augment is not None:
-        raise UsageError("augment must be left out: it would move pixels from one party to another.")
+        raise fj.UsageError("augment must be left out: it would move pixels from one party to another.")
     if others := sorted(options.keys() - PartOptions.__annotations__.keys()):
-        raise UsageError(f"{others[0]} must be left out: there is no server, and no party sees another's weights.")
+        raise fj.UsageError(f"{others[0]} must be left out: there is no server, and no party sees another's weights.")
 
 
 def _refuse_unused(setting: str, is_set: bool, **dependants: Any) -> None:
     for name, value in dependants.items():
         if not is_set and not checks.is_traced(value) and value != (vertical.__kwdefaults__ or {})[name]:
-            raise UsageError(f"{name} has no effect without {setting}. Set that, or leave it out.")
+            raise fj.UsageError(f"{name} has no effect without {setting}. Set that, or leave it out.")

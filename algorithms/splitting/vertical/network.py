@@ -8,21 +8,17 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
-from fedjax_lib.core.base import trees
-from fedjax_lib.core.base.randomness import Purpose, derive
-from fedjax_lib.core.base.types import Batch, Key, PyTree
-from fedjax_lib.core.data import FederatedData
-from fedjax_lib.core.tasks.task import Forward, Layout, Task
+import fedjax_lib as fj
+from fedjax_lib import trees
 from fedjax_lib.datasets.vertical import column_axis, holdings, require_parties
-from fedjax_lib.errors import UsageError
 from fedjax_lib.models import MLP
 
 Top = Literal["sum", "trainable"]
-ByParty = dict[str, PyTree]
+ByParty = dict[str, fj.PyTree]
 """Under "party_0", the active party, "party_1" and so on."""
 
 ACTIVE = "party_0"
-_LAYOUT = Layout(
+_LAYOUT = fj.Layout(
     lambda model: (model["params"], model["state"]), lambda params, state: {"params": params, "state": state}
 )
 
@@ -46,34 +42,38 @@ class JointNetwork:
         sums_passive: Whether the active party reads only the sum of the others' outputs.
     """
 
-    bottom: Task
+    bottom: fj.Task
     top: Top
     cut_width: int
     top_hidden: Sequence[int]
     sums_passive: bool
 
-    def as_task(self) -> Task:
+    def as_task(self) -> fj.Task:
         """The whole as one model, with no exchange. Its bottoms already run on the fast kernels."""
 
-        def outputs(model: PyTree, batch: Batch, key: Key | None) -> tuple[jax.Array, ByParty]:
+        def outputs(model: fj.PyTree, batch: fj.Batch, key: fj.Key | None) -> tuple[jax.Array, ByParty]:
             params, state = _LAYOUT.split(model)
             messages, passive_state = self.messages(params, state, batch, key)
             outputs, active_state = self.outputs(params[ACTIVE], state, self.joined(messages), batch, key)
             return outputs, {ACTIVE: active_state, **passive_state}
 
-        def loss(model: PyTree, batch: Batch, key: Key) -> Forward:
+        def loss(model: fj.PyTree, batch: fj.Batch, key: fj.Key) -> fj.Forward:
             result, state = outputs(model, batch, key)
-            return Forward(self.scores(result, batch)["loss"], state, result)
+            return fj.Forward(self.scores(result, batch)["loss"], state, result)
 
-        def predict(model: PyTree, batch: Batch) -> jax.Array:
+        def predict(model: fj.PyTree, batch: fj.Batch) -> jax.Array:
             return outputs(model, batch, None)[0]
 
-        def metrics(model: PyTree, batch: Batch) -> dict[str, Any]:
+        def metrics(model: fj.PyTree, batch: fj.Batch) -> dict[str, Any]:
             return self.scores(predict(model, batch), batch)
 
-        return Task(self._init, loss, predict, metrics=metrics, layout=_LAYOUT, check=self._check, convolution="native")
+        return fj.Task(
+            self._init, loss, predict, metrics=metrics, layout=_LAYOUT, check=self._check, convolution="native"
+        )
 
-    def messages(self, params: ByParty, state: ByParty, batch: Batch, key: Key | None) -> tuple[list[Any], ByParty]:
+    def messages(
+        self, params: ByParty, state: ByParty, batch: fj.Batch, key: fj.Key | None
+    ) -> tuple[list[Any], ByParty]:
         """Each passive party's output, and their next states."""
         results = {party: self._output(party, params[party], state, batch, key) for party in passive(state)}
         return [output for output, _ in results.values()], {party: new for party, (_, new) in results.items()}
@@ -83,8 +83,8 @@ class JointNetwork:
         return [sum(messages)] if self.sums_passive and messages else messages
 
     def outputs(
-        self, params: PyTree, state: ByParty, received: list[Any], batch: Batch, key: Key | None
-    ) -> tuple[jax.Array, PyTree]:
+        self, params: fj.PyTree, state: ByParty, received: list[Any], batch: fj.Batch, key: fj.Key | None
+    ) -> tuple[jax.Array, fj.PyTree]:
         """The predictions, from the active party's `params` and what it `received`, and its next state."""
         own_state = state[ACTIVE]
         if "columns" in own_state:
@@ -95,18 +95,22 @@ class JointNetwork:
         top = MLP(len(params["top"]["head"]["bias"]), self.top_hidden)
         return top.apply({"params": params["top"]}, nn.relu(jnp.concatenate(received, axis=1))), own_state  # type: ignore[return-value]
 
-    def scores(self, outputs: jax.Array, batch: Batch) -> dict[str, Any]:
+    def scores(self, outputs: jax.Array, batch: fj.Batch) -> dict[str, Any]:
         return self.bottom.criterion(outputs, batch)  # type: ignore[misc]
 
     def _output(
-        self, party: str, params: PyTree, states: ByParty, batch: Batch, key: Key | None
-    ) -> tuple[jax.Array, PyTree]:
-        task, state = self.bottom, states[party]
-        model, batch = task.layout.join(params["bottom"], state.get("bottom")), seen_by(state["columns"], batch)
+        self, party: str, params: fj.PyTree, states: ByParty, batch: fj.Batch, key: fj.Key | None
+    ) -> tuple[jax.Array, fj.PyTree]:
+        task = self.bottom
+        state = states[party]
+        model = task.layout.join(params["bottom"], state.get("bottom"))
+        batch = seen_by(state["columns"], batch)
         if key is None:
             result = task.infer("predict" if self.top == "sum" else "features", model, batch)
         else:
-            forward = task.forward(model, batch, derive(key, Purpose.CLIENTS, [ACTIVE, *passive(states)].index(party)))
+            forward = task.forward(
+                model, batch, fj.derive(key, fj.Purpose.CLIENTS, [ACTIVE, *passive(states)].index(party))
+            )
             result = trees.widen(forward.outputs if self.top == "sum" else forward.features)
             state = state if forward.model_state is None else {**state, "bottom": forward.model_state}
         result = result.reshape(len(result), -1)
@@ -115,55 +119,61 @@ class JointNetwork:
         has_bias = party == (ACTIVE if "columns" in states[ACTIVE] else passive(states)[0])
         return result if has_bias else result - self._bias(model, batch), state
 
-    def _bias(self, model: PyTree, batch: Batch) -> jax.Array:
+    def _bias(self, model: fj.PyTree, batch: fj.Batch) -> jax.Array:
         """What the head makes of no features. Every party but one takes it off, or the sum would have a bias each."""
         features = jax.eval_shape(self.bottom.features, model, batch)  # type: ignore[arg-type]
         return self.bottom.head(model, jnp.zeros((1, *features.shape[1:]), features.dtype), batch).reshape(1, -1)  # type: ignore[misc]
 
-    def _init(self, key: Key, sample: Batch) -> PyTree:
-        task, params, state = self.bottom, dict[str, Any]({ACTIVE: {}}), dict[str, Any]({ACTIVE: {}})
+    def _init(self, key: fj.Key, sample: fj.Batch) -> fj.PyTree:
+        task = self.bottom
+        params = dict[str, Any]({ACTIVE: {}})
+        state = dict[str, Any]({ACTIVE: {}})
         for index, columns in enumerate(holdings(sample)):
             if not len(columns):
                 continue
-            party, own = f"party_{index}", seen_by(columns, sample)
-            model = task.init(derive(key, Purpose.CLIENTS, index), own)
+            party = f"party_{index}"
+            own = seen_by(columns, sample)
+            model = task.init(fj.derive(key, fj.Purpose.CLIENTS, index), own)
             weights, untrained = task.layout.split(model)
-            params[party], state[party] = {"bottom": weights}, {"columns": jnp.asarray(columns, jnp.int32)}
+            params[party] = {"bottom": weights}
+            state[party] = {"columns": jnp.asarray(columns, jnp.int32)}
             if untrained is not None:
                 state[party]["bottom"] = untrained
             if self.top == "trainable":
                 features = jnp.zeros((1, jax.eval_shape(task.features, model, own).size))  # type: ignore[arg-type]
-                params[party]["cut"] = nn.Dense(self.cut_width).init(derive(key, Purpose.MODEL, index), features)[
+                params[party]["cut"] = nn.Dense(self.cut_width).init(fj.derive(key, fj.Purpose.MODEL, index), features)[
                     "params"
                 ]
         if self.top == "trainable":
             inputs = ("columns" in state[ACTIVE]) + len(self.joined([0] * len(passive(state))))
             top = MLP(jax.eval_shape(task.predict, model, own).size, self.top_hidden)  # type: ignore[arg-type]
-            params[ACTIVE]["top"] = top.init(derive(key, Purpose.SERVER), jnp.zeros((1, inputs * self.cut_width)))[
-                "params"
-            ]
+            params[ACTIVE]["top"] = top.init(
+                fj.derive(key, fj.Purpose.SERVER), jnp.zeros((1, inputs * self.cut_width))
+            )["params"]
         return _LAYOUT.join(params, state)
 
-    def _check(self, task: Task, data: FederatedData) -> None:
+    def _check(self, task: fj.Task, data: fj.FederatedData) -> None:
         require_parties(data)
 
-        def outputs(key: Key) -> list[jax.Array]:
+        def outputs(key: fj.Key) -> list[jax.Array]:
             views = [seen_by(columns, data.sample()) for columns in holdings(data.sample()) if len(columns)]
             return [self.bottom.infer("predict", self.bottom.init(key, view), view) for view in views]
 
         try:
             shapes = {each.shape[1:] for each in jax.eval_shape(outputs, jax.random.key(0))}
         except TypeError as error:
-            raise UsageError(
+            raise fj.UsageError(
                 "Each party runs the model on its own columns, and this one does not fit them. Use a module that "
                 f"takes its width from its inputs, as flax.linen's do. ({error})"
             ) from None
         if len(shapes) > 1 or len(min(shapes)) > 1:
-            raise UsageError(f"Vertical training needs a model with one row of outputs an example; got {min(shapes)}.")
+            raise fj.UsageError(
+                f"Vertical training needs a model with one row of outputs an example; got {min(shapes)}."
+            )
         if self.bottom.check is not None:
             self.bottom.check(task, data)
 
 
-def seen_by(columns: Any, batch: Batch) -> Batch:
+def seen_by(columns: Any, batch: fj.Batch) -> fj.Batch:
     """The batch with only some columns of its inputs."""
     return {**batch, "x": jnp.take(batch["x"], columns, column_axis(batch["x"]), mode="clip")}

@@ -9,14 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedjax_lib.core.base.randomness import Purpose, derive
-from fedjax_lib.core.base.types import Key, Scalar
-from fedjax_lib.core.exchange.roles import Role
-from fedjax_lib.errors import UsageError
+import fedjax_lib as fj
 from fedjax_lib.secure import pairwise
 from fedjax_lib.secure.encoding import Contents, FixedPoint
 
-_BITS, _LEAST_RANGE = 24, 256.0
+_BITS = 24
+_LEAST_RANGE = 256.0
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -26,25 +24,27 @@ class SecureSum:
     Without a `clip`, the parties agree for each batch on a power of two that holds all entries.
     """
 
-    clip: Scalar | None
+    clip: fj.Scalar | None
     on_host: bool
 
     def check(self, parties: int) -> None:
         most = pairwise.ROOM // FixedPoint(self.clip, _BITS).largest
         if not 2 <= parties <= most:
-            raise UsageError(
+            raise fj.UsageError(
                 f"secure_sum needs from 2 to {most} passive parties, since the sum of one hides nothing; "
                 f"the data has {parties}. Divide the columns among more, or leave it out."
             )
 
-    def total(self, messages: Sequence[jax.Array], mask: jax.Array, key: Key) -> tuple[jax.Array, jax.Array]:
+    def total(self, messages: Sequence[jax.Array], mask: jax.Array, key: fj.Key) -> tuple[jax.Array, jax.Array]:
         """The sum as the active party decodes it, and the number of entries that were clipped."""
         rows = jnp.where(mask[:, None], jnp.stack(messages), 0)
         clip = _range_of(jax.lax.stop_gradient(rows)) if self.clip is None else self.clip
         encoding = FixedPoint(clip, _BITS)
 
         def encode(party: jax.Array, message: jax.Array) -> Any:
-            return encoding.encode(Contents({Role.DELTA: message}, {}, None), derive(key, Purpose.CLIENTS, party))  # type: ignore[arg-type]
+            return encoding.encode(
+                Contents({fj.Role.DELTA: message}, {}, None), fj.derive(key, fj.Purpose.CLIENTS, party)
+            )  # type: ignore[arg-type]
 
         encoded, clipped = jax.vmap(encode)(jnp.arange(len(rows)), jax.lax.stop_gradient(rows))
         (words,) = encoded.words
@@ -54,7 +54,7 @@ class SecureSum:
         # This zero carries the plain sum's derivative past the rounding, and its NaN if a party has diverged.
         plain = jnp.clip(rows, -clip, clip).sum(axis=0)
         zero = plain - jax.lax.stop_gradient(plain)
-        return encoding.decode(encoded.replace(words=[summed])).payload[Role.DELTA] + zero, clipped.sum()
+        return encoding.decode(encoded.replace(words=[summed])).payload[fj.Role.DELTA] + zero, clipped.sum()
 
     @staticmethod
     def overhead(parties: int) -> tuple[int, int]:
@@ -69,7 +69,8 @@ def _range_of(rows: jax.Array) -> jax.Array:
 
 
 def _masked_sum(words: Any, mask: Any) -> np.ndarray:
-    words, mask = np.asarray(words), np.asarray(mask)
+    words = np.asarray(words)
+    mask = np.asarray(mask)
     total = np.zeros(words.shape[1:], words.dtype)
     if mask.any():
         total[mask] = pairwise.pairwise_sum(words[:, mask].reshape(len(words), -1)).total.reshape(mask.sum(), -1)

@@ -8,44 +8,27 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
-from fedjax_lib import models
+import fedjax_lib as fj
+from fedjax_lib import checks, models, trees
 from fedjax_lib.algorithms.splitting.vhfl.server_columns import Columns, Holding, held_inputs, with_encoder
-from fedjax_lib.core.base import checks, trees
-from fedjax_lib.core.base.state import Model, State
-from fedjax_lib.core.base.types import Batch, Key, PyTree, Rate
-from fedjax_lib.core.data import FederatedData
-from fedjax_lib.core.exchange.compatibility import Trait
-from fedjax_lib.core.exchange.inbox import Inbox
-from fedjax_lib.core.exchange.messages import Reply, Weighting
-from fedjax_lib.core.exchange.roles import Role
 from fedjax_lib.core.placement.devices import Execution, replicate
-from fedjax_lib.core.round.algorithm import Algorithm
-from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.hooks import Message, Setup
-from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.client import Client, Memory
-from fedjax_lib.core.step.optimizers import DefaultRate, rate_at
-from fedjax_lib.core.step.solver import Local, local_solver
-from fedjax_lib.core.tasks.supervised import regression
-from fedjax_lib.core.tasks.task import Task
-from fedjax_lib.errors import UsageError
 
-_USUAL_RATE = DefaultRate(0.05)
-_HasModel = TypeVar("_HasModel", Local, Model, Setup, State)
+_USUAL_RATE = fj.DefaultRate(0.05)
+_HasModel = TypeVar("_HasModel", fj.Local, fj.Model, fj.Setup, fj.State)
 
 
-@tunable("learning_rate")
+@fj.tunable("learning_rate")
 def vhfl(
-    task: Task,
-    learning_rate: Rate = _USUAL_RATE,
+    task: fj.Task,
+    learning_rate: fj.Rate = _USUAL_RATE,
     *,
     server_columns: Columns | None = None,
     embedding_size: int = 4,
     encoder: Sequence[int] | nn.Module = (32,),
-    encoder_learning_rate: Rate | None = None,
-    weighting: Weighting = "examples",
-    **options: Unpack[Options],
-) -> Algorithm:
+    encoder_learning_rate: fj.Rate | None = None,
+    weighting: fj.Weighting = "examples",
+    **options: Unpack[fj.Options],
+) -> fj.Algorithm:
     """FedAvg in which the server has features `Z_k` of each client's examples, and shares only an embedding of them.
 
         server:  U_k = enc(v, Z_k)
@@ -75,28 +58,31 @@ def vhfl(
     _check_columns(server_columns)
     checks.count("embedding_size", embedding_size, at_least=0)
     checks.rate("encoder_learning_rate", 0 if encoder_learning_rate is None else encoder_learning_rate)
-    if local_solver(task).task.augment is not None:
-        raise UsageError("The task's augmentation could move inputs between the server and the clients. Leave it out.")
+    if fj.local_solver(task).task.augment is not None:
+        raise fj.UsageError(
+            "The task's augmentation could move inputs between the server and the clients. Leave it out."
+        )
     joint = with_encoder(task, _encoder_task(encoder, embedding_size), embedding_size)
-    base = averaging(joint, learning_rate, weighting=weighting, **options)
+    base = fj.averaging(joint, learning_rate, weighting=weighting, **options)
 
     def encoder_rate(round_index: jax.Array) -> jax.Array:
         rate, share = (learning_rate, 0.5) if encoder_learning_rate is None else (encoder_learning_rate, 1)
-        return jnp.asarray(share * rate_at(rate, options.get("learning_rate_decay", 1), round_index))
+        return jnp.asarray(share * fj.rate_at(rate, options.get("learning_rate_decay", 1), round_index))
 
-    def local_init(message: Message, client: Client) -> Local:
+    def local_init(message: fj.Message, client: fj.Client) -> fj.Local:
         optimizer = base.solver.optimizer(client.round).init(message["params"]["federated"])
         local = base.local_init(message, client).replace(optimizer=optimizer)
         return local.with_scratch(encoder_gradient=trees.zeros_like(trees.widen(message["params"]["encoder"])))
 
-    def step(local: Local, batch: Batch) -> Local:
+    def step(local: fj.Local, batch: fj.Batch) -> fj.Local:
         local, gradient = base.solver.gradient(local, batch)
         moved = base.solver.descend(_federated(local), gradient["federated"])
         total = trees.add(local.scratch["encoder_gradient"], gradient["encoder"])
         return _rejoined(moved, local).with_scratch(encoder_gradient=total)
 
-    def reply(local: Local, client: Client) -> tuple[Reply, Memory]:
-        (reply, memory), own = base.reply(local, client), _federated(local)
+    def reply(local: fj.Local, client: fj.Client) -> tuple[fj.Reply, fj.Memory]:
+        reply, memory = base.reply(local, client)
+        own = _federated(local)
         return reply.replace(
             delta=reply.delta["federated"],
             model_state=own.model_state,
@@ -104,33 +90,33 @@ def vhfl(
             wire_bytes=plus_embeddings(trees.size_in_bytes(own.model), local.model_state, client),
         ), memory
 
-    def server_update(state: State, inbox: Inbox) -> State:
+    def server_update(state: fj.State, inbox: fj.Inbox) -> fj.State:
         state = _rejoined(base.server_update(_federated(state), inbox), state)
         encoder = trees.add(state.params["encoder"], inbox.combined.auxiliary, -encoder_rate(state.round))
         return state.replace(params={**state.params, "encoder": encoder})
 
-    def message_bytes(message: Message, client: Client) -> jax.Array:
-        return plus_embeddings(trees.size_in_bytes(_federated(Model.of(message))), message["model_state"], client)
+    def message_bytes(message: fj.Message, client: fj.Client) -> jax.Array:
+        return plus_embeddings(trees.size_in_bytes(_federated(fj.Model.of(message))), message["model_state"], client)
 
-    def plus_embeddings(size: int, model_state: PyTree, client: Client) -> jax.Array:
+    def plus_embeddings(size: int, model_state: fj.PyTree, client: fj.Client) -> jax.Array:
         """`size`, and the bytes of one embedding for each of the client's examples."""
         number = jnp.dtype(task.compute_dtype or jax.eval_shape(client.data.sample)["x"].dtype).itemsize
         return (client.size * model_state["holding"].width).astype(jnp.uint32) * number + size
 
-    def find_columns(state: State, data: FederatedData, key: Key) -> State:
+    def find_columns(state: fj.State, data: fj.FederatedData, key: fj.Key) -> fj.State:
         held = held_inputs(server_columns, jax.eval_shape(data.sample)["x"], data.about.encoding)
         holding = replicate(Holding.of(held, embedding_size), Execution(data.mesh))
         return state.replace(model_state={**state.model_state, "holding": holding})
 
     return base.extend(
         server_state={"optimizer": lambda setup: base.server_state["optimizer"](_federated(setup))},
-        uploads=(Role.AUXILIARY,),
+        uploads=(fj.Role.AUXILIARY,),
         local_init=local_init,
         step=step,
         reply=reply,
         server_update=server_update,
         message_bytes=message_bytes,
-        channel=base.channel.having(Trait.UPLOADS_BY_EXAMPLE),
+        channel=base.channel.having(fj.Trait.UPLOADS_BY_EXAMPLE),
         prepare=find_columns,
     ).build("vhfl")
 
@@ -146,18 +132,20 @@ def _rejoined(part: _HasModel, whole: _HasModel) -> _HasModel:
     )
 
 
-def _encoder_task(encoder: Sequence[int] | nn.Module, embedding_size: int) -> Task | None:
+def _encoder_task(encoder: Sequence[int] | nn.Module, embedding_size: int) -> fj.Task | None:
     if isinstance(encoder, Sequence):
         for width in encoder:
             checks.count("encoder", width)
         encoder = models.MLP(embedding_size, tuple(encoder))
     try:
-        return regression(encoder) if embedding_size else None
-    except UsageError:
-        raise UsageError(f"encoder must be a list of widths or a Flax module; got {encoder!r:.60}.") from None
+        return fj.regression(encoder) if embedding_size else None
+    except fj.UsageError:
+        raise fj.UsageError(f"encoder must be a list of widths or a Flax module; got {encoder!r:.60}.") from None
 
 
 def _check_columns(columns: Columns | None) -> None:
     is_list = isinstance(columns, Sequence) and not isinstance(columns, str)
     if columns is not None and not (is_list and all(isinstance(each, str | numbers.Integral) for each in columns)):
-        raise UsageError(f'server_columns must be a list of names or indices, such as ["temp"]; got {columns!r:.60}.')
+        raise fj.UsageError(
+            f'server_columns must be a list of names or indices, such as ["temp"]; got {columns!r:.60}.'
+        )

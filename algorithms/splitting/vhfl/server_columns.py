@@ -9,11 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedjax_lib.core.base import trees
-from fedjax_lib.core.base.types import Batch, Key, PyTree
-from fedjax_lib.core.tasks.task import PARAMS_AND_STATE, Forward, Task
+import fedjax_lib as fj
+from fedjax_lib import trees
 from fedjax_lib.datasets.vertical import ColumnIndex, column_axis
-from fedjax_lib.errors import UsageError
 
 Columns = Sequence[str] | Sequence[int]
 
@@ -44,7 +42,7 @@ def held_inputs(columns: Columns | None, x: Any, encoding: Any) -> np.ndarray:
     count = len(known.spans)
     chosen = range(count // 2, count) if columns is None else {known.find("server_columns", each) for each in columns}
     if not 0 < len(chosen) < count:
-        raise UsageError(
+        raise fj.UsageError(
             f"server_columns must be some of the data's {count} columns, and leave the clients at least one; "
             f"got {columns}."
         )
@@ -53,24 +51,26 @@ def held_inputs(columns: Columns | None, x: Any, encoding: Any) -> np.ndarray:
     return held
 
 
-def with_encoder(task: Task, encoder: Task | None, embedding_size: int) -> Task:
+def with_encoder(task: fj.Task, encoder: fj.Task | None, embedding_size: int) -> fj.Task:
     """The task of the joint model, which reads whole examples.
 
     Its parameters are the "federated" ones, which are those of `task`, and the "encoder"'s. The encoder sees zeros
     for the clients' inputs. The federated model sees the embedding, and then zeros, in place of the server's.
     """
 
-    def init(key: Key, batch: Batch) -> PyTree:
+    def init(key: fj.Key, batch: fj.Batch) -> fj.PyTree:
         if "x" not in batch or not trees.is_float(batch["x"]):
-            raise UsageError('The server\'s columns are replaced by an embedding, so batch["x"] must hold floats.')
+            raise fj.UsageError('The server\'s columns are replaced by an embedding, so batch["x"] must hold floats.')
         params, model_state = task.layout.split(task.init(key, batch))
         own = None if encoder is None else _encoder_params(encoder, jax.random.fold_in(key, 1), batch, embedding_size)
         nothing = Holding.of(np.zeros(math.prod(batch["x"].shape[1:]), bool), embedding_size)
         return {"federated": params, "encoder": own}, {"federated": model_state, "holding": nothing}
 
-    def at_the_client(model: PyTree, batch: Batch) -> tuple[PyTree, Batch]:
-        (params, model_state), x = model, batch["x"]
-        (held, slots), flat = model_state["holding"], x.reshape(len(x), -1)
+    def at_the_client(model: fj.PyTree, batch: fj.Batch) -> tuple[fj.PyTree, fj.Batch]:
+        params, model_state = model
+        x = batch["x"]
+        held, slots = model_state["holding"]
+        flat = x.reshape(len(x), -1)
         seen = jnp.where(held, 0, flat)
         if encoder is not None:
             inputs = {"x": jnp.where(held, flat, 0).reshape(x.shape)}
@@ -78,16 +78,16 @@ def with_encoder(task: Task, encoder: Task | None, embedding_size: int) -> Task:
             seen = seen.at[:, slots].set(embedding.astype(x.dtype), mode="drop", unique_indices=True)
         return task.layout.join(params["federated"], model_state["federated"]), {**batch, "x": seen.reshape(x.shape)}
 
-    def loss(model: PyTree, batch: Batch, key: Key) -> jax.Array | Forward:
+    def loss(model: fj.PyTree, batch: fj.Batch, key: fj.Key) -> jax.Array | fj.Forward:
         result = task.loss(*at_the_client(model, batch), key)
-        if isinstance(result, Forward) and result.model_state is not None:
+        if isinstance(result, fj.Forward) and result.model_state is not None:
             return result.replace(model_state={**model[1], "federated": result.model_state})
         return result
 
     def inferring(function: Callable[..., Any] | None) -> Any:
         return function and (lambda model, batch: function(*at_the_client(model, batch)))
 
-    def head(model: PyTree, features: PyTree, batch: Batch) -> PyTree:
+    def head(model: fj.PyTree, features: fj.PyTree, batch: fj.Batch) -> fj.PyTree:
         return task.head(at_the_client(model, batch)[0], features, batch)  # type: ignore[misc]
 
     return dataclasses.replace(
@@ -98,17 +98,19 @@ def with_encoder(task: Task, encoder: Task | None, embedding_size: int) -> Task:
         features=inferring(task.features),
         head=head if task.head else None,
         metrics=inferring(task.metrics),
-        layout=PARAMS_AND_STATE,
+        layout=fj.PARAMS_AND_STATE,
         check=lambda _, data: task.check(task, data) if task.check else None,
     )
 
 
-def _encoder_params(encoder: Task, key: Key, batch: Batch, embedding_size: int) -> PyTree:
+def _encoder_params(encoder: fj.Task, key: fj.Key, batch: fj.Batch, embedding_size: int) -> fj.PyTree:
     model = encoder.init(key, {"x": batch["x"], "y": None})
     params, model_state = encoder.layout.split(model)
     if model_state is not None:
-        raise UsageError("encoder has untrained state, such as BatchNorm's, which nothing would update. Use LayerNorm.")
+        raise fj.UsageError(
+            "encoder has untrained state, such as BatchNorm's, which nothing would update. Use LayerNorm."
+        )
     shape = jax.eval_shape(encoder.predict, model, {"x": batch["x"]}).shape[1:]  # type: ignore[arg-type]
     if shape != (embedding_size,):
-        raise UsageError(f"encoder must give embedding_size={embedding_size} numbers an example; got shape {shape}.")
+        raise fj.UsageError(f"encoder must give embedding_size={embedding_size} numbers an example; got shape {shape}.")
     return params

@@ -5,15 +5,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.core.base import trees
+import fedjax_lib as fj
+from fedjax_lib import trees
 from fedjax_lib.core.base.loops import varying
-from fedjax_lib.core.base.randomness import Purpose, derive
-from fedjax_lib.core.base.types import Record
-from fedjax_lib.core.data import NOBODY
 from fedjax_lib.core.exchange.cohort import Participation
 
 
-class Flights(Record):
+class Flights(fj.Record):
     """A table with a row for each client that has a model and has not yet delivered its change.
 
     Attributes:
@@ -28,7 +26,7 @@ class Flights(Record):
 
     @classmethod
     def empty(cls, rows: int) -> "Flights":
-        return cls(jnp.full(rows, NOBODY, jnp.int32), jnp.zeros(rows), jnp.zeros(rows, jnp.int32))
+        return cls(jnp.full(rows, fj.NOBODY, jnp.int32), jnp.zeros(rows), jnp.zeros(rows, jnp.int32))
 
 
 class Timetable(NamedTuple):
@@ -66,15 +64,16 @@ def timetable(
 
     A member's turn takes its entry of `turns`. One that drops out is replaced at once.
     """
-    flying = flights.clients != NOBODY
+    flying = flights.clients != fj.NOBODY
     idle = members.asked & ~jnp.isin(members.clients, flights.clients)
-    luck = jax.vmap(lambda key: jax.random.uniform(derive(key, Purpose.SAMPLING)))(members.keys)
+    luck = jax.vmap(lambda key: jax.random.uniform(fj.derive(key, fj.Purpose.SAMPLING)))(members.keys)
     order = jnp.argsort(jnp.where(idle, luck, 1))
     queue, idle, willing, turns = trees.take((members.clients, idle, idle & members.responds, turns), order)
 
-    ahead, free_slots = jnp.cumsum(willing) - willing, slots - flying.sum()
+    ahead = jnp.cumsum(willing) - willing
+    free_slots = slots - flying.sum()
     contacted = idle & (ahead < free_slots + refills)
-    rows = jnp.where(contacted & willing, trees.take(jnp.argsort(flying).astype(jnp.int32), ahead), NOBODY)
+    rows = jnp.where(contacted & willing, trees.take(jnp.argsort(flying).astype(jnp.int32), ahead), fj.NOBODY)
     flights = trees.put(flights, rows, Flights(queue, turns, jnp.full_like(queue, version)))
     # How many arrivals come before each row's dispatch.
     waits = trees.put(jnp.where(flying, 0, buffer_size), rows, jnp.maximum(ahead - free_slots + 1, 0))
@@ -84,11 +83,11 @@ def timetable(
         finishes = jnp.where(waits == count, now + flights.left, finishes)
         row = jnp.argmin(finishes).astype(jnp.int32)
         anyone = jnp.isfinite(finishes[row])
-        return (jnp.where(anyone, finishes[row], now), finishes.at[row].set(jnp.inf)), jnp.where(anyone, row, NOBODY)
+        return (jnp.where(anyone, finishes[row], now), finishes.at[row].set(jnp.inf)), jnp.where(anyone, row, fj.NOBODY)
 
     start = varying((jnp.zeros((), flights.left.dtype), jnp.full_like(flights.left, jnp.inf)))
     (now, finishes), arrivals = jax.lax.scan(event, start, jnp.arange(buffer_size))
     waiting = flights.replace(left=finishes - now)
     after = trees.select(jnp.isfinite(finishes), waiting, Flights.empty(len(finishes)))
-    arrived = trees.select(arrivals != NOBODY, trees.take(flights, arrivals), Flights.empty(buffer_size))
+    arrived = trees.select(arrivals != fj.NOBODY, trees.take(flights, arrivals), Flights.empty(buffer_size))
     return Timetable(queue, contacted, rows, arrivals, arrived, now, after)

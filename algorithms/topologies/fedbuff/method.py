@@ -7,51 +7,39 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import fedjax_lib as fj
+from fedjax_lib import checks, trees
 from fedjax_lib.algorithms.topologies.fedbuff.clock import Flights, Timetable, timetable
-from fedjax_lib.core.base import checks, trees
-from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import PyTree, Rate, Scalar
-from fedjax_lib.core.data import NOBODY, FederatedData
-from fedjax_lib.core.exchange.compatibility import Trait
-from fedjax_lib.core.exchange.messages import Reply
-from fedjax_lib.core.exchange.roles import Role
 from fedjax_lib.core.exchange.sampling import SCHEDULE, uniform
-from fedjax_lib.core.round.algorithm import Algorithm
-from fedjax_lib.core.round.averaging import Options, averaging
-from fedjax_lib.core.round.context import Round
-from fedjax_lib.core.round.hooks import Setup
-from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.optimizers import DEFAULT_RATE
-from fedjax_lib.core.tasks.task import Task
-from fedjax_lib.errors import UsageError
 from fedjax_lib.networks.devices import durations
 
-_CONCURRENCY, _BUFFER_SIZE = 30, 10
+_CONCURRENCY = 30
+_BUFFER_SIZE = 10
 
 
 class Uploads(NamedTuple):
     """What each row of the flights will deliver, whether that is usable, and its bytes."""
 
-    delta: PyTree
-    model_state: PyTree
+    delta: fj.PyTree
+    model_state: fj.PyTree
     usable: jax.Array
     size: jax.Array
 
 
-@tunable("learning_rate", server_learning_rate="log:0.1:3")
+@fj.tunable("learning_rate", server_learning_rate="log:0.1:3")
 def fedbuff(
-    task: Task,
-    learning_rate: Rate = DEFAULT_RATE,
+    task: fj.Task,
+    learning_rate: fj.Rate = fj.DEFAULT_RATE,
     *,
     concurrency: int | None = None,
     buffer_size: int | None = None,
-    staleness_exponent: Scalar = 0.5,
+    staleness_exponent: fj.Scalar = 0.5,
     refill: Literal["arrival", "flush"] = "arrival",
-    turn_seconds: Scalar = 1.0,
-    spread: Scalar = 1.0,
+    turn_seconds: fj.Scalar = 1.0,
+    spread: fj.Scalar = 1.0,
     seed: int = 0,
-    **options: Unpack[Options],
-) -> Algorithm:
+    **options: Unpack[fj.Options],
+) -> fj.Algorithm:
     """Clients train at their own pace, and the server steps whenever a buffer of their changes is full.
 
         w <- w + server_lr (1/K) sum_{k in buffer} delta_k / (1 + staleness_k)^a
@@ -85,7 +73,7 @@ def fedbuff(
     checks.number("turn_seconds", turn_seconds, above=0)
     checks.number("spread", spread, at_least=0)
     checks.count("seed", seed, at_least=0)
-    base = averaging(task, learning_rate, weighting="uniform", **options)
+    base = fj.averaging(task, learning_rate, weighting="uniform", **options)
 
     def sizes(clients: int) -> tuple[int, int, int]:
         """The slots, the buffer's size, and the arrivals of a buffer whose slot is refilled before the step."""
@@ -93,9 +81,11 @@ def fedbuff(
         size = buffer_size or min(_BUFFER_SIZE, slots)
         for name, count in {"concurrency": slots, "buffer_size": size}.items():
             if count > clients:
-                raise UsageError(f"{name} must be at most the {clients} clients; got {count}.")
+                raise fj.UsageError(f"{name} must be at most the {clients} clients; got {count}.")
         if refill == "flush" and size > slots:
-            raise UsageError(f"buffer_size must be at most the concurrency, {slots}, to refill at flush; got {size}.")
+            raise fj.UsageError(
+                f"buffer_size must be at most the concurrency, {slots}, to refill at flush; got {size}."
+            )
         return slots, size, (size - 1) * (refill == "arrival")
 
     def places(clients: int) -> int:
@@ -103,14 +93,14 @@ def fedbuff(
         slots, _, refills = sizes(clients)
         return min(slots + refills, clients)
 
-    def no_uploads(setup: Setup) -> Uploads:
+    def no_uploads(setup: fj.Setup) -> Uploads:
         blank = Uploads(setup.params, setup.model_state, jnp.zeros((), bool), jnp.zeros((), jnp.uint32))
         return jax.tree.map(lambda leaf: jnp.zeros((places(setup.data.participants), *leaf.shape), leaf.dtype), blank)
 
-    def play(round: Round, state: State) -> State:
+    def play(round: fj.Round, state: fj.State) -> fj.State:
         slots, size, refills = sizes(round.cohort.data.participants)
         if round.cohort.quorum > size:
-            raise UsageError(
+            raise fj.UsageError(
                 f"A quorum of {round.cohort.quorum} can never be met by a buffer of {size}. Lower the quorum."
             )
         members = round.members
@@ -119,11 +109,11 @@ def fedbuff(
         events = timetable(state.server["flights"], members, turns, version, slots, size, refills)
         uploads = _dispatch(round.without_traffic("up"), state, events)
         # Time stands still in a round that dispatches nobody, or that diverges.
-        passes = (events.rows != NOBODY).any() & ((round.counts["replies"] > 0) | (round.counts["rejected"] == 0))
+        passes = (events.rows != fj.NOBODY).any() & ((round.counts["replies"] > 0) | (round.counts["rejected"] == 0))
         round.require(passes)
 
         buffer = trees.take(uploads, events.arrivals)
-        came = passes & (events.arrivals != NOBODY)
+        came = passes & (events.arrivals != fj.NOBODY)
         usable = came & buffer.usable
         staleness = usable * (version - events.arrived.versions)
         round.transmit("up", buffer.size, came)
@@ -154,17 +144,17 @@ def fedbuff(
             "participation": lambda setup: jnp.zeros(setup.data.participants, jnp.int32),
         },
         metrics=("seconds", "arrivals", "staleness", "max_staleness"),
-        channel=base.channel.keeping().having(Trait.BUFFERS_REPLIES),
+        channel=base.channel.keeping().having(fj.Trait.BUFFERS_REPLIES),
         play=play,
         sampler=dataclasses.replace(uniform(), name=name, size=places, law=SCHEDULE),
         report=_participation,
     ).build("fedbuff")
-    if algorithm.method.uploads != {Role.DELTA}:
-        raise UsageError("terms must upload nothing of their own: the buffer holds only changes of the model.")
+    if algorithm.method.uploads != {fj.Role.DELTA}:
+        raise fj.UsageError("terms must upload nothing of their own: the buffer holds only changes of the model.")
     return algorithm
 
 
-def _dispatch(round: Round, state: State, events: Timetable) -> Uploads:
+def _dispatch(round: fj.Round, state: fj.State, events: Timetable) -> Uploads:
     """Train all who are sent this version of the model, a buffer's worth at a time, and hold what they will send."""
     cohort = round.cohort
     width = len(events.arrivals)
@@ -174,26 +164,26 @@ def _dispatch(round: Round, state: State, events: Timetable) -> Uploads:
         for column in (events.queue, events.contacted, events.rows)
     )
 
-    def train(round: Round, index: jax.Array, uploads: Uploads) -> tuple[Uploads, None]:
+    def train(round: fj.Round, index: jax.Array, uploads: Uploads) -> tuple[Uploads, None]:
         group = cohort.replace(clients=queue[index], present=contacted[index], quorum=1)
         inbox = round.with_cohort(group).exchange(state.with_server(uploads=None))
         changes = inbox.rows.delta, inbox.rows.model_state
         return Uploads(
-            *trees.put(uploads[:2], jnp.where(inbox.usable, rows[index], NOBODY), changes),
+            *trees.put(uploads[:2], jnp.where(inbox.usable, rows[index], fj.NOBODY), changes),
             *trees.put(
-                uploads[2:], jnp.where(contacted[index], rows[index], NOBODY), (inbox.usable, inbox.reply_bytes)
+                uploads[2:], jnp.where(contacted[index], rows[index], fj.NOBODY), (inbox.usable, inbox.reply_bytes)
             ),
         ), None
 
     return round.repeat(-(-contacted.sum() // width), groups, train, state.server["uploads"], required=False)[0]
 
 
-def _damped_mean(buffer: Uploads, damping: jax.Array, count: jax.Array) -> Reply:
+def _damped_mean(buffer: Uploads, damping: jax.Array, count: jax.Array) -> fj.Reply:
     delta = trees.scale(trees.mean_of_rows(buffer.delta, damping), trees.safe_divide(damping.sum(), count))
-    return Reply(delta, trees.mean_of_rows(buffer.model_state, damping))
+    return fj.Reply(delta, trees.mean_of_rows(buffer.model_state, damping))
 
 
-def _participation(state: State, data: FederatedData) -> dict[str, float]:
+def _participation(state: fj.State, data: fj.FederatedData) -> dict[str, float]:
     counts = np.sort(np.asarray(state.server["participation"])[np.asarray(data.train.sizes)[: data.participants] > 0])
     busiest = counts[-max(1, len(counts) // 10) :].sum() / max(counts.sum(), 1)
     return {"participation_least": counts[0], "participation_most": counts[-1], "participation_top_tenth": busiest}

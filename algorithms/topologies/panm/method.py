@@ -6,20 +6,11 @@ from typing import Literal, Unpack
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib import peers
+import fedjax_lib as fj
+from fedjax_lib import checks, peers, trees
 from fedjax_lib.algorithms.clustering._common.losses import losses_of, training_losses
 from fedjax_lib.algorithms.topologies.gossip import RULES
 from fedjax_lib.algorithms.topologies.panm.similarity import best, cosine, higher_group, neighbour_scores
-from fedjax_lib.core.base import checks, trees
-from fedjax_lib.core.base.types import PyTree, Rate, Scalar
-from fedjax_lib.core.data import FederatedData
-from fedjax_lib.core.round.algorithm import Algorithm
-from fedjax_lib.core.round.hooks import Setup
-from fedjax_lib.core.round.tuning import tunable
-from fedjax_lib.core.step.optimizers import DEFAULT_RATE
-from fedjax_lib.core.step.solver import LocalOptions
-from fedjax_lib.core.tasks.task import Task
-from fedjax_lib.errors import UsageError
 from fedjax_lib.peers import Exchange, Mail, Message, Node
 
 _LEAST_LOSS = 1e-8
@@ -28,24 +19,24 @@ _LEAST_LOSS = 1e-8
 class Probe(Message):
     """A model to be scored and, for the gradient measure, its last local update."""
 
-    model: dict[str, PyTree]
-    update: PyTree
+    model: dict[str, fj.PyTree]
+    update: fj.PyTree
 
 
-@tunable("learning_rate")
+@fj.tunable("learning_rate")
 def panm(
-    task: Task,
-    learning_rate: Rate = DEFAULT_RATE,
+    task: fj.Task,
+    learning_rate: fj.Rate = fj.DEFAULT_RATE,
     *,
     neighbours: int = 3,
     candidates: int = 8,
     similarity: Literal["loss", "gradient"] = "loss",
-    alpha: Scalar = 0.5,
+    alpha: fj.Scalar = 0.5,
     selection_rounds: int = 30,
     match_every: int = 2,
     matching: Literal["adaptive", "random", "oracle"] = "adaptive",
-    **options: Unpack[LocalOptions],
-) -> Algorithm:
+    **options: Unpack[fj.LocalOptions],
+) -> fj.Algorithm:
     """Without a server, each node finds the peers of its own cluster, and averages its model only with theirs.
 
     In every round a node trains, and then takes the plain mean of its own and its `k` neighbours' models.
@@ -83,12 +74,13 @@ def panm(
     checks.number("alpha", alpha, at_least=0, at_most=1)
     first_stage = selection_rounds if matching == "adaptive" else 0
 
-    def first_bag(setup: Setup, node: jax.Array) -> jax.Array:
-        others, groups = _peers_of(node, setup.data), setup.data.about.groups
+    def first_bag(setup: fj.Setup, node: jax.Array) -> jax.Array:
+        others = _peers_of(node, setup.data)
+        groups = setup.data.about.groups
         if matching != "oracle":
             return others & (matching == "random")
         if groups is None:
-            raise UsageError(
+            raise fj.UsageError(
                 "matching is 'oracle', and the data has no true groups. Partition by domains, or shift it."
             )
         return others & (groups == trees.take(groups, node))
@@ -108,7 +100,8 @@ def panm(
         return jax.lax.stop_gradient(jax.vmap(score, (None, 0))(probes.own, probes.messages))
 
     def sample(node: Node, from_bag: int, due: jax.Array) -> jax.Array:
-        bag, luck = node.memory["bag"], _luck(node)
+        bag = node.memory["bag"]
+        luck = _luck(node)
         strangers = _peers_of(node.id, node.client.data) & ~bag
         return jnp.concatenate([_draw(luck, bag & due, from_bag), _draw(luck, strangers & due, candidates)])
 
@@ -144,7 +137,7 @@ def panm(
     )
 
 
-def _peers_of(node: jax.Array, data: FederatedData) -> jax.Array:
+def _peers_of(node: jax.Array, data: fj.FederatedData) -> jax.Array:
     """Marks the other clients that train."""
     ids = jnp.arange(data.num_clients)
     return (data.train.sizes > 0) & (ids < data.participants) & (ids != node)

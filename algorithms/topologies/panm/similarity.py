@@ -4,16 +4,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedjax_lib.core.base import trees
-from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import PyTree
-from fedjax_lib.core.data import FederatedData
+import fedjax_lib as fj
+from fedjax_lib import trees
 
 _ITERATIONS = 20
 _LEAST_VARIANCE = 1e-12
 
 
-def cosine(one: PyTree, other: PyTree) -> jax.Array:
+def cosine(one: fj.PyTree, other: fj.PyTree) -> jax.Array:
     """0 if either is zero."""
     norms = trees.safe_sqrt(trees.dot(one, one)) * trees.safe_sqrt(trees.dot(other, other))
     return trees.safe_divide(trees.dot(one, other), norms)
@@ -55,7 +53,7 @@ def higher_group(scores: jax.Array, among: jax.Array, first: jax.Array) -> jax.A
     return among & jnp.where(distinct, in_first == (means[0] > means[1]), first)
 
 
-def neighbour_scores(state: State, data: FederatedData) -> dict[str, float]:
+def neighbour_scores(state: fj.State, data: fj.FederatedData) -> dict[str, float]:
     """The precision and the recall of a node's bag against its true group, averaged over nodes.
 
     It is empty unless `data.about.groups` holds the truth. A score is left out while no node defines it.
@@ -66,8 +64,6 @@ def neighbour_scores(state: State, data: FederatedData) -> dict[str, float]:
     groups = data.about.groups[nodes]
     kin = (groups[:, None] == groups) & ~np.eye(len(nodes), dtype=bool)
     bags = state.clients["bag"][nodes][:, nodes]
-    right, sizes = (
-        (bags & kin).sum(axis=1),
-        {"neighbour_precision": bags.sum(axis=1), "neighbour_recall": kin.sum(axis=1)},
-    )
+    right = (bags & kin).sum(axis=1)
+    sizes = {"neighbour_precision": bags.sum(axis=1), "neighbour_recall": kin.sum(axis=1)}
     return {name: float(jnp.mean(right / size, where=size > 0)) for name, size in sizes.items() if size.any()}

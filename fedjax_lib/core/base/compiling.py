@@ -72,7 +72,8 @@ class Program:
 
     def compiler(self, *arguments: Any) -> Callable[[], jax.stages.Compiled]:
         """A function that compiles for a call with these arguments. Any thread may run it."""
-        lowered, path = self.lower(*arguments), path_for(device_of(self._mesh, arguments))
+        lowered = self.lower(*arguments)
+        path = path_for(device_of(self._mesh, arguments))
 
         def compile_() -> jax.stages.Compiled:
             with code_path(path):  # A call looks for its program under the path too.

@@ -11,8 +11,10 @@ import jax.numpy as jnp
 def add_at(array: jax.Array, indices: jax.Array, rows: jax.Array) -> jax.Array:
     """`array.at[indices].add(rows, mode="drop")`, at the cost of sorting the vector `indices`."""
     indices = jnp.where(indices < 0, indices + len(array), indices)
-    order, places = jnp.argsort(indices, stable=True), jnp.arange(len(indices))
-    indices, rows = indices[order], rows.at[order].get(unique_indices=True)
+    order = jnp.argsort(indices, stable=True)
+    places = jnp.arange(len(indices))
+    indices = indices[order]
+    rows = rows.at[order].get(unique_indices=True)
     sums = running_sums(rows, indices, longest=len(indices))
     ends_a_run = (indices != jnp.roll(indices, -1)) | (places == len(indices) - 1)
     targets = jnp.where(ends_a_run & (indices >= 0) & (indices < len(array)), indices, len(array) + places)

@@ -89,7 +89,8 @@ def repeat(
 
     def scan(times: jax.Array, closure: list[Any], leaves: list[Any]) -> list[Any]:
         # A `cond` whose condition differs within a `vmap` has no transpose here, so members share one and select.
-        longest, inputs = most(times), jaxpr.invars[1:]
+        longest = most(times)
+        inputs = jaxpr.invars[1:]
         changing = {i: leaf for i, leaf in enumerate(leaves) if jaxpr.outvars[i] is not inputs[i]}
         small = max((leaf.size for leaf in changing.values()), default=0) // _MUCH_SMALLER
         policy = partial(_is_cheap_to_keep, small) if innermost else _IS_COSTLY
@@ -114,7 +115,8 @@ def repeat(
 
 def _brought_inside(value: Any) -> Any:
     """A value that a `shard_map` closes over keeps the outer mesh in its type, which breaks its derivative."""
-    own, current = jax.typeof(value).sharding.mesh, jax.sharding.get_abstract_mesh()
+    own = jax.typeof(value).sharding.mesh
+    current = jax.sharding.get_abstract_mesh()
     return jnp.copy(value) if current.manual_axes and not own.empty and own != current else value
 
 

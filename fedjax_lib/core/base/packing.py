@@ -25,7 +25,8 @@ class Packed(Record):
 
     def unpacked(self) -> PyTree:
         """The tree. If the vectors were stacked, so are its leaves."""
-        leaves, starts = [], dict.fromkeys(self.vectors, 0)
+        leaves = []
+        starts = dict.fromkeys(self.vectors, 0)
         for dtype, shape in self.layout:
             part = self.vectors[dtype][..., starts[dtype] : starts[dtype] + math.prod(shape)]
             leaves.append(part.reshape(part.shape[:-1] + shape))

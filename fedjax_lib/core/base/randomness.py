@@ -68,7 +68,8 @@ def permute(key: Key, positions: jax.Array, size: Any, variant: Any = 0) -> jax.
     This is the swap-or-not shuffle of Hoang, Morris and Rogaway. `size` may be traced, and each
     `variant` of a key is another permutation.
     """
-    seed, size = jax.random.key_data(key), jnp.maximum(size, 1).astype(jnp.uint32)
+    seed = jax.random.key_data(key)
+    size = jnp.maximum(size, 1).astype(jnp.uint32)
     counters = jnp.asarray(variant, jnp.uint32) * (2 * _SWAPS) + jnp.arange(2 * _SWAPS, dtype=jnp.uint32)
     words = _hash(_hash(counters + seed[0]) ^ seed[1])
 

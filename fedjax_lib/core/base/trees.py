@@ -59,6 +59,8 @@ def cast_like(tree: PyTree, template: PyTree) -> PyTree:
 
     def cast(leaf: Any, like: Any) -> jax.Array:
         leaf = jnp.asarray(leaf)
+        if leaf.dtype == like.dtype and not jax.typeof(leaf).weak_type:
+            return leaf
         rounds = is_float(leaf) and not is_float(like)
         return (jnp.round(leaf) if rounds else leaf).astype(like.dtype)
 

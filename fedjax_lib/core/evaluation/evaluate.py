@@ -29,7 +29,8 @@ from fedjax_lib.errors import UsageError
 
 _HOST_GROUP = 16
 _HIGHER_IS_WORSE = ("loss", "error", "success")
-_BY_CLASS, _BY_GROUP = {"recall", "macro_f1", *CRITERIA}, {"worst_group", *CRITERIA}
+_BY_CLASS = {"recall", "macro_f1", *CRITERIA}
+_BY_GROUP = {"worst_group", *CRITERIA}
 
 Scores = dict[str, jax.Array]
 
@@ -105,7 +106,9 @@ def evaluate(
             "gradient_dissimilarity" is the mean of `||grad F_k - grad F||^2` at the global model, on training data.
         devices: The devices to use, or how many. By default, those that `state` is on.
     """
-    algorithm, scoring, key = algorithm.at(state), Scoring.of(split, clients, extras), as_key(key)
+    algorithm = algorithm.at(state)
+    scoring = Scoring.of(split, clients, extras)
+    key = as_key(key)
     execution = _execution(state, data, devices)
     if data.storage == "host":
         total = functools.partial(_total_from_host, algorithm, execution, state, data, key)
@@ -149,7 +152,9 @@ def score(
 
 def training_losses(sampling: Sampling, clients: jax.Array) -> jax.Array:
     """For a sampler: the mean loss of each of `clients` on its training examples, at the global model if any."""
-    algorithm, state, data = sampling.algorithm, sampling.state, sampling.data
+    algorithm = sampling.algorithm
+    state = sampling.state
+    data = sampling.data
     if algorithm is None:
         raise UsageError(
             "This sampler scores clients, so it needs the method: cohort.redraw(sampler, state, algorithm)."
@@ -169,7 +174,8 @@ def _score(
     data: FederatedData,
     key: Key,
 ) -> Scores:
-    split, has_global = data.split(scoring.split), algorithm.global_model(state) is not None
+    split = data.split(scoring.split)
+    has_global = algorithm.global_model(state) is not None
     if split.num_examples == 0 or not (has_global or split.largest):
         lack = "no client has" if split.num_examples else "there are no"
         raise UsageError(f"{algorithm.name} cannot be scored: {lack} {scoring.split} examples.")
@@ -213,8 +219,10 @@ def _sign(metric: str) -> int:
 
 def _over_clients(name: str, sums: jax.Array, weights: jax.Array, among: jax.Array) -> Scores:
     scored = among & (weights > 0)
-    count, values = scored.sum(), trees.safe_divide(sums, weights)
-    mean, sign = jnp.mean(values, where=scored), _sign(name)
+    count = scored.sum()
+    values = trees.safe_divide(sums, weights)
+    mean = jnp.mean(values, where=scored)
+    sign = _sign(name)
     worst_first = jnp.sort(jnp.where(scored, sign * values, jnp.inf))
     return {
         f"{name}_mean": mean,
@@ -238,7 +246,10 @@ def _total_from_host(
     algorithm: Algorithm, execution: Execution, state: State, data: FederatedData, key: Key, what: Pass, sample: Any
 ) -> Totals:
     """A pass, window by window."""
-    state, split, rows, summed = state if what.personal else state.replace(clients={}), data.split(what.split), [], None
+    state = state if what.personal else state.replace(clients={})
+    split = data.split(what.split)
+    rows = []
+    summed = None
     parts = [(data, what, np.arange(data.num_clients) if sample is None else np.asarray(sample))]
     if sample is None and not what.personal and split.offsets[-1] < split.num_examples:
         unowned = _unowned_rows_as_clients(data, split)

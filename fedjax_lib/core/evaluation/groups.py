@@ -61,7 +61,8 @@ def disparity_scores(counts: jax.Array, extras: tuple[str, ...]) -> dict[str, ja
     scores = {}
     for criterion in (each for each in CRITERIA if each in extras):
         favoured, eligible = favoured_and_eligible(counts, criterion)
-        (signed, defined), rates = difference(favoured, eligible), favoured / eligible
+        signed, defined = difference(favoured, eligible)
+        rates = favoured / eligible
         gap = jnp.nanmax(rates) - jnp.nanmin(rates)
         scores[f"{criterion}_difference"] = jnp.where(defined, signed, jnp.nan)
         scores[f"{criterion}_gap"] = jnp.where(jnp.sum(eligible > 0) > 1, gap, jnp.nan)

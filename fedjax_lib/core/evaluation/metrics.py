@@ -20,7 +20,8 @@ Extra = Literal[
 
 def class_outcomes(task: Task, model: PyTree, batch: Batch) -> jax.Array:
     """For each example, three rows with one count a class: its labels, the predictions of it, and the right ones."""
-    logits, labels = as_logits(task.infer("predict", model, batch)), batch.get("y")
+    logits = as_logits(task.infer("predict", model, batch))
+    labels = batch.get("y")
     if labels is None or trees.is_float(labels) or labels.size != logits[..., 0].size:
         raise UsageError('Scores by class need a classifier, and whole-number labels in batch["y"].')
     true, said = (
@@ -58,7 +59,8 @@ def gradient_moments(task: Task, model: PyTree, client: Client, batch_size: int)
     def add_batch(total: PyTree, batch: Batch) -> PyTree:
         return trees.add(total, jax.grad(summed_loss)(params, batch))
 
-    total, size = client.visit(add_batch, trees.zeros_like(trees.widen(params)), batch_size), client.size.astype(float)
+    total = client.visit(add_batch, trees.zeros_like(trees.widen(params)), batch_size)
+    size = client.size.astype(float)
     own = trees.scale(total, trees.safe_divide(1, size))
     return {"clients": jnp.sign(size), "examples": size, "total": total, "own": own, "square": trees.dot(own, own)}
 

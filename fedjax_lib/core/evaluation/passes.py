@@ -57,19 +57,24 @@ def total_rows(
     algorithm: Scorable, what: Pass, execution: Execution, state: State, data: FederatedData, key: Key
 ) -> Totals:
     """The global model on every row, in full batches, totalled by owner. The last entry is for rows without one."""
-    task, split, key = algorithm.task, data.split(what.split), derive(key, Purpose.EVALUATION, state.round)
-    size, bounds = min(BATCH_ROWS, split.num_examples), np.array(split.bounds or (0, split.num_examples), np.int32)
+    task = algorithm.task
+    split = data.split(what.split)
+    key = derive(key, Purpose.EVALUATION, state.round)
+    size = min(BATCH_ROWS, split.num_examples)
+    bounds = np.array(split.bounds or (0, split.num_examples), np.int32)
     starts = np.concatenate([np.arange(*share, size, dtype=np.int32) for share in itertools.pairwise(bounds)])
     homes = np.searchsorted(bounds, starts, side="right") - 1
 
     def visit(block: tuple[jax.Array, ...], state: State, data: FederatedData, chunked: bool) -> Results:
-        (start, first_on_device, end), model = block, algorithm.global_model(state)
+        start, first_on_device, end = block
+        model = algorithm.global_model(state)
         rows = start + jnp.arange(size, dtype=jnp.int32)
         batch = data.batch(data.split(what.split), rows - first_on_device, rows < end)
         scores = task.scores(model, batch, derive(key, Purpose.STEPS, start))
         return Results(_optional_sums(what, task, model, batch, scores), scores)
 
-    blocks, costs = (starts, bounds[homes], bounds[homes + 1]), jnp.ones_like(starts)
+    blocks = (starts, bounds[homes], bounds[homes + 1])
+    costs = jnp.ones_like(starts)
     execution = _widen(execution, algorithm, data, size, len(starts))
     results = map_clients(
         visit, blocks, costs, homes if split.bounds else None, state, data, execution, mostly_present=True
@@ -88,7 +93,9 @@ def total_clients(
     algorithm: Scorable, what: Pass, execution: Execution, state: State, data: FederatedData, key: Key, clients: Any
 ) -> Totals:
     """Each of `clients` on its own rows. An id of `NOBODY` is skipped."""
-    task, split, key = algorithm.task, data.split(what.split), derive(key, Purpose.EVALUATION, state.round)
+    task = algorithm.task
+    split = data.split(what.split)
+    key = derive(key, Purpose.EVALUATION, state.round)
     size = min(BATCH_ROWS, -(-split.num_examples // data.num_clients))
 
     def visit(index: jax.Array, state: State, data: FederatedData, chunked: bool) -> Results:
@@ -122,7 +129,8 @@ def total_clients(
 
 def _by_owner(values: jax.Array, split: Split) -> jax.Array:
     """The sum of each client's rows of `values`, and last that of the rows without a client."""
-    rows, offsets = jnp.arange(split.num_examples, dtype=jnp.int32), jnp.asarray(split.offsets)
+    rows = jnp.arange(split.num_examples, dtype=jnp.int32)
+    offsets = jnp.asarray(split.offsets)
     owners = jnp.cumsum(jnp.zeros_like(rows).at[offsets[1:]].add(1, mode="drop"))
     if not on_accelerator():
         return jax.ops.segment_sum(values, owners, len(offsets))

@@ -1,4 +1,4 @@
-"""The clients' half of an exchange: each hears its message, replies and packs, and the packets are added up."""
+"""The clients' half of an exchange: each hears its message, replies and packs, and the uploads are added up."""
 
 from collections.abc import Callable
 from functools import partial
@@ -16,7 +16,7 @@ from fedjax_lib.core.exchange.cohort import Cohort, Participation
 from fedjax_lib.core.exchange.messages import Channel, Reply
 from fedjax_lib.core.exchange.roles import AVERAGED, Payload, Role
 from fedjax_lib.core.exchange.traffic import ByteCount
-from fedjax_lib.core.exchange.uplink import UPLINK, Packet, pack
+from fedjax_lib.core.exchange.uplink import UPLINK, Upload, pack
 from fedjax_lib.core.placement.balancing import is_worth_moving
 from fedjax_lib.core.placement.map_clients import Results, map_clients
 from fedjax_lib.core.step.client import Client, Memory, Work
@@ -46,9 +46,8 @@ class Sums(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """What is kept of each member's packet. `size` is None where all have the same, and `steps` if they are as asked."""
+    """What is kept of each member's upload. `size` is None where all have the same, and `steps` if they are as asked."""
 
-    usable: jax.Array
     weight: jax.Array
     cluster_weights: jax.Array | None
     heaviest: jax.Array | None
@@ -59,10 +58,15 @@ class Rows(NamedTuple):
     size: jax.Array | None = None
     steps: jax.Array | None = None
     records: dict[str, jax.Array] | None = None
+    heard: jax.Array | None = None  # Only where it does not follow from the weight.
+
+    @property
+    def usable(self) -> jax.Array:
+        return self.weight > 0 if self.heard is None else self.heard
 
 
 class Collection(NamedTuple):
-    """The cohort's packets, the members' next memory, empty arrays of the payload's types, and the traffic."""
+    """The cohort's uploads, the members' next memory, empty arrays of the payload's types, and the traffic."""
 
     sums: Sums
     rows: Rows
@@ -82,18 +86,18 @@ def collect(state: State, cohort: Cohort, members: Participation, request: Reque
         client, for_uplink = _client(member, state, data, cohort.work, chunked)
         message = request.send(state, client)
         reply, memory = answered or _checked(request.respond(message, client), client, cohort)
-        packet = _packet(reply, client, channel, cohort.places or cohort.size)
-        packet, kept, finite = pack(channel.uplink, packet, client, for_uplink or {}, state.server.get(UPLINK, {}))
+        upload = _upload(reply, client, channel, cohort.places or cohort.size)
+        upload, kept, finite = pack(channel.uplink, upload, client, for_uplink or {}, state.server.get(UPLINK, {}))
         memory = memory if for_uplink is None else {**memory, UPLINK: kept}
-        finite &= trees.all_finite((packet.payload, packet.notes, packet.metrics, memory))
-        sums, row = _contribution(packet, finite, state, client, channel)
+        finite &= trees.all_finite((upload.payload, upload.notes, upload.metrics, memory))
+        sums, row = _contribution(upload, finite, state, client, channel)
 
-        size = packet.wire_bytes
+        size = upload.wire_bytes
         seen.update(payload=reply.payload(), down=trees.size_in_bytes(message), up=size)
         row = row._replace(
             size=None if isinstance(size, int) else jnp.uint32(size),
             steps=None if reply.steps is None else jnp.int32(reply.steps),
-            records=_records(reply, packet, row.usable) if cohort.records_members else None,
+            records=_records(reply, upload, row.usable) if cohort.records_members else None,
         )
         return Results(sums, row, memory)
 
@@ -122,28 +126,29 @@ def _checked(answer: tuple[Reply, Memory], client: Client, cohort: Cohort) -> tu
     if not cohort.is_pooled:
         declared = {name: entry for name, entry in client.memory.items() if name in memory}
         shapes.require_same("reply", "the client's memory", declared, memory, "Declare its entries in client_state.")
+        memory = trees.cast_like(memory, declared)
     return reply, memory
 
 
-def _packet(reply: Reply, client: Client, channel: Channel, places: int) -> Packet:
+def _upload(reply: Reply, client: Client, channel: Channel, places: int) -> Upload:
     payload = reply.payload()
     channel.check_covers(payload)
-    packet = Packet(
+    upload = Upload(
         payload, channel.weight(client), channel.heaviest(client.data), metrics=reply.metrics, places=places
     )
     if isinstance(reply.wire_bytes, dict):
-        return packet.replace(sizes=reply.wire_bytes)
+        return upload.replace(sizes=reply.wire_bytes)
     untouched = all(transform.covers.isdisjoint(payload) for transform in channel.uplink)
-    return packet.replace(size=reply.wire_bytes if untouched else None)
+    return upload.replace(size=reply.wire_bytes if untouched else None)
 
 
 def _contribution(
-    packet: Packet, finite: jax.Array, state: State, client: Client, channel: Channel
+    upload: Upload, finite: jax.Array, state: State, client: Client, channel: Channel
 ) -> tuple[Sums, Rows]:
-    """One member's term of the sums, and its row. A packet that is lost or not finite is zeros, of no weight."""
-    arrived = finite if packet.lost is None else finite & ~packet.lost
-    payload, notes, metrics = _zeros_unless(arrived, (packet.payload, packet.notes, packet.metrics))
-    weight = jnp.where(arrived, jnp.asarray(packet.weight, float), 0)
+    """One member's term of the sums, and its row. An upload that is lost or not finite is zeros, of no weight."""
+    arrived = finite if upload.lost is None else finite & ~upload.lost
+    payload, notes, metrics = _zeros_unless(arrived, (upload.payload, upload.notes, upload.metrics))
+    weight = jnp.where(arrived, jnp.asarray(upload.weight, float), 0)
     usable = arrived if channel.hears_weightless else weight > 0
     examples = jnp.where(usable, client.size, 0).astype(weight.dtype)
     notes = trees.scale(notes, usable)
@@ -155,21 +160,21 @@ def _contribution(
     if Role.STATISTICS in payload:
         sums[Role.STATISTICS] = trees.scale(payload[Role.STATISTICS], usable)
     return Sums(sums, by_cluster, notes, trees.scale(trees.widen(metrics), examples), examples), Rows(
-        usable=usable,
+        heard=usable if channel.hears_weightless else None,
         weight=weight,
         cluster_weights=None if within is None else weight * within,
-        heaviest=jnp.asarray(packet.heaviest, float) if channel.uplink else None,
+        heaviest=jnp.asarray(upload.heaviest, float) if channel.uplink else None,
         finite=finite,
-        lost=None if packet.lost is None else jnp.where(packet.lost, jnp.asarray(packet.weight, float), 0),
+        lost=None if upload.lost is None else jnp.where(upload.lost, jnp.asarray(upload.weight, float), 0),
         payload=_to_stack(payload, client, channel),
         notes=notes if any(transform.needs_rows for transform in channel.uplink) else None,
     )
 
 
-def _records(reply: Reply, packet: Packet, usable: jax.Array) -> dict[str, jax.Array]:
+def _records(reply: Reply, upload: Upload, usable: jax.Array) -> dict[str, jax.Array]:
     """The member's metrics, and the norm of its change before any transform."""
     norm = {} if reply.delta is None else {"update_norm": trees.safe_sqrt(trees.dot(reply.delta, reply.delta))}
-    return _zeros_unless(usable, {name: jnp.asarray(value, float) for name, value in (packet.metrics | norm).items()})
+    return _zeros_unless(usable, {name: jnp.asarray(value, float) for name, value in (upload.metrics | norm).items()})
 
 
 def _zeros_unless(condition: jax.Array, tree: PyTree) -> PyTree:

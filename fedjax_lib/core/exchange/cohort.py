@@ -109,7 +109,8 @@ class Cohort(Record):
 
         A sampler that scores clients needs the `algorithm`.
         """
-        size, data = sampler.cohort_size(self.size, self.data.participants), self.data.at(state.round)
+        size = sampler.cohort_size(self.size, self.data.participants)
+        data = self.data.at(state.round)
         key = derive(self.key, Purpose.SAMPLING, state.round)
         drawn = sampler.draw(Sampling(key, state, data, size, algorithm, self.execution))
         clients, present = drawn if isinstance(drawn, Draw) else (drawn, jnp.ones(size, bool))
@@ -225,7 +226,8 @@ def make_cohort(
         chunk_width: Clients that run side by side on a device. By default it suits the model and the device.
     """
     require_federation(data)
-    drawn_by, repeats = "hand", False
+    drawn_by = "hand"
+    repeats = False
     if not checks.is_traced(clients):
         given = np.asarray(clients)
         if given.size and (given.dtype.kind not in "iu" or given.min() < 0 or given.max() >= data.participants):

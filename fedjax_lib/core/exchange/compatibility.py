@@ -14,6 +14,7 @@ class Trait(enum.Enum):
     # What a transform guarantees.
     PROTECTS = "It makes a guarantee about what leaves a client"
     HIDES_REPLIES = "The server may learn only the sum of the replies"
+    BOUNDS_REPLIES = "Its guarantee rests on how much one reply can matter"
     IS_PRIVATE = "It gives differential privacy"
     CLIPS_LAST = "Its bound must hold for what is summed"
     # What a transform does.
@@ -96,7 +97,7 @@ _CONFLICTS = {
     (Trait.AGGREGATES, Trait.LEARNS_FROM_EACH_REPLY): (
         "aggregator must be left out: the server of {1} learns from each reply by itself, which would go around {0}."
     ),
-    (Trait.IS_PRIVATE, Trait.WEIGHS_BY_REPORTS): (
+    (Trait.BOUNDS_REPLIES, Trait.WEIGHS_BY_REPORTS): (
         "{0} accounts for one release a round with fixed weights, and {1} weighs clients by what they report. "
         "Leave it out."
     ),

@@ -31,11 +31,13 @@ def poisson(rate: float = 0.1) -> Sampler:
 @functools.lru_cache(64)  # The same rate gives the same sampler, and so the same compiled program.
 def _poisson(rate: float) -> Sampler:
     def places(clients: int) -> int:
-        mean, surprise = rate * clients, -math.log(_OVERFLOW_CHANCE)
+        mean = rate * clients
+        surprise = -math.log(_OVERFLOW_CHANCE)
         return min(clients, math.ceil(mean + math.sqrt(2 * mean * surprise) + 2 * surprise / 3))  # Bernstein's bound.
 
     def draw(sampling: Sampling) -> Draw:
-        (count_key, order_key), clients = jax.random.split(sampling.key), sampling.data.participants
+        count_key, order_key = jax.random.split(sampling.key)
+        clients = sampling.data.participants
         positions = jnp.arange(sampling.size)
         joined = binomial(count_key, clients, float(np.float32(rate)), sampling.size)  # The rate as it is accounted.
         return Draw(permute(order_key, positions, clients), positions < joined)

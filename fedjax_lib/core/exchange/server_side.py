@@ -1,4 +1,4 @@
-"""The server's half of an exchange: the sum of the packets is unpacked, and becomes an inbox."""
+"""The server's half of an exchange: the sum of the uploads is unpacked, and becomes an inbox."""
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,7 @@ def exchange(state: State, cohort: Cohort, request: Request) -> Inbox:
 
 
 def combine(state: State, cohort: Cohort, members: Participation, collection: Collection, channel: Channel) -> Inbox:
-    """What the server makes of the cohort's packets."""
+    """What the server makes of the cohort's uploads."""
     sums = collection.sums
     rows = collection.rows
     steps = members.steps if rows.steps is None else jnp.where(members.responds, rows.steps, 0)

@@ -39,7 +39,7 @@ class Position(enum.IntEnum):
     LINK = enum.auto()
 
 
-class Packet(Record):
+class Upload(Record):
     """One reply on its way.
 
     Attributes:
@@ -53,7 +53,7 @@ class Packet(Record):
         server: What the server keeps for the running transform.
         places: The size of the cohort.
         size: The bytes of the whole, where its parts misstate them.
-        lost: On a link that loses packets, whether this one never arrives. Its client then keeps its old state.
+        lost: On a link that loses uploads, whether this one never arrives. Its client then keeps its old state.
     """
 
     payload: Payload
@@ -77,25 +77,25 @@ class Packet(Record):
 
 
 class Arrivals(Record):
-    """The sum of an exchange's packets. The method gets `sums / weight`, and the plain sum of the statistics.
+    """The sum of an exchange's uploads. The method gets `sums / weight`, and the plain sum of the statistics.
 
     Attributes:
         sums: The weighted sum of each averaged role, in floats, and the sum of the statistics. Under an aggregator,
             only the statistics.
         notes: The sum of each note.
         weight: The sum of the weights.
-        heaviest: The packets' bound on a weight.
+        heaviest: The uploads' bound on a weight.
         share: That sum as a fraction of the population's.
         accepted: Whether there were enough replies for the round to count.
         aborted: Whether a protocol failed, so that the round does not count whatever `accepted` says.
         rounding: A bound on the Euclidean distance by which encoding may have moved one weighted reply.
         note_rows: The notes with one row a member, if a transform `needs_rows`.
         counts: Of replies, faults, steps and bytes.
-        metrics: The means of the packets' metrics, and any that the server's halves add.
+        metrics: The means of the uploads' metrics, and any that the server's halves add.
         state: The state before this exchange.
         cohort: Who was asked.
         members: Which of them answered.
-        lost: On a link that loses packets, the weight of each member's if it did not arrive, and else 0.
+        lost: On a link that loses uploads, the weight of each member's if it did not arrive, and else 0.
         key: The running transform's key for this round.
         server: What the server keeps for the running transform.
         secret: Whether a transform counts on the cohort's staying secret, and none has given it away so far.
@@ -147,7 +147,7 @@ class Uplink:
         protects: Whether it makes a guarantee, which a role that it does not cover would void. A method
             that uploads such a role is then refused.
         position: Its place among the transforms. Those of one position keep the order in which they were given.
-        pack: `(packet, client) -> packet`, after `apply`, for a transform that needs the whole reply or has state.
+        pack: `(upload, client) -> upload`, after `apply`, for a transform that needs the whole reply or has state.
         collude: `(rows, weights, cohort) -> rows`, for attackers who see the others' replies. It comes before every
             transform's `apply`. `rows` is the payload with one row a member; zeros and weight 0 without a usable reply.
         unpack: `(arrivals) -> arrivals`.
@@ -166,7 +166,7 @@ class Uplink:
     covers: frozenset[Role] = frozenset({Role.DELTA})
     protects: bool = False
     position: Position = Position.ALTER
-    pack: Callable[[Packet, Client], Packet] | None = None
+    pack: Callable[[Upload, Client], Upload] | None = None
     collude: Callable[[Payload, jax.Array, Cohort], Payload] | None = None
     unpack: Callable[[Arrivals], Arrivals] | None = None
     needs_rows: bool = False
@@ -183,6 +183,7 @@ class Uplink:
         shown = {
             Trait.TRANSFORMS: True,
             Trait.PROTECTS: self.protects,
+            Trait.BOUNDS_REPLIES: self.protects and self.position is not Position.MASK,
             Trait.IS_PRIVATE: self.privacy,
             Trait.CHANGES_REPLIES: self.covers,
             Trait.CHANGES_CLIPPED_REPLIES: self.position is Position.CLIP,
@@ -199,28 +200,29 @@ class Uplink:
 
 
 def pack(
-    transforms: Sequence[Uplink], packet: Packet, client: Client, memory: dict[str, PyTree], server: dict[str, PyTree]
-) -> tuple[Packet, dict[str, PyTree], jax.Array]:
-    """The packet as it leaves, the client's next memory for the transforms, and whether all that was masked was finite."""
-    memory, finite = dict(memory), jnp.ones((), bool)
+    transforms: Sequence[Uplink], upload: Upload, client: Client, memory: dict[str, PyTree], server: dict[str, PyTree]
+) -> tuple[Upload, dict[str, PyTree], jax.Array]:
+    """The upload as it leaves, the client's next memory for the transforms, and whether all that was masked was finite."""
+    memory = dict(memory)
+    finite = jnp.ones((), bool)
     for transform in transforms:
         key = derive(client.key, Purpose.UPLINK, *_address(transforms, transform))
         if transform.position is Position.MASK:
-            finite &= trees.all_finite((packet.payload, packet.notes))
+            finite &= trees.all_finite((upload.payload, upload.notes))
         if transform.apply is not None:
             changed = {
-                role: transform.apply(packet.payload[role], client.replace(key=derive(key, Purpose.UPLINK, index)))
+                role: transform.apply(upload.payload[role], client.replace(key=derive(key, Purpose.UPLINK, index)))
                 for index, role in enumerate(Role)
-                if role in packet.payload and role in transform.covers
+                if role in upload.payload and role in transform.covers
             }
-            sizes = {name: size for name, size in packet.sizes.items() if name not in changed}
-            packet = packet.replace(payload=packet.payload | changed, sizes=sizes)
+            sizes = {name: size for name, size in upload.sizes.items() if name not in changed}
+            upload = upload.replace(payload=upload.payload | changed, sizes=sizes)
         if transform.pack is not None:
-            own = packet.replace(memory=memory.get(transform.name), server=server.get(transform.name))
-            packet = transform.pack(own, client.replace(key=key))
+            own = upload.replace(memory=memory.get(transform.name), server=server.get(transform.name))
+            upload = transform.pack(own, client.replace(key=key))
             if transform.name in memory:
-                memory[transform.name] = trees.cast_like(packet.memory, own.memory)
-    return packet, memory, finite
+                memory[transform.name] = trees.cast_like(upload.memory, own.memory)
+    return upload, memory, finite
 
 
 def unpack(transforms: Sequence[Uplink], arrivals: Arrivals) -> tuple[Arrivals, dict[str, PyTree]]:

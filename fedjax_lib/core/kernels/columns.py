@@ -48,7 +48,8 @@ def _bitonic_layers(rows: int) -> np.ndarray:
     In this form of Batcher's network the lower row always gets the lesser value, so rows past the end can be
     imagined infinite and left out.
     """
-    places, flips = np.arange(rows, dtype=np.int32), []
+    places = np.arange(rows, dtype=np.int32)
+    flips = []
     for level in range((rows - 1).bit_length()):
         flips += [2 ** (level + 1) - 1, *(2**below for below in reversed(range(level)))]
     partners = places ^ np.array(flips, np.int32)[:, None]

@@ -31,7 +31,8 @@ def rule(strategy: str, inputs: jax.Array, kernel: jax.Array, **params: Any) -> 
     if params["batch_group_count"] > 1 or not jnp.issubdtype(inputs.dtype, jnp.floating) or not inputs.size:
         return None
     (batch, channel, *space), (out, into, *window), result_axes = params["dimension_numbers"]
-    inputs, kernel = (jnp.transpose(inputs, (batch, *space, channel)), jnp.transpose(kernel, (*window, into, out)))
+    inputs = jnp.transpose(inputs, (batch, *space, channel))
+    kernel = jnp.transpose(kernel, (*window, into, out))
     if params["preferred_element_type"] is not None:
         inputs, kernel = (array.astype(params["preferred_element_type"]) for array in (inputs, kernel))
     settings = ("window_strides", "padding", "lhs_dilation", "rhs_dilation", "feature_group_count")
@@ -81,7 +82,8 @@ def _by_patches(inputs: jax.Array, kernel: jax.Array, geometry: Geometry, precis
     inputs = lax.pad(inputs, jnp.zeros((), inputs.dtype), [(0, 0, 0), *edges, (0, 0, 0)])
 
     def shifted(array: jax.Array, axis: int, offset: int) -> jax.Array:
-        start, stride = offset * geometry.kernel_dilation[axis], geometry.strides[axis]
+        start = offset * geometry.kernel_dilation[axis]
+        stride = geometry.strides[axis]
         return lax.slice_in_dim(array, start, start + (lengths[axis] - 1) * stride + 1, stride, axis + 1)
 
     if channels == 1 and geometry.groups > 1:  # Depthwise: there are no channels to multiply over.

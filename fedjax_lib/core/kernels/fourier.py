@@ -37,7 +37,8 @@ def convolve(inputs: jax.Array, kernel: jax.Array, padding: Padding, precision: 
 
 def cost(inputs: tuple[int, ...], kernel: tuple[int, ...], padding: Padding) -> int:
     """An estimate of `convolve`'s time, in multiplications."""
-    batch, (channels, features) = inputs[0], kernel[-2:]
+    batch = inputs[0]
+    channels, features = kernel[-2:]
     transforms = _all_axes(inputs, kernel, padding)
     points = math.prod(len(matrix) for matrix in transforms[0])
     total = points * batch * features * (channels + _ELEMENT_COST)
@@ -52,7 +53,8 @@ def cost(inputs: tuple[int, ...], kernel: tuple[int, ...], padding: Padding) -> 
 def _transform(matrices: tuple[np.ndarray, ...], array: jax.Array, precision: Any) -> jax.Array:
     """Multiply each leading axis by its matrix. Batched products spare the transposes of `tensordot`."""
     for axis, matrix in enumerate(matrices):
-        before, after = array.shape[:axis], array.shape[axis + 1 :]
+        before = array.shape[:axis]
+        after = array.shape[axis + 1 :]
         stack = jnp.broadcast_to(matrix.astype(array.dtype), (math.prod(before), *matrix.shape))
         array = jnp.matmul(stack, array.reshape(len(stack), matrix.shape[1], -1), precision=precision)
         array = array.reshape(*before, len(matrix), *after)
@@ -67,7 +69,9 @@ def _all_axes(inputs: tuple[int, ...], kernel: tuple[int, ...], padding: Padding
 @cache
 def _one_axis(length: int, window: int, before: int, after: int) -> Transforms:
     period = length + max(before, after)  # The zeros on one side wrap around and serve the other too.
-    frequencies, turns, gains = [], [], []
+    frequencies = []
+    turns = []
+    gains = []
     for frequency in range(period // 2 + 1):
         is_real = 2 * frequency % period == 0
         for turn in (0,) if is_real else (0, 1 / 3, 2 / 3):

@@ -47,16 +47,19 @@ class GramForm:
         self._initial, self._structure = jax.tree.flatten(carry)
         self._steps = steps
         traced = jax.make_jaxpr(lambda *inputs: varying(same_structure(carry, step(*inputs))))(*varying((carry, batch)))
-        self._jaxpr, self._constants = traced.jaxpr, traced.consts
+        self._jaxpr = traced.jaxpr
+        self._constants = traced.consts
         self._types = [atom.aval for atom in self._jaxpr.invars[: len(self._initial)]]
-        inputs, outputs = self._jaxpr.invars, self._jaxpr.outvars
+        inputs = self._jaxpr.invars
+        outputs = self._jaxpr.outvars
         self._changing = [place for place, output in enumerate(outputs) if output is not inputs[place]]
         self._products: list[tuple[int, tuple[int, ...], Any]] = []
         self._terms = self._plan({place for place in self._changing if _is_large_matrix(self._types[place])})
 
     def start(self) -> _Carry:
         def first(place: int, term: Term) -> jax.Array:
-            shape, own = (self._steps,) * _is_past(term), term == self._own_term(place)
+            shape = (self._steps,) * _is_past(term)
+            own = term == self._own_term(place)
             return jnp.full(shape, own, self._types[place].dtype)
 
         def blank(rows: int, shape: tuple[int, ...], dtype: Any) -> Product:
@@ -80,11 +83,13 @@ class GramForm:
             results = interpreter.run(self._jaxpr, constants, [*inputs, *jax.tree.leaves(batch)])
 
         def coefficient(place: int, term: Term) -> jax.Array:
-            terms, dtype = results[place].terms, self._types[place].dtype
+            terms = results[place].terms
+            dtype = self._types[place].dtype
             if not _is_past(term):
                 return jnp.asarray(terms.get(term, 0), dtype)
             # A product's rows share the coefficient of their step.
-            rows, latest = self._products[term.part[1]][0], terms.get(Term(term.part[1], term.transposed), 0)
+            rows = self._products[term.part[1]][0]
+            latest = terms.get(Term(term.part[1], term.transposed), 0)
             earlier = terms[term][::rows] if term in terms else 0
             return jnp.where(jnp.arange(self._steps) == index, latest, earlier).astype(dtype)
 
@@ -149,7 +154,8 @@ class GramForm:
             own |= {term: jnp.repeat(own[term], self._products[term.part[1]][0]) for term in own if _is_past(term)}
             return Formula(lambda: _sum(*interpreter.split(own)).astype(self._types[place].dtype), own)
 
-        constants, leaves = list(map(fixed, self._constants)), list(map(fixed, self._initial))
+        constants = list(map(fixed, self._constants))
+        leaves = list(map(fixed, self._initial))
         for place in self._changing:
             leaves[place] = formula(place) if place in terms else now.leaves[place] if now else UNKNOWN
         interpreter.parts |= {("past", name): kept for name, kept in (now.factors if now else {}).items()}

@@ -18,8 +18,8 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
+from fedjax_lib.core.kernels import dense
 from fedjax_lib.core.kernels.rewrite import apply, needed
-from fedjax_lib.core.tasks.filters import dense
 
 
 class _Unknown:
@@ -125,7 +125,8 @@ class Interpreter:
 
     def split(self, terms: Terms) -> tuple[list[jax.Array], list[Product]]:
         """The terms, weighted: those that are whole matrices, and those that are products."""
-        matrices, products = [], []
+        matrices = []
+        products = []
         for term, coefficient in terms.items():
             if isinstance(part := self.parts[term.part], Product):
                 products.append(self.factors(term, coefficient))
@@ -140,7 +141,8 @@ class Interpreter:
 
         if not equation.outvars:
             return original()
-        name, result = equation.primitive.name, equation.outvars[0].aval
+        name = equation.primitive.name
+        result = equation.outvars[0].aval
         formulas = [operand for operand in operands if isinstance(operand, Formula)]
         is_watched = getattr(result, "shape", None) in self.shapes
         if is_watched and not formulas and (terms := self._product(equation, operands)):
@@ -176,7 +178,8 @@ class Interpreter:
             axes = ((0,), (0,))
         else:
             return None
-        rows, kinds = equation.invars[0].aval.size // result.shape[0], {atom.aval.dtype for atom in equation.invars}
+        rows = equation.invars[0].aval.size // result.shape[0]
+        kinds = {atom.aval.dtype for atom in equation.invars}
         if not 0 < rows * sum(result.shape) < result.size or kinds != {result.dtype}:
             return None
 
@@ -190,7 +193,8 @@ class Interpreter:
 
     def _linear(self, equation: Any, operands: list[Any]) -> Terms | None:
         """The terms of a sum, of a multiple, or of a choice between a formula and zeros."""
-        name, shapes = equation.primitive.name, [atom.aval.shape for atom in equation.invars]
+        name = equation.primitive.name
+        shapes = [atom.aval.shape for atom in equation.invars]
         numbers = [
             operand.number if isinstance(operand, Uniform) else None if shape else _number(operand)
             for operand, shape in zip(operands, shapes, strict=True)
@@ -232,13 +236,15 @@ class Interpreter:
     def _multiply(self, equation: Any, operands: list[Any]) -> Any:
         """The product of a formula and an array, term by term."""
         side = isinstance(operands[1], Formula)
-        axes, terms = equation.params["dimension_numbers"][0], operands[side].terms
+        axes = equation.params["dimension_numbers"][0]
+        terms = operands[side].terms
         if len(axes[0]) != 1 or not terms:
             return None
         other = formed(operands[not side])
         if self.dry:
             return UNKNOWN
-        dtype, result = equation.invars[side].aval.dtype, equation.outvars[0].aval
+        dtype = equation.invars[side].aval.dtype
+        result = equation.outvars[0].aval
         options = {"precision": equation.params["precision"], "preferred_element_type": result.dtype}
 
         def times(term: Term, coefficient: Any) -> jax.Array:

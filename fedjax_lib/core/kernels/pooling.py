@@ -27,7 +27,8 @@ SUM = Reduction(jnp.add, 0.0)
 
 def rule(reduction: Reduction, operand: jax.Array, **params: Any) -> jax.Array | None:
     """Stand in for `lax.reduce_window` over a small window."""
-    window, strides = params["window_dimensions"], params["window_strides"]
+    window = params["window_dimensions"]
+    strides = params["window_strides"]
     dilated = {*params["base_dilation"], *params["window_dilation"]} != {1}
     if dilated or math.prod(window) > _LARGEST_WINDOW or not jnp.issubdtype(operand.dtype, jnp.floating):
         return None
@@ -58,11 +59,13 @@ def _tile_maximum(window: Shape, array: jax.Array) -> jax.Array:
 @_tile_maximum.defjvp
 def _tile_maximum_jvp(window: Shape, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     """Transposed, this is one broadcast and one select, where strided slices would each pad with zeros."""
-    maximum, views = _tile_maximum(window, *primals), _views(primals[0], window, window)
+    maximum = _tile_maximum(window, *primals)
+    views = _views(primals[0], window, window)
     winner = jnp.zeros(maximum.shape, jnp.int8)
     for place, view in reversed(list(enumerate(views))):
         winner = jnp.where(view == maximum, place, winner)
-    within, across = range(1, 2 * len(window), 2), range(0, 2 * len(window), 2)
+    within = range(1, 2 * len(window), 2)
+    across = range(0, 2 * len(window), 2)
     places = np.expand_dims(np.arange(len(views), dtype=np.int8).reshape(window), tuple(across))
     tiles = tangents[0].reshape([n for pair in zip(maximum.shape, window, strict=True) for n in pair])
     return maximum, jnp.where(jnp.expand_dims(winner, within) == places, tiles, 0).sum(tuple(within))

@@ -56,7 +56,8 @@ def rule(*operands: Any, jaxpr: Any, results: Sequence[Any], length: int, **para
         factors = [[values.read(atom) for atom in product.invars] for product in products.values()]
         return outputs[:carried], (outputs[carried:], factors)
 
-    start, inputs = list(operands[fixed:unscanned]), list(operands[unscanned:])
+    start = list(operands[fixed:unscanned])
+    inputs = list(operands[unscanned:])
     carry, (stacked, factors) = lax.scan(step, start, inputs, length, params["reverse"], params["unroll"])
     totals = Values()
     for (result, product), pair in zip(products.items(), factors, strict=True):
@@ -77,9 +78,11 @@ def _running_sums(body: Any, carry: Sequence[Any]) -> dict[int, RunningSum]:
         addition = makers.get(id(after))
         if not addition or addition.primitive.name != "add_any" or addition.invars[0] is not before:
             continue
-        then, source = list[Any](), makers.get(id(addition.invars[1]))
+        then = list[Any]()
+        source = makers.get(id(addition.invars[1]))
         while source and source.primitive.name in _REARRANGING:
-            then, source = [source, *then], makers.get(id(source.invars[0]))
+            then = [source, *then]
+            source = makers.get(id(source.invars[0]))
         if source and _contracts(source, axis=0) and uses[id(before)] == uses[id(after)] == 1:
             left, right, result = (atom.aval.size for atom in (*source.invars, *source.outvars))
             if left + right < 4 * result:

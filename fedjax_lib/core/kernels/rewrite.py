@@ -59,7 +59,8 @@ def apply(equation: Any, operands: Sequence[Any]) -> Sequence[Any]:
 
 def needed(equations: Sequence[Any], results: Sequence[Any]) -> list[Any]:
     """The equations that `results` depend on or that have an effect, in order."""
-    read, found = set(map(id, results)), []
+    read = set(map(id, results))
+    found = []
     for equation in reversed(equations):
         if equation.effects or not read.isdisjoint(map(id, equation.outvars)):
             read.update(map(id, equation.invars))
@@ -76,7 +77,8 @@ def _evaluate(rules: Mapping[str, Rule], jaxpr: Any, constants: Sequence[Any], *
 
 
 def _apply(rules: Mapping[str, Rule], equation: Any, operands: list[Any], then_transposed: bool) -> Sequence[Any]:
-    primitive, params = equation.primitive, equation.params
+    primitive = equation.primitive
+    params = equation.params
     if primitive.name in rules:
         types = [result.aval for result in equation.outvars]
         result = rules[primitive.name](*operands, **params, results=types, then_transposed=then_transposed)

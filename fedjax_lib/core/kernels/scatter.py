@@ -17,7 +17,8 @@ _LARGEST_ONE_HOT = 2**26
 def rule(operand: jax.Array, indices: jax.Array, updates: jax.Array, **params: Any) -> jax.Array | None:
     """Stand in for `lax.scatter_add` of whole slices, by a product with the indices' one-hot rows."""
     numbers = params["dimension_numbers"]
-    batch, indexed = numbers.operand_batching_dims, numbers.scatter_dims_to_operand_dims
+    batch = numbers.operand_batching_dims
+    indexed = numbers.scatter_dims_to_operand_dims
     window = [axis for axis in range(operand.ndim) if axis not in (*batch, *indexed)]
     batch_shape, indexed_shape, window_shape = ([operand.shape[i] for i in axes] for axes in (batch, indexed, window))
     if sorted(indexed) != list(numbers.inserted_window_dims) or not jnp.issubdtype(operand.dtype, jnp.floating):

@@ -26,7 +26,8 @@ def is_worth_moving(data: FederatedData, members: int) -> bool:
     """Whether so many of the clients lie unevenly on the devices, and are cheap enough to move."""
     if data.storage != "sharded" or data.mesh.size == 1 or not 1 < members < data.participants:
         return False
-    share, rows = -(-members // data.mesh.size), sum(split.largest for split in _splits_to_move(data).values())
+    share = -(-members // data.mesh.size)
+    rows = sum(split.largest for split in _splits_to_move(data).values())
     buffers = (2 * _members_a_turn(share) + 3 * share) * rows * trees.size_in_bytes(data.example)
     padding = data.train.largest * data.num_clients / max(data.train.num_examples, 1)
     return padding <= _MOST_PADDING and buffers <= device_memory(data.mesh) // 4
@@ -34,7 +35,8 @@ def is_worth_moving(data: FederatedData, members: int) -> bool:
 
 def moved(data: FederatedData, assigned: jax.Array) -> FederatedData:
     """Within `shard_map`: the data of this device's row of `assigned`, which has a row of ids for each device."""
-    assigned, device = jnp.sort(assigned, axis=1), lax.axis_index(DEVICE_AXIS)
+    assigned = jnp.sort(assigned, axis=1)
+    device = lax.axis_index(DEVICE_AXIS)
 
     def move(split: Split) -> Split:
         stripes = _deal(data, split, assigned)
@@ -48,7 +50,8 @@ def moved(data: FederatedData, assigned: jax.Array) -> FederatedData:
 def _deal(data: FederatedData, split: Split, assigned: jax.Array) -> Batch:
     """This device's stripe of every member, in the order of `assigned`."""
     devices, places = assigned.shape
-    clients, at_once = assigned.ravel(), min(_members_a_turn(places), assigned.size)
+    clients = assigned.ravel()
+    at_once = min(_members_a_turn(places), assigned.size)
     homes = jnp.where(clients == NOBODY, devices, clients // len(data.resident))
     by_home = jnp.argsort(homes, stable=True)
     firsts = jnp.searchsorted(homes[by_home], jnp.arange(devices + 1), method="scan_unrolled")

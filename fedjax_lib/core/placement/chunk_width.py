@@ -30,7 +30,8 @@ def choose_width(task: Task, data: FederatedData, batch_rows: int, execution: Ex
     """
     if execution.chunk_width is not None:
         return execution.chunk_width
-    device, estimate = device_of(execution.mesh), client_footprint(task, data, batch_rows)
+    device = device_of(execution.mesh)
+    estimate = client_footprint(task, data, batch_rows)
     if path_for(device) == "cpu":
         return max(1, _CPU_CACHE_BYTES // estimate)
     budget = device_memory(execution.mesh) // 2
@@ -82,7 +83,8 @@ def has_convolutions(task: Task, data: FederatedData) -> bool:
 
 def _inputs(task: Task, data: FederatedData) -> tuple[PyTree, Batch, Key]:
     """The shapes of a model, of a batch of one example, and of a key."""
-    example, key = jax.eval_shape(data.sample), jax.eval_shape(jax.random.key, 0)
+    example = jax.eval_shape(data.sample)
+    key = jax.eval_shape(jax.random.key, 0)
     return jax.eval_shape(task.init, key, example), example, key
 
 

@@ -17,7 +17,8 @@ from fedjax_lib.core.placement.memory import STORE_ELSEWHERE, require_room
 from fedjax_lib.errors import UsageError
 
 DEVICE_AXIS = "fedjax_lib.devices"
-EVERYWHERE, SHARDED = PartitionSpec(), PartitionSpec(DEVICE_AXIS)
+EVERYWHERE = PartitionSpec()
+SHARDED = PartitionSpec(DEVICE_AXIS)
 Devices = int | Sequence[Any] | None
 
 
@@ -106,7 +107,8 @@ def _specs(tree: PyTree, spec: PartitionSpec) -> PyTree:
 
 def replicate(tree: PyTree, execution: Execution) -> PyTree:
     """Put `tree` on every device. Inputs placed alike from the start spare a second compilation."""
-    mesh, (leaves, structure) = execution.mesh, jax.tree.flatten(tree)
+    mesh = execution.mesh
+    leaves, structure = jax.tree.flatten(tree)
 
     def should_move(leaf: Any) -> bool:
         # A tracer stays: moving it would pin its gradient to the device that it came from.

@@ -60,7 +60,9 @@ def map_clients(
     if the members' ids are given as `movable`: their examples are then sent to it. `mostly_present` says that few costs
     are zero, so that an accelerator does better to run every chunk than to wait for its host to count them.
     """
-    count, devices, homes = len(costs), execution.num_devices, homes if movable is None else None
+    count = len(costs)
+    devices = execution.num_devices
+    homes = homes if movable is None else None
     share = -(-count // devices)
     width = -(-share // -(-share // min(execution.chunk_width or 1, share)))  # Chunks as even as can be.
     chunks = -(-(share if homes is None else count) // width)

@@ -37,14 +37,16 @@ class Windows:
     def __init__(
         self, data: FederatedData, splits: Iterable[str], state: State, group_size: int, execution: Execution
     ) -> None:
-        self._data, self._execution = data, execution
+        self._data = data
+        self._execution = execution
         self._table = state.clients if isinstance(state.clients, HostTable) else None
         self._no_memory = state.clients
         self._sizes = {name: split.sizes for name, split in data.splits().items() if name in splits}
         most = min(data.num_clients, _GROUPS_A_WINDOW * group_size)
         memory_bytes = 1 if self._table is None else max(1, trees.size_in_bytes(self._table.initial))
         self._slots = min(most, max(group_size, _WINDOW_BYTES // memory_bytes))
-        example_bytes, self._rows = max(1, trees.size_in_bytes(data.example)), {}
+        example_bytes = max(1, trees.size_in_bytes(data.example))
+        self._rows = {}
         for name, sizes in self._sizes.items():
             cheap = min(_WINDOW_BYTES // example_bytes, self._slots * data.split(name).largest, int(sizes.sum()))
             self._rows[name] = max(1, cheap, int(np.sort(sizes)[-group_size:].sum()))
@@ -72,13 +74,16 @@ class Windows:
 
     def _pack(self, groups: Iterable[np.ndarray]) -> Iterator[tuple[int, np.ndarray]]:
         """How many groups fit in each window, and their clients."""
-        count, clients = 0, np.zeros(0, np.int32)
+        count = 0
+        clients = np.zeros(0, np.int32)
         for group in groups:
             both = np.union1d(clients, group)
             if len(both) > self._slots or any(self._sizes[name][both].sum() > n for name, n in self._rows.items()):
                 yield count, clients
-                count, both = 0, np.unique(group)
-            count, clients = count + 1, both
+                count = 0
+                both = np.unique(group)
+            count = count + 1
+            clients = both
         yield count, clients
 
     def _load(self, groups: int, clients: np.ndarray) -> Window:

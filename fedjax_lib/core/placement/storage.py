@@ -52,7 +52,8 @@ class HostTable:
     """The memory of visited clients. Everyone else's is the initial row, which is stored once."""
 
     def __init__(self, initial: PyTree, rows: dict[int, list[np.ndarray]] | None = None) -> None:
-        self.initial, self._rows = jax.tree.map(np.asarray, initial), rows or {}
+        self.initial = jax.tree.map(np.asarray, initial)
+        self._rows = rows or {}
 
     def __len__(self) -> int:
         return len(self._rows)

@@ -80,6 +80,7 @@ def _initial_model(task: Task, key: Key, sample: Batch, given: PyTree) -> Model:
 
 def _started_from(task: Task, model: Model, given: PyTree) -> Model:
     """`model` with the `given` arrays: its parameters or all of it, with or without those that are frozen."""
+    given = jax.tree.map(_unwrapped, given, is_leaf=frozen.is_frozen)
     arrays = dict(zip(shapes.by_path(given), jax.tree.leaves(given), strict=True))
 
     def like(template: PyTree, with_frozen: bool) -> PyTree:
@@ -100,6 +101,10 @@ def _started_from(task: Task, model: Model, given: PyTree) -> Model:
         return found.replace(frozen=model.frozen and {**model.frozen, **(found.frozen or {})})
     expected = shapes.by_path(frozen.thawed(frozen.with_values(model.params, model.frozen)))
     raise UsageError(f"params must have the model's shapes, {expected}; got {shapes.by_path(given)}.")
+
+
+def _unwrapped(node: PyTree) -> PyTree:
+    return node.value if frozen.is_frozen(node) else node
 
 
 def _strongly_typed(tree: PyTree) -> PyTree:

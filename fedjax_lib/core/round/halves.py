@@ -22,7 +22,7 @@ from fedjax_lib.core.step.client import Work
 from fedjax_lib.errors import UsageError
 
 
-class Upload(Record):
+class Contribution(Record):
     """What the client's half gives the server's: one reply as it leaves the uplink, and the client's next memory."""
 
     client: jax.Array
@@ -50,7 +50,7 @@ class Halves:
             raise UsageError(f"clients must be distinct; got {clients}.")
         return cohort
 
-    def client(self, state: State, cohort: Cohort, client: int | jax.Array, examples: Batch) -> Upload:
+    def client(self, state: State, cohort: Cohort, client: int | jax.Array, examples: Batch) -> Contribution:
         """One member's part in a round: it hears the server, trains on `examples`, and its reply passes the uplink.
 
         `examples` has one row an example. To give clients of different sizes one shape, pad them and add a "mask".
@@ -62,9 +62,9 @@ class Halves:
             state = state.replace(frozen=None, clients=trees.take(state.clients, client[None]))
             return specialised(self._upload)(state, cohort.replace(data=_held_by(client, cohort.data, examples)))
 
-    def server(self, state: State, cohort: Cohort, uploads: Upload | Sequence[Upload]) -> State:
+    def server(self, state: State, cohort: Cohort, uploads: Contribution | Sequence[Contribution]) -> State:
         """The next state, from a list of uploads or a stack of them. A member without one has dropped out."""
-        if not isinstance(uploads, Upload):
+        if not isinstance(uploads, Contribution):
             if not uploads:
                 raise UsageError("uploads is empty. Leave out a round in which nobody replies.")
             uploads = jax.tree.map(lambda *rows: jnp.stack(rows), *uploads)
@@ -78,7 +78,7 @@ class Halves:
 
         return self.algorithm.engine.recorded_round(state, cohort, receive)[0]
 
-    def _upload(self, state: State, cohort: Cohort) -> Upload:
+    def _upload(self, state: State, cohort: Cohort) -> Contribution:
         """The round is played as far as its exchange, so that the client hears whatever the server would send."""
         (client,) = cohort.data.resident
         level = jax.extend.core.get_opaque_trace_state()
@@ -90,7 +90,7 @@ class Halves:
                 request = request._replace(channel=request.channel.replace(weighting=self._population.train.sizes))
             own = asked.part(jnp.argmax(asked.clients == client)[None])
             members = own.only(own.clients == client).participation(state.round)
-            raise _Uploaded(Upload(client, state.round, members.steps[0], collect(state, own, members, request)))
+            raise _Uploaded(Contribution(client, state.round, members.steps[0], collect(state, own, members, request)))
 
         try:
             self.algorithm.engine.play(state, cohort, respond)
@@ -167,7 +167,7 @@ def _held_by(client: jax.Array, population: FederatedData, examples: Batch) -> F
     return population.replace(train=train.replace(largest=max(train.largest, rows)), resident=client[None])
 
 
-def _require_own_uploads(uploads: Upload, state: State, cohort: Cohort) -> None:
+def _require_own_uploads(uploads: Contribution, state: State, cohort: Cohort) -> None:
     if jnp.ndim(uploads.client) != 1:
         raise UsageError("uploads must be a list of what the client's half returned, or a stack of that from jax.vmap.")
     if not checks.is_traced((uploads.client, uploads.round, state.round, cohort.clients)):
@@ -178,7 +178,7 @@ def _require_own_uploads(uploads: Upload, state: State, cohort: Cohort) -> None:
             raise UsageError(f"uploads must come from this state, of round {state.round}; got rounds {uploads.round}.")
 
 
-def _inbox(state: State, cohort: Cohort, request: Request, uploads: Upload) -> Inbox:
+def _inbox(state: State, cohort: Cohort, request: Request, uploads: Contribution) -> Inbox:
     """The uploads, put together as the engine would have collected them."""
     matches = cohort.clients[:, None] == uploads.client
     sent = matches.any(axis=1)

@@ -93,7 +93,8 @@ def simulate(
         checks.count("max_rounds", max_rounds, at_least=rounds)
     if eval_every is not None:
         checks.count("eval_every", eval_every)
-    scoring, histories = Scoring.of(eval_split, eval_clients, eval_extras), list[History]()
+    scoring = Scoring.of(eval_split, eval_clients, eval_extras)
+    histories = list[History]()
     # A derivative pays for every round that there is room for.
     capacity = max_rounds or (None if is_transformed() else _ROUNDS_A_CALL)
     while rounds > 0 or not histories:

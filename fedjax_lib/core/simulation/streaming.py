@@ -34,8 +34,10 @@ def stream(
     table = state.clients.copy() if isinstance(state.clients, HostTable) and not donate else state.clients
     windows = Windows(data, ("train", "validation"), state.replace(clients=table), cohort.size, cohort.execution)
     unscored = dataclasses.replace(plan, eval_every=None, full=False)
-    histories, played = list[History](), int(state.round)
-    end, every = played + rounds, plan.eval_every
+    histories = list[History]()
+    played = int(state.round)
+    end = played + rounds
+    every = plan.eval_every
     while played < end or not histories:
         count = min(
             end - played, 1 if plan.sampler.reads_state else rounds, every - played % every if every else rounds

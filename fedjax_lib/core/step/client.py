@@ -101,8 +101,10 @@ class Client(Record):
         self, step: Callable[[T, Batch], T], carry: T, split: Split, work: Work, steps: jax.Array | None, shuffle: bool
     ) -> T:
         data = self.data
-        start, size = data.first_row(split, self.id), split.size_of(self.id)
-        rows, per_epoch = work.rows(split), jnp.maximum(work.batches_per_epoch(split, size), 1)
+        start = data.first_row(split, self.id)
+        size = split.size_of(self.id)
+        rows = work.rows(split)
+        per_epoch = jnp.maximum(work.batches_per_epoch(split, size), 1)
         key = derive(self.key, Purpose.SHUFFLING)
         # Where a method cuts the steps short, or examples come and go, the clients' sizes say little of them.
         as_asked = (steps is None or steps is self.asked_steps) and split.periods is None

@@ -23,7 +23,8 @@ def train_until(
     per_epoch = jnp.maximum(work.batches_per_epoch(client.data.train, client.size), 1)
 
     def epoch(index: jax.Array, carry: T) -> T:
-        steps, key = jnp.minimum(client.steps - index * per_epoch, per_epoch), derive(client.key, Purpose.STEPS, index)
+        steps = jnp.minimum(client.steps - index * per_epoch, per_epoch)
+        key = derive(client.key, Purpose.STEPS, index)
         once = client.replace(key=key, work=Work(work.batch_size), steps=steps)
         return when((steps > 0) & ~done(carry), lambda now: review(once.train(step, now)), carry)
 

@@ -170,7 +170,8 @@ class Solver:
 
     def gradient(self, local: Local, batch: Batch) -> tuple[Local, PyTree]:
         """The gradient on one batch, and `local` with that batch counted and its model state moved on."""
-        task, key = self.task, derive(local.key, Purpose.STEPS, local.steps)
+        task = self.task
+        key = derive(local.key, Purpose.STEPS, local.steps)
         if task.augment is not None:
             batch = {**task.augment(batch, derive(key, Purpose.AUGMENTATION)), "mask": batch["mask"]}
 

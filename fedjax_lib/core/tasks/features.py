@@ -14,12 +14,14 @@ class Cut:
     """A network, cut before the layer named `head`: by default one called "head", or else the last dense layer."""
 
     def __init__(self, network: Network, head: str | None) -> None:
-        self._network, self._given = network, head
+        self._network = network
+        self._given = head
         self._layers: dict[str, bool] | None = None
 
     def forward(self, model: PyTree, x: PyTree, mask: jax.Array | None, key: Key | None) -> tuple[Any, PyTree, Any]:
         """The outputs, the next model state, and the features, which are None if there is no head."""
-        head, features = self._find(model, x), []
+        head = self._find(model, x)
+        features = []
 
         def record(visit: Visit) -> Any:
             if visit.layer == head:

@@ -109,7 +109,8 @@ def _end(count: int, which: slice) -> Filter:
 
 
 def _head(anatomy: Anatomy) -> set[Leaf]:
-    task, parameters = anatomy.task, [leaf for leaf in anatomy.leaves if leaf.trained]
+    task = anatomy.task
+    parameters = [leaf for leaf in anatomy.leaves if leaf.trained]
     if task.head is None:
         return anatomy.layers[-1]
     in_head = jax.tree.leaves(task.in_head(task.join(anatomy.model), anatomy.sample))

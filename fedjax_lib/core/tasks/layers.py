@@ -77,8 +77,10 @@ class Anatomy:
         bias and its normalisation. All that runs inside one `scan`, `remat` or `jit` is one layer.
         """
         made_of = {variable: {leaf} for variable, leaf in zip(jaxpr.invars, self.leaves, strict=False)}
-        from_data, unmet = set(jaxpr.invars[len(self.leaves) :]), set(self.leaves)
-        layers, activations = [Layer(set(), [], set())], set[Var]()
+        from_data = set(jaxpr.invars[len(self.leaves) :])
+        unmet = set(self.leaves)
+        layers = [Layer(set(), [], set())]
+        activations = set[Var]()
         for equation in jaxpr.eqns:
             inputs = [atom for atom in equation.invars if isinstance(atom, Var)]
             read = {leaf for variable in inputs for leaf in made_of.get(variable, ())}

@@ -20,7 +20,8 @@ def linen_network(module: nn.Module) -> Network:
 
     def in_mode(training: bool) -> tuple[nn.Module, dict[str, Any]]:
         """A module may take its mode as a field or as an argument."""
-        fields, arguments = mode_flags(type(module), training), mode_flags(module.__call__, training)
+        fields = mode_flags(type(module), training)
+        arguments = mode_flags(module.__call__, training)
         return module.clone(**fields), {name: value for name, value in arguments.items() if name not in fields}
 
     def init(key: Key, x: PyTree) -> PyTree:

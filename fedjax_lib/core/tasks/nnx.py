@@ -118,5 +118,6 @@ def _batch_norm(
     told = args[0] if args else kwargs.get("use_running_average")
     if layer.use_running_average if told is None else told:
         return call(x, *args, **kwargs)
-    given, running = kwargs.pop("mask", None), (layer.mean[...], layer.var[...])
+    given = kwargs.pop("mask", None)
+    running = (layer.mean[...], layer.var[...])
     return normalised(lambda x, mask: call(x, *args, **kwargs, mask=mask), x, rows, given, running)

@@ -34,7 +34,8 @@ def finetuned(
         batch_size: Examples a step.
         learning_rate: The step size of plain SGD. By default the method's own optimiser and step size.
     """
-    chosen, work = as_filter("part", part), adaptation_work("", batch_size, epochs, steps)
+    chosen = as_filter("part", part)
+    work = adaptation_work("", batch_size, epochs, steps)
     sgd = None if learning_rate is None else per_round("", "sgd", learning_rate)
     if work is None:
         return algorithm

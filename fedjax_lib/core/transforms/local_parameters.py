@@ -36,7 +36,8 @@ def keeping_private(
             training examples and with the rest frozen.
         new_client_terms: What it adds to the task's loss meanwhile, in place of the method's terms.
     """
-    task, chosen = method.task, as_filter("private", private)
+    task = method.task
+    chosen = as_filter("private", private)
     if Role.AUXILIARY in method.uploads:
         raise UsageError("This method uploads vectors beside its delta, which could reveal the private part.")
 
@@ -56,7 +57,8 @@ def keeping_private(
         return method.local_init({**message, **own_model(message, client)}, client)
 
     def reply(local: Local, client: Client) -> tuple[Reply, Memory]:
-        (reply, memory), kept = method.reply(local, client), client.memory["private"]
+        reply, memory = method.reply(local, client)
+        kept = client.memory["private"]
         reply = reply.replace(
             delta=parts.without(reply.delta, kept.params),
             model_state=parts.without(reply.model_state, kept.model_state),
@@ -72,7 +74,8 @@ def keeping_private(
         return None if state.server["complete"] is None else method.global_model(state)
 
     def personal_model(state: State, client: Client) -> PyTree:
-        message, kept = method.send(state, client), client.memory["private"]
+        message = method.send(state, client)
+        kept = client.memory["private"]
         model = own_model(message, client)
         if new_client_work is not None and jax.tree.leaves(kept):
             solver = PartSolver(method.solver.without_terms().adding(*new_client_terms), kept)

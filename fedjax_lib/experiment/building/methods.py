@@ -4,9 +4,9 @@ from typing import Any
 
 from fedjax_lib import attacks, datasets, networks
 from fedjax_lib.core.data import FederatedData
-from fedjax_lib.core.transforms.drift import measuring_drift
 from fedjax_lib.core.round.algorithm import Algorithm
 from fedjax_lib.core.tasks.task import Task
+from fedjax_lib.core.transforms.drift import measuring_drift
 from fedjax_lib.core.transforms.finetuning import finetuned
 from fedjax_lib.core.transforms.quantised_weights import quantised
 from fedjax_lib.errors import UsageError

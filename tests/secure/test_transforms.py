@@ -150,8 +150,8 @@ def test_control_variates_model_state_and_counters_pass():
 
 
 def test_an_earlier_stage_gets_its_notes_and_a_bound_on_the_rounding_even_from_nobody():
-    def pack(packet, client):
-        return packet.replace(weight=jnp.ones(()), heaviest=1, notes={"bit": jnp.float32(0.5)})
+    def pack(upload, client):
+        return upload.replace(weight=jnp.ones(()), heaviest=1, notes={"bit": jnp.float32(0.5)})
 
     def unpack(arrivals):
         seen = {"bits": arrivals.notes["bit"], "rounding": arrivals.rounding, "weight": arrivals.weight}
@@ -196,7 +196,7 @@ def test_unsound_combinations_are_refused_with_the_reason(name):
         ({"aggregator": aggregators.median(), "uplink": [stage]}, "median reads them one by one"),
         ({"uplink": [stage, fj.Uplink("top_k", position=Position.COMPRESS)]}, "would undo top_k"),
         ({"uplink": [stage, fj.Uplink("audit", needs_rows=True)]}, "audit reads them one by one"),
-        ({"uplink": [stage, secure.secagg()]}, "one that masks at most"),
+        ({"uplink": [stage, secure.secagg()]}, "each transform once|one transform that masks at most"),
     ]:
         with pytest.raises(fj.UsageError, match=message):
             algorithms.fedavg(quadratic(), **options)

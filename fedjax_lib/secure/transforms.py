@@ -37,7 +37,8 @@ def secagg(threshold: Scalar = 2 / 3, clip: Scalar | None = None, bits: int = 20
         library("cryptography")
 
     def as_if_masked(arrivals: Arrivals, words: list[jax.Array]) -> Summed:
-        asked, left = arrivals.members.asked.sum(), arrivals.members.responds.sum()
+        asked = arrivals.members.asked.sum()
+        left = arrivals.members.responds.sum()
         aborted = left < _needed(threshold, asked)
         up, down = pairwise.traffic(asked, left, jnp.where(aborted, 0, left), sum(each.size for each in words))
         return Summed(words, aborted, _bytes(up), _bytes(down))
@@ -108,7 +109,8 @@ def dtahe(
             for 32 on the curve, where decryption also takes longer the larger a sum is.
     """
     checks.number("threshold", threshold, at_least=0, below=1)
-    scheme, protocol = make_scheme(variant), functools.partial(linear_sum, variant=variant)
+    scheme = make_scheme(variant)
+    protocol = functools.partial(linear_sum, variant=variant)
     for module in ("cryptography", "nacl" if variant == "curve" else "gmpy2"):
         library(module)
 

@@ -13,7 +13,7 @@ from fedjax_lib.core.base.types import Key, PyTree
 from fedjax_lib.core.data import FederatedData
 from fedjax_lib.core.exchange.compatibility import Trait
 from fedjax_lib.core.exchange.roles import Payload, Role
-from fedjax_lib.core.exchange.uplink import Packet, Position, Uplink
+from fedjax_lib.core.exchange.uplink import Position, Uplink, Upload
 from fedjax_lib.core.step.client import Client
 from fedjax_lib.errors import UsageError
 
@@ -39,8 +39,10 @@ def compressing(codec: Codec, error_feedback: bool) -> Uplink:
     def no_residuals(payload: Payload, data: FederatedData) -> dict[str, jax.Array]:
         return {role.value: ravel_pytree(trees.widen(payload[role]))[0] for role in _compressible(payload)}
 
-    def pack(packet: Packet, client: Client) -> Packet:
-        payload, sizes, residuals = dict(packet.payload), dict(packet.sizes), dict(packet.memory or {})
+    def pack(upload: Upload, client: Client) -> Upload:
+        payload = dict(upload.payload)
+        sizes = dict(upload.sizes)
+        residuals = dict(upload.memory or {})
         for index, role in enumerate(_compressible(payload)):
             vector, unflatten = ravel_pytree(trees.widen(payload[role]))
             if error_feedback:
@@ -53,7 +55,7 @@ def compressing(codec: Codec, error_feedback: bool) -> Uplink:
             sizes[role] = -(-codec.bits(vector.size) // 8)
             if error_feedback:
                 residuals[role.value] = vector - ravel_pytree(trees.widen(payload[role]))[0]
-        return packet.replace(payload=payload, sizes=sizes, memory=residuals)
+        return upload.replace(payload=payload, sizes=sizes, memory=residuals)
 
     return Uplink(
         codec.name,

@@ -50,8 +50,7 @@ NNX_NORM = "norm/bias norm/scale norm/mean norm/var"
 
 
 def anatomy_of(task, sample):
-    params, model_state = task.layout.split(jax.eval_shape(task.init, KEY, sample))
-    return Anatomy(task, jax.tree.map(jnp.zeros_like, {"params": params, "model_state": model_state}), sample)
+    return Anatomy(task, jax.tree.map(jnp.zeros_like, task.split(jax.eval_shape(task.init, KEY, sample))), sample)
 
 
 def paths(kind, part):
