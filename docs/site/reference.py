@@ -39,7 +39,8 @@ def page_of(title: str, module: ModuleType) -> str:
     parts = [f"# `{title}`", inspect.getdoc(module) or ""]
     for name in sorted(module.__all__, key=lambda name: (not name.islower(), name)):
         if not inspect.ismodule(getattr(module, name)):
-            options = "{show_root_full_path: false, show_if_no_docstring: true}"
+            inherited = str(name == "Run").lower()  # Its figures are its base class's.
+            options = f"{{show_root_full_path: false, show_if_no_docstring: true, inherited_members: {inherited}}}"
             parts.append(f"::: {source_of(module, name)}\n    options: {options}")
     return "\n\n".join(parts) + "\n"
 

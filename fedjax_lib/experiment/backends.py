@@ -18,9 +18,11 @@ def start_backends(cpu_devices: int | None = None) -> None:
         return
     jax.config.update("jax_platforms", f"{asked},cpu")
     try:
-        found, reason = set(backends()), ""
+        found = set(backends())
+        reason = ""
     except RuntimeError as error:
-        found, reason = set(), f"\n{error}"
+        found = set()
+        reason = f"\n{error}"
     finally:
         jax.config.update("jax_platforms", asked)
     if found <= {"cpu"}:  # JAX passes over "cuda" where it sees no GPU, and would train on the CPU.

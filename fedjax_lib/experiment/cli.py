@@ -9,23 +9,23 @@ import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator
+from importlib import metadata
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from rich.console import Console
 from rich.table import Table
 
-import fedjax_lib
 from fedjax_lib.errors import UsageError, unknown
-from fedjax_lib.experiment import exits, launch, workbench
+from fedjax_lib.experiment import api, exits, launch
 from fedjax_lib.experiment.config.request import Request, Tables, parse_overrides
 from fedjax_lib.experiment.exits import FAILED, INTERRUPTED, MISUSED
+from fedjax_lib.experiment.results import Run, Study
 from fedjax_lib.experiment.stored import caveats
-from fedjax_lib.experiment.stored.folder import Onlooker, fresh_path, local_path
-from fedjax_lib.experiment.stored.results import Run, Study
+from fedjax_lib.experiment.stored.folder import ReadOnlyFolder, fresh_path, local_path
+from fedjax_lib.experiment.stored.plans import STUDY_FILE
 from fedjax_lib.experiment.stored.scores import closing_line
-from fedjax_lib.experiment.studies.plans import STUDY_FILE
 
 app = typer.Typer(
     help="Simulate federated learning in JAX.",
@@ -76,7 +76,7 @@ def _quiet_orbax() -> None:
     """Orbax prints tracebacks for a failure that it then raises, and for each write that this cuts short."""
     logging.getLogger("absl").addFilter(lambda record: record.exc_info is None)
 
-    def unless_cut_short(failure: Any) -> None:
+    def unless_cut_short(failure: "sys.UnraisableHookArgs") -> None:
         if str(failure.exc_value) != "Event loop is closed":
             sys.__unraisablehook__(failure)
 
@@ -85,7 +85,7 @@ def _quiet_orbax() -> None:
 
 def _show_version(asked: bool) -> None:
     if asked:
-        typer.echo(fedjax_lib.__version__)
+        typer.echo(metadata.version("fedjax-lib"))
         raise typer.Exit
 
 
@@ -112,7 +112,12 @@ def run(
     Example: fedjax-lib run fedprox algorithm.mu=0.1 rounds=50
     """
     with _reporting_errors():
-        _play(out, Request.parse(arguments or []), {}, launch.Joining(distributed, coordinator, processes, process_id))
+        _train(
+            out,
+            Request.parse(arguments or []),
+            {},
+            launch.ClusterOptions(distributed, coordinator, processes, process_id),
+        )
 
 
 @app.command()
@@ -125,13 +130,13 @@ def resume(
     process_id: ProcessId = None,
 ) -> None:
     """Continue a run, a sweep or a comparison, to the same result as if it had never stopped."""
-    joining = launch.Joining(distributed, coordinator, processes, process_id)
+    options = launch.ClusterOptions(distributed, coordinator, processes, process_id)
     with _reporting_errors():
         if (local_path(directory) / STUDY_FILE).is_file():
-            launch.refuse_study_on_several(joining)
-            _study(workbench.resume, directory, *changes or [])
+            launch.refuse_study_on_several(options)
+            _study(api.resume, directory, *changes or [])
         else:
-            _play(directory, None, parse_overrides(changes or []), joining)
+            _train(directory, None, parse_overrides(changes or []), options)
 
 
 @app.command()
@@ -151,7 +156,7 @@ def sweep(
     Example: fedjax-lib sweep fedprox --vary algorithm.learning_rate=log:0.01:1:8 --vary algorithm.mu=0.01,0.1
     """
     options = {"samples": samples, "seeds": seeds, "score": score, "target": target, "out": out}
-    _study(workbench.sweep, *arguments or [], vary=vary or (), **options)
+    _study(api.sweep, *arguments or [], vary=vary or (), **options)
 
 
 @app.command()
@@ -176,11 +181,12 @@ def compare(
     """
     settings = [word for word in arguments if _SETTING.match(word)]
     files = [word for word in arguments if word.endswith(".toml") and word not in settings]
-    methods, bases = [word for word in arguments if word not in settings + files], files + [recipe] * bool(recipe)
+    methods = [word for word in arguments if word not in settings + files]
+    bases = [*files, recipe] if recipe else files
     if bases[1:]:
         raise _exit(MISUSED, f"Error: methods are compared on one file or recipe; got {bases[0]} and {bases[1]}.")
     options = {"seeds": seeds, "tune": tune, "score": score, "target": target, "out": out}
-    _study(workbench.compare, methods, *bases, *settings, vary=vary or (), **options)
+    _study(api.compare, methods, *bases, *settings, vary=vary or (), **options)
 
 
 @app.command()
@@ -194,7 +200,7 @@ def report(
 ) -> None:
     """Write one page, with its figures and tables, for any runs, sweeps and comparisons."""
     with _reporting_errors():
-        typer.echo(f"Report: {workbench.report(*directories, out=out, score=score, target=target)}")
+        typer.echo(f"Report: {api.report(*directories, out=out, score=score, target=target)}")
 
 
 @app.command()
@@ -211,7 +217,8 @@ def inspect(
     Example: fedjax-lib inspect data.name=mnist partition.alpha=0.1
     """
     with _reporting_errors():
-        request, picture = Request.parse(arguments or []), _picture_path(out)
+        request = Request.parse(arguments or [])
+        picture = _picture_path(out)
         from fedjax_lib.datasets import describe
         from fedjax_lib.experiment.building.federation import build_federation
         from fedjax_lib.experiment.config.validation import validate
@@ -269,7 +276,7 @@ def list_(
         _print_table([*found, *(found[0].get("keys", []) if name else [])])
 
 
-def _print_table(entries: list[dict[str, Any]]) -> None:
+def _print_table(entries: list[Tables]) -> None:
     table = Table(box=None, show_header=False, pad_edge=False)
     table.add_column(style="bold", no_wrap=True)
     for entry in entries:
@@ -278,14 +285,15 @@ def _print_table(entries: list[dict[str, Any]]) -> None:
     Console(markup=False, highlight=False).print(table)
 
 
-def _play(path: Path | None, request: Request | None, changes: Tables, joining: launch.Joining) -> None:
+def _train(path: Path | None, request: Request | None, changes: Tables, options: launch.ClusterOptions) -> None:
     how_to_resume = ""
     try:
-        with launch.run_folder(path, request, joining) as folder:
-            silent, how_to_resume = isinstance(folder, Onlooker), launch.how_to_resume(folder.path)
-            from fedjax_lib.experiment.running.runner import play
+        with launch.run_folder(path, request, options) as folder:
+            silent = isinstance(folder, ReadOnlyFolder)
+            how_to_resume = launch.how_to_resume(folder.path)
+            from fedjax_lib.experiment.running.runner import execute
 
-            ending = play(folder, changes, workbench.console_of(silent))
+            ending = execute(folder, changes, api.console_of(silent))
     except KeyboardInterrupt:
         raise _exit(INTERRUPTED, f"Stopped. {how_to_resume}") from None
     except OSError as error:
@@ -295,7 +303,8 @@ def _play(path: Path | None, request: Request | None, changes: Tables, joining: 
     if silent:
         raise typer.Exit({"interrupted": INTERRUPTED, "diverged": FAILED}.get(ending, 0))
     result = Run(folder.path)
-    summary, where = result.summary, _where(folder.path)
+    summary = result.summary
+    where = _where(folder.path)
     if ending == "interrupted":
         raise _exit(INTERRUPTED, f"Stopped and saved at round {summary['rounds']}. {how_to_resume}")
     if ending == "diverged":
@@ -305,14 +314,15 @@ def _play(path: Path | None, request: Request | None, changes: Tables, joining: 
     typer.echo(f"{closing_line(summary)}\n{where}")
 
 
-def _study(play: Callable[..., Any], *arguments: Any, **options: Any) -> None:
-    """Play a sweep or a comparison, and print what it came to."""
+def _study(command: Callable[..., Run | Study], *arguments: object, **options: object) -> None:
+    """Run a sweep or a comparison, and print what it came to."""
     with _reporting_errors():
         try:
-            with warnings.catch_warnings(action="ignore", category=workbench.ResultWarning):  # The notes say it.
-                study: Study = play(*arguments, **options)
+            with warnings.catch_warnings(action="ignore", category=api.ResultWarning):  # The notes say it.
+                study = command(*arguments, **options)
         except KeyboardInterrupt as stop:
             raise _exit(INTERRUPTED, str(stop) or "Stopped.") from None
+        assert isinstance(study, Study)
         from fedjax_lib.experiment.report import print_table
 
         print_table(study.table, Console(markup=False, highlight=False))

@@ -46,7 +46,8 @@ def join(coordinator: str | None, processes: int | None, process_id: int | None)
 
 def offer_reachable_address() -> None:
     """CPUs exchange arrays through gloo, which listens on the host's own name unless it is given an address."""
-    host, store = _host_of(global_state.coordinator_address or ""), global_state.client
+    host = _host_of(global_state.coordinator_address or "")
+    store = global_state.client
     assert store is not None
     if _is_loopback(host):
         address = _resolved(host)
@@ -65,7 +66,8 @@ def offer_reachable_address() -> None:
 @contextlib.contextmanager
 def all_or_none() -> Iterator[None]:
     """An error or a signal on one process ends the others, which would wait for it in their next collective."""
-    alarm, done = _Alarm(), threading.Event()
+    alarm = _Alarm()
+    done = threading.Event()
 
     def listen() -> None:
         while not done.wait(_SECONDS_A_POLL):
@@ -97,7 +99,8 @@ class _Alarm:
 
     def __init__(self) -> None:
         assert global_state.client is not None
-        self._store, self._key = global_state.client, f"fedjax_lib/alarm/{next(_launches)}"
+        self._store = global_state.client
+        self._key = f"fedjax_lib/alarm/{next(_launches)}"
 
     def sound(self, status: int, reason: str) -> None:
         with contextlib.suppress(jax.errors.JaxRuntimeError):  # Another was first.

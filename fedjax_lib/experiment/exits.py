@@ -8,18 +8,22 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from rich.console import Console
 
-FAILED, MISUSED, INTERRUPTED = 1, 2, 130
+FAILED = 1
+MISUSED = 2
+INTERRUPTED = 130
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _SECONDS_A_DUTY = 10.0
 _SECONDS_OF_AN_ECHO = 0.5  # Launchers such as `timeout` signal the process and then its group.
 
 _duties: list[Callable[[int], object]] = []
 _advice: list[str] = []
-_leaving, _at_once, _saving_first = threading.RLock(), threading.Event(), threading.Event()
+_leaving = threading.RLock()
+_at_once = threading.Event()
+_saving_first = threading.Event()
 
 
 def leave(status: int, message: str) -> NoReturn:
@@ -28,7 +32,8 @@ def leave(status: int, message: str) -> NoReturn:
         try:
             console = Console(file=sys.__stderr__)
             console.show_cursor()  # A progress bar hides it.
-            console.out(message, *_advice[-1:] * (status != MISUSED), highlight=False)
+            advice = [] if status == MISUSED else _advice[-1:]
+            console.out(message, *advice, highlight=False)
             for duty in _duties[::-1]:
                 (doing := threading.Thread(target=duty, args=[status], daemon=True)).start()
                 doing.join(_SECONDS_A_DUTY)
@@ -85,7 +90,7 @@ def stop_requests(stop: threading.Event) -> Iterator[None]:
     """While there are rounds to save, Ctrl-C or SIGTERM only sets `stop`. A second one stops at once."""
     asked_at: list[float] = []
 
-    def request(*_: Any) -> None:
+    def request(*_: object) -> None:
         asked_at.append(time.monotonic())
         stop.set()
         if asked_at[-1] - asked_at[0] > _SECONDS_OF_AN_ECHO:

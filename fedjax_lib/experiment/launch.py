@@ -12,12 +12,12 @@ from typing import NamedTuple
 from fedjax_lib.errors import UsageError
 from fedjax_lib.experiment import exits
 from fedjax_lib.experiment.config.request import Request
-from fedjax_lib.experiment.stored.folder import ROLL_CALL, Onlooker, PathLike, RunFolder, local_path
+from fedjax_lib.experiment.stored.folder import PROBE, PathLike, ReadOnlyFolder, RunFolder, local_path
 
 _SECONDS_TO_APPEAR = 15.0  # A network file system shows a new file to other hosts after a delay.
 
 
-class Joining(NamedTuple):
+class ClusterOptions(NamedTuple):
     """The command line's options for several processes."""
 
     distributed: bool = False
@@ -26,45 +26,49 @@ class Joining(NamedTuple):
     process_id: int | None = None
 
 
-ALONE = Joining()
+SINGLE_PROCESS = ClusterOptions()
 
 
 @contextlib.contextmanager
-def run_folder(path: PathLike | None, request: Request | None, joining: Joining = ALONE) -> Iterator[RunFolder]:
+def run_folder(
+    path: PathLike | None, request: Request | None, options: ClusterOptions = SINGLE_PROCESS
+) -> Iterator[RunFolder]:
     """A new folder for `request`, or without one the run that is at `path`."""
     path = None if path is None else local_path(path)
-    if joining == ALONE and not has_partners():
+    if options == SINGLE_PROCESS and not is_distributed():
         with _opened(path, request) as folder, exits.advising(how_to_resume(folder.path)):
             yield folder
         return
     if path is None:
         raise UsageError("Several processes need --out, naming a folder that all of them can reach.")
-    from fedjax_lib.experiment import cluster, team
+    from fedjax_lib.experiment import cluster, multihost
     from fedjax_lib.experiment.backends import start_backends
     from fedjax_lib.experiment.programs import keep_programs
 
-    if joining != ALONE:
-        cluster.join(joining.coordinator, joining.processes, joining.process_id)
+    if options != SINGLE_PROCESS:
+        cluster.join(options.coordinator, options.processes, options.process_id)
     with cluster.all_or_none(), contextlib.ExitStack() as stack:
-        if joining != ALONE:
+        if options != SINGLE_PROCESS:
             cluster.offer_reachable_address()
         keep_programs()
         start_backends()
         refusal = None
         try:
-            folder = stack.enter_context(_opened(path, request)) if team.leads() else Onlooker(path, request)
+            folder = (
+                stack.enter_context(_opened(path, request)) if multihost.is_primary() else ReadOnlyFolder(path, request)
+            )
         except UsageError as error:
             refusal = error
-        if any(team.largest(refusal is not None)):
+        if any(multihost.all_max(refusal is not None)):
             raise refusal or UsageError(f"Process 0 could not open {path}. Its output says why.")
         stack.enter_context(exits.before_leaving(lambda status: folder.abandon() if status == exits.MISUSED else None))
         _require_shared(folder)
         with exits.advising(how_to_resume(path)):
             yield folder
-            team.wait()  # The folder is whole before any process goes on to read it.
+            multihost.barrier()  # The folder is whole before any process goes on to read it.
 
 
-def has_partners() -> bool:
+def is_distributed() -> bool:
     """Whether the calling program has joined other processes."""
     if "jax" not in sys.modules:
         return False
@@ -73,8 +77,8 @@ def has_partners() -> bool:
     return jax.distributed.is_initialized()
 
 
-def refuse_study_on_several(joining: Joining = ALONE) -> None:
-    if joining != ALONE or (has_partners() and sys.modules["jax"].process_count() > 1):
+def refuse_study_on_several(options: ClusterOptions = SINGLE_PROCESS) -> None:
+    if options != SINGLE_PROCESS or (is_distributed() and sys.modules["jax"].process_count() > 1):
         raise UsageError("A sweep or a comparison uses one process. Start it without joining a cluster.")
 
 
@@ -91,19 +95,21 @@ def _opened(path: Path | None, request: Request | None) -> contextlib.AbstractCo
 
 def _require_shared(folder: RunFolder) -> None:
     """Process 0 writes a file of a new name, which a copy of the folder on another host cannot hold."""
-    from fedjax_lib.experiment import team
+    import jax
 
-    (number,) = team.largest(secrets.randbits(24))  # Exact in float32.
-    marker = folder.path / f"{ROLL_CALL}{int(number)}"
+    from fedjax_lib.experiment import multihost
+
+    (number,) = multihost.all_max(secrets.randbits(24))  # Exact in float32.
+    marker = folder.path / f"{PROBE}{int(number)}"
     try:
         folder.append(marker, [], durable=True)
-        team.wait()
+        multihost.barrier()
         deadline = time.monotonic() + _SECONDS_TO_APPEAR
         while not (seen := _is_listed(marker)) and time.monotonic() < deadline:
             time.sleep(0.1)
-        (blind,) = team.largest(-1 if seen else team.index())
+        (blind,) = multihost.all_max(-1 if seen else jax.process_index())
     finally:
-        for each in folder.path.glob(f"{ROLL_CALL}*"):
+        for each in folder.path.glob(f"{PROBE}*"):
             folder.remove(each)
     if blind >= 0:
         raise UsageError(

@@ -8,6 +8,7 @@ import contextlib
 import os
 import stat
 import uuid
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,8 @@ class Store:
     """A folder that drops its least recently used programs. Any number of processes use it without a lock."""
 
     def __init__(self, path: Path, most_bytes: int) -> None:
-        self._path, self._most_bytes = path, most_bytes
+        self._path = path
+        self._most_bytes = most_bytes
 
     def get(self, key: str) -> bytes | None:
         program = None
@@ -48,7 +50,8 @@ class Store:
         self.trim()
 
     def trim(self) -> None:
-        files, room = [], self._most_bytes
+        files = []
+        room = self._most_bytes
         for path in self._path.rglob("*"):
             with contextlib.suppress(OSError):  # Another process may be trimming too.
                 if stat.S_ISREG((status := path.stat()).st_mode):
@@ -66,7 +69,8 @@ def keep_programs() -> None:
     """Keep them in the cache folder, unless the caller has named a folder to JAX."""
     settings = jax.config.values
     if settings["jax_compilation_cache_dir"] is None:
-        folder, limit = local_path(cache_folder()) / "programs", settings["jax_compilation_cache_max_size"]
+        folder = local_path(cache_folder()) / "programs"
+        limit = settings["jax_compilation_cache_max_size"]
         with contextlib.suppress(OSError):  # Without a cache, runs only start more slowly.
             folder.mkdir(parents=True, exist_ok=True)
             (store := Store(folder, _MOST_BYTES if limit < 0 else limit)).trim()
@@ -83,7 +87,12 @@ def _store_at(ours: dict[str, Store], path: str) -> Any:
 
 
 def _write_from_any_process(
-    cache_key: str, compile_time_secs: float, module_name: str, backend: Any, executable: Any, host_callbacks: Any = ()
+    cache_key: str,
+    compile_time_secs: float,
+    module_name: str,
+    backend: Any,
+    executable: Any,
+    host_callbacks: Sequence[object] = (),
 ) -> None:
     """Hosts may have caches of their own, and a program's key may depend on the process.
 

@@ -39,7 +39,8 @@ def test_the_default_run_learns_and_fills_its_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     output = cli("run", report=True).stdout
     (path,) = (tmp_path / "runs").iterdir()
-    summary, config = summary_of(path), tomllib.loads((path / "config.toml").read_text())
+    summary = summary_of(path)
+    config = tomllib.loads((path / "config.toml").read_text())
     assert summary["accuracy"] >= 0.9
     assert f"{summary['accuracy']:.1%}" in output
     assert [summary[name] for name in ("rounds", "clients", "train_examples", "test_examples")] == [100, 20, 1437, 360]
@@ -96,7 +97,8 @@ def test_a_full_disk_stops_the_run_and_loses_nothing(unbroken, tmp_path, monkeyp
         "metrics": (folder.RunFolder, "append_metrics", OSError(errno.ENOSPC, "No space left on device")),
         "summary": (folder.RunFolder, "write_summary", OSError(errno.ENOSPC, "No space left on device")),
     }[where]
-    original, calls = getattr(owner, name), []
+    original = getattr(owner, name)
+    calls = []
 
     def fill_up(*arguments, **options):
         calls.append(name)
@@ -123,7 +125,9 @@ def stop_when(condition, number, *arguments):
 
 @pytest.mark.slow
 def test_real_processes_survive_kill_and_ctrl_c(tmp_path):
-    path, whole, arguments = tmp_path / "run", tmp_path / "whole", [*STATEFUL, "rounds=60"]
+    path = tmp_path / "run"
+    whole = tmp_path / "whole"
+    arguments = [*STATEFUL, "rounds=60"]
 
     def lines():
         return (path / "metrics.jsonl").read_text().count("\n") if (path / "metrics.jsonl").exists() else 0
@@ -205,7 +209,7 @@ def test_a_folder_is_never_overwritten_or_changed_by_a_refused_resume(unbroken, 
 
     before = contents()
     assert "never overwritten" in cli("run", "--out", unbroken, status=2).stderr
-    assert "8 are already played" in cli("resume", unbroken, "rounds=5", status=2).stderr
+    assert "8 are already completed" in cli("resume", unbroken, "rounds=5", status=2).stderr
     assert "seed cannot change" in cli("resume", unbroken, "seed=1", status=2).stderr
     with folder.RunFolder.open(unbroken):
         assert "Another process" in cli("resume", unbroken, status=2).stderr

@@ -202,11 +202,11 @@ import os, pathlib, shutil, sys, threading
 import jax, pytest
 import fedjax_lib as fj
 from fedjax_lib.experiment import launch
-from fedjax_lib.experiment.running import audience
+from fedjax_lib.experiment.running import dispatch
 
 address, rank, settings = sys.argv[1], int(os.environ["RANK"]), sys.argv[2:]
 jax.distributed.initialize(address, 2, rank, cluster_detection_method="deactivate", coordinator_bind_address=address)
-launch._SECONDS_TO_APPEAR, audience._BYTES_AT_ONCE = 2.0, 1
+launch._SECONDS_TO_APPEAR, dispatch._BYTES_AT_ONCE = 2.0, 1
 with pytest.raises(fj.UsageError, match="not shared: process 1"):
     fj.run(*settings, out=f"host-{rank}")
 with pytest.raises(fj.UsageError, match="one process"):
@@ -230,7 +230,7 @@ with pytest.raises(fj.UsageError, match="not shared: process 1"):
 def test_from_python_a_late_folder_serves_and_one_that_is_not_shared_is_refused(lab, homes):
     with started([["-c", FROM_PYTHON, free_address(), *SMALL, "rounds=1"]] * 2, homes) as processes:
         ended(processes, 0)
-    assert not [*lab.glob("host-*"), *lab.glob("*/.roll-call*")]
+    assert not [*lab.glob("host-*"), *lab.glob("*/.probe*")]
     assert summary_of(lab / "copy-0") == summary_of(lab / "run")
 
 
@@ -265,7 +265,8 @@ def test_a_missing_accelerator_is_not_replaced_by_the_cpu(tmp_path):
 
 @pytest.mark.parametrize("host", ["node0", "10.0.0.1", "127.0.0.1", "localhost", "[::1]"])
 def test_the_coordinator_listens_on_loopback_only_if_that_was_asked_for(monkeypatch, host):
-    address, private = f"{host}:7000", host not in ("node0", "10.0.0.1")
+    address = f"{host}:7000"
+    private = host not in ("node0", "10.0.0.1")
     monkeypatch.setattr(jax.distributed, "initialize", initialize := mock.Mock())
     monkeypatch.setattr(jax.config, "update", mock.Mock())
     cluster.join(address, 2, 0)
@@ -332,7 +333,8 @@ def test_the_cache_drops_what_was_used_longest_ago_whoever_wrote_it(tmp_path):
 
 
 def test_runs_that_share_the_cache_never_read_half_a_program(tmp_path):
-    read, size = [], 100_000
+    read = []
+    size = 100_000
 
     def use():
         store = Store(tmp_path, 8 * size)

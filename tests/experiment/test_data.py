@@ -111,7 +111,8 @@ def test_a_drifting_run_with_every_metric_resumes_to_the_same_bits(tmp_path):
 )
 def test_each_named_set_trains_with_a_model_and_a_partition_that_suit_it(tmp_path, name, settings, model, partition):
     cli("run", f"data.name={name}", *settings.split(), "rounds=4", "--out", tmp_path)
-    config, rows = tomllib.loads((tmp_path / "config.toml").read_text()), rows_of(tmp_path)
+    config = tomllib.loads((tmp_path / "config.toml").read_text())
+    rows = rows_of(tmp_path)
     assert (config["model"]["name"], config["partition"]["name"]) == (model, partition)
     assert rows[-1]["train_loss"] < rows[0]["train_loss"]
     assert "personal_loss_mean" in summary_of(tmp_path)["test"]

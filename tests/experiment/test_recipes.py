@@ -53,7 +53,8 @@ def test_a_costlier_recipe_starts_to_learn(name, tmp_path, drawn):
 def test_position_aware_neurons_join_any_method_from_the_config():
     settings = [], ["pans.encoding=multiplicative"], ["algorithm.name=pans"]
     plain, part, method = (assemble(validate(Request.parse(each))) for each in settings)
-    model, batch = plain.algorithm.global_model(plain.init()), plain.data.sample()
+    model = plain.algorithm.global_model(plain.init())
+    batch = plain.data.sample()
     plain, part, method = (each.algorithm.task.predict(model, batch).tolist() for each in (plain, part, method))
     assert plain != part == method
 
@@ -70,6 +71,7 @@ def test_fedhealth_ends_alike_with_and_without_encryption(tmp_path):
     brief = "rounds=3", "algorithm.pretraining_rounds=1", "algorithm.federated_rounds=1", "execution.devices=1"
     for name in ("paillier", "none"):
         cli("run", "fedhealth_encrypted", f"secure.name={name}", *brief, "--out", tmp_path / name)
-    encrypted, plain = summary_of(tmp_path / "paillier"), summary_of(tmp_path / "none")
+    encrypted = summary_of(tmp_path / "paillier")
+    plain = summary_of(tmp_path / "none")
     assert encrypted["test"]["global_loss"] == pytest.approx(plain["test"]["global_loss"], 1e-3)
     assert encrypted["bytes_up"] > plain["bytes_up"] > 0

@@ -20,14 +20,14 @@ from rich.console import Console
 from run_folders import make_run
 
 from fedjax_lib.errors import UsageError
-from fedjax_lib.experiment.report import formats, grouped, print_table, table, wording, write_report
+from fedjax_lib.experiment.report import formats, grouped, labels, print_table, table, write_report
+from fedjax_lib.experiment.report.comparison import Comparison
 from fedjax_lib.experiment.report.drawing import draw
+from fedjax_lib.experiment.report.figures import Figures, trials_of
 from fedjax_lib.experiment.report.files import file_name, write_files
-from fedjax_lib.experiment.report.gallery import Gallery, trials_of
-from fedjax_lib.experiment.report.lineup import Lineup
 from fedjax_lib.experiment.report.tables import cells
+from fedjax_lib.experiment.results import Run
 from fedjax_lib.experiment.stored import caveats
-from fedjax_lib.experiment.stored.results import Run
 
 SCRIPT = "</svg><script>alert(1)</script>"
 HOSTILE = [
@@ -48,8 +48,8 @@ def run(tmp_path):
 
 
 def charts(groups, split="test", score=None):
-    study = Lineup(groups, split, score, None)
-    return {chart.title: chart for section in Gallery(study, study.groups).sections.values() for chart in section}
+    study = Comparison(groups, split, score, None)
+    return {chart.title: chart for section in Figures(study, study.groups).sections.values() for chart in section}
 
 
 def texts_of(chart):
@@ -94,7 +94,7 @@ def test_seeds_that_failed_are_counted_beside_the_mean_and_never_lead(run):
     groups = {"flaky": flaky, "dead": [run(0.1, status="diverged")], "sound": [run(0.6)]}
     frame = table(groups, score="global_accuracy")
     assert frame.loc["flaky", ["seeds", "diverged", "unfinished", "global_accuracy"]].tolist() == [4, 2, 1, 0.9]
-    assert [group.label for group in Lineup(groups, "test", "global_accuracy", None).ranking] == [
+    assert [group.label for group in Comparison(groups, "test", "global_accuracy", None).ranking] == [
         "sound",
         "flaky",
         "dead",
@@ -171,8 +171,8 @@ def test_the_page_of_a_repeatable_run_says_that_it_is_not_private(run, tmp_path,
 @pytest.mark.parametrize("repeatable", [False, True])
 def test_a_private_runs_charts_show_nothing_of_single_rounds(run, repeatable):
     each = dict.fromkeys(["epsilon", "steps", "clipped"], lambda round_: round_ / 4)
-    lineup = Lineup({"a": [run(0.5, 0.6, each=each, config={"repeatable": repeatable})]}, "test", None, None)
-    titles = [chart.title for charts in Gallery(lineup, lineup.groups).sections.values() for chart in charts]
+    comparison = Comparison({"a": [run(0.5, 0.6, each=each, config={"repeatable": repeatable})]}, "test", None, None)
+    titles = [chart.title for charts in Figures(comparison, comparison.groups).sections.values() for chart in charts]
     assert "Epsilon" in titles
     shown = [title for title in titles if re.search("steps|clipped|bytes|sent", title.lower())]
     assert bool(shown) == repeatable
@@ -270,12 +270,12 @@ def test_labels_stay_text_in_every_format_of_the_table(run):
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        (wording.estimate("global_loss", 0.07812, 0.00312), "0.0781 ± 0.0031"),
-        (wording.estimate("global_return", -1234.5, 56.7), "-1,234 ± 57"),
-        (wording.estimate("global_loss", 3.21e30, 1.2e30), "3.21e+30 ± 1e+30"),
-        (wording.estimate("global_loss", 0, 0), "0 ± 0"),
-        (wording.byte_count(999_900), "1 MB"),
-        (wording.byte_count(0), "0 B"),
+        (labels.estimate("global_loss", 0.07812, 0.00312), "0.0781 ± 0.0031"),
+        (labels.estimate("global_return", -1234.5, 56.7), "-1,234 ± 57"),
+        (labels.estimate("global_loss", 3.21e30, 1.2e30), "3.21e+30 ± 1e+30"),
+        (labels.estimate("global_loss", 0, 0), "0 ± 0"),
+        (labels.byte_count(999_900), "1 MB"),
+        (labels.byte_count(0), "0 B"),
     ],
 )
 def test_numbers_of_any_size_are_readable(text, expected):
@@ -326,7 +326,8 @@ def test_a_band_spans_seeds_of_unequal_length_and_a_diverged_seed_stands_apart(r
 
 def test_simulated_time_is_summed_and_never_shares_an_axis_with_the_clock(run):
     simulated = run(None, 0.5, 0.6, each={"seconds": lambda round_: round_, "joules": 2})
-    alone, mixed = charts({"a": [simulated]}), charts({"a": [simulated], "b": [run(0.5, 0.6)]})
+    alone = charts({"a": [simulated]})
+    mixed = charts({"a": [simulated], "b": [run(0.5, 0.6)]})
     assert alone["Global accuracy against simulated time"].lines[0].x.tolist() == [3, 6]
     assert alone["Global accuracy against energy"].lines[0].x.tolist() == [4, 6]
     assert "Global accuracy against wall-clock time" not in alone
@@ -353,10 +354,10 @@ def test_every_kind_of_metric_finds_its_figure(run):
         },
     }
     each = {name: lambda round_: round_ / 4 for titles in sections.values() for name in titles}
-    study = Lineup(
+    study = Comparison(
         {"a": [run(0.5, 0.6, each=each | {"layer": 3, "remark": "text", "nothing": None})]}, "test", None, None
     )
-    gallery = Gallery(study, study.groups)
+    gallery = Figures(study, study.groups)
     for section, titles in sections.items():
         lines = {chart.title: chart.lines for chart in gallery.sections[section]}
         for name, title in titles.items():
@@ -368,7 +369,8 @@ def test_every_kind_of_metric_finds_its_figure(run):
 
 
 def test_the_spread_is_of_the_clients_that_trained_and_have_examples(run):
-    everyone, held_out = run(0.5), run(0.5, summary={"held_out_clients": 2})
+    everyone = run(0.5)
+    held_out = run(0.5, summary={"held_out_clients": 2})
     figures = charts({"a": [everyone], "b": [held_out]})
     assert [line.y[::2].tolist() for line in figures["Spread over clients"].lines] == [[0.4, 0.5, 0.54], [0.4, 0.54]]
     assert figures["Partition"].counts.tolist() == everyone.clients["label_counts"]
@@ -383,7 +385,7 @@ def test_regression_ranks_by_loss_and_is_not_in_percent(run):
         return run(None, status="finished", each=scores, summary={"test": scores}, clients=clients)
 
     groups = {"worse": [regression(250.0)], "better": [regression(12.5)]}
-    assert [group.label for group in Lineup(groups, "test", None, None).ranking] == ["better", "worse"]
+    assert [group.label for group in Comparison(groups, "test", None, None).ranking] == ["better", "worse"]
     assert "%" not in formats.to_markdown(table(groups))
     figures = charts(groups)
     assert figures["Global absolute error"].y.unit == 1
@@ -532,7 +534,8 @@ def test_a_sweep_lists_all_draws_a_few_and_shows_only_the_winners_test_score(run
     assert all(label in page for label in groups)
     for text in (page, *((tmp_path / f"table.{kind}").read_text("utf-8") for kind in ("csv", "md", "tex"))):
         assert not re.search(r"12\.3|0\.123|0\.877", text)
-    trials, curves = drawn[0], [chart for chart in drawn if hasattr(chart, "lines")]
+    trials = drawn[0]
+    curves = [chart for chart in drawn if hasattr(chart, "lines")]
     assert [trial.mean for trial in trials.trials if trial.best] == [0.59]
     assert len(trials.trials) == 11
     assert {line.label for chart in curves for line in chart.lines} == {"watched on test", *list(groups)[6:10]}
@@ -542,7 +545,7 @@ def test_a_sweep_lists_all_draws_a_few_and_shows_only_the_winners_test_score(run
 def test_a_sweeps_keys_are_drawn_as_numbers_or_names_with_its_failures(run):
     groups = {"a": [run(0.5)], "b": [run(0.7)], "c": [run(0.1, status="diverged")]}
     settings = {label: {"rate": 100.0**-index, "hidden": [8] * (index + 1)} for index, label in enumerate(groups)}
-    rate, hidden = map(texts_of, trials_of(Lineup(groups, "test", None, None), settings, "b"))
+    rate, hidden = map(texts_of, trials_of(Comparison(groups, "test", None, None), settings, "b"))
     assert {"0.0001", "0.01", "1", "best", "a seed diverged"} <= set(rate)
     assert {"8", "8,8", "8,8,8"} <= set(hidden)
 
@@ -617,7 +620,8 @@ def test_an_edited_file_that_the_new_page_lacks_stays(tmp_path):
 
 
 def test_a_page_without_hashes_is_set_aside_with_its_files(run, tmp_path, drawn):
-    groups, out = {"a": [run(0.5)], "b": [run(0.6)]}, tmp_path / "out"
+    groups = {"a": [run(0.5)], "b": [run(0.6)]}
+    out = tmp_path / "out"
     write_report(groups, out, title="")
     (out / "report.html").write_bytes((out / "report.html").read_bytes().partition(b"<!-- sha256")[0])
     (out / "table.tex").write_text("A week's work.")
@@ -646,8 +650,7 @@ def test_inspect_overwrites_no_picture(tmp_path, out):
 def test_a_runs_own_report_loads_neither_jax_nor_pandas(run):
     script = """
 import sys
-from fedjax_lib.experiment import report
-from fedjax_lib.experiment.stored import results
+from fedjax_lib.experiment import report, results
 report.write_report({"a": [results.Run(sys.argv[1])]}, sys.argv[1], title="")
 assert not {"jax", "pandas"} & set(sys.modules)
 """

@@ -28,7 +28,8 @@ def execution_of(path):
 @pytest.fixture
 def timed(monkeypatch, tmp_path):
     """The candidates that were timed, by a clock on which patches win and one client at a time does not fit."""
-    seen, seconds = [], {("auto", 4): 2.0, ("patches", 4): 1.0, ("auto", 1): math.inf}
+    seen = []
+    seconds = {("auto", 4): 2.0, ("patches", 4): 1.0, ("auto", 1): math.inf}
 
     def clock(experiment):
         seen.append((experiment.config.execution.convolution, experiment.config.execution.chunk_width))
@@ -98,8 +99,10 @@ def test_other_values_of_real_settings_share_their_programs(method, key, monkeyp
             f"algorithm.learning_rate={value}",
             f"rounds={rounds}",
         ]
-        experiment, texts = assemble(config_of(*words, *["finetune.steps=1"] * key.startswith("finetune"))), []
-        state, call = experiment.init(), Program.__call__
+        experiment = assemble(config_of(*words, *["finetune.steps=1"] * key.startswith("finetune")))
+        texts = []
+        state = experiment.init()
+        call = Program.__call__
 
         def noting(program, *arguments):
             texts.append(program.lower(*arguments).as_text())
@@ -111,7 +114,8 @@ def test_other_values_of_real_settings_share_their_programs(method, key, monkeyp
             experiment.evaluate(state, "test")
         return texts, history["train_loss"][0]
 
-    (programs, loss), (others, other_loss) = programs_and_result(0.1, 2), programs_and_result(0.3, 3)
+    programs, loss = programs_and_result(0.1, 2)
+    others, other_loss = programs_and_result(0.3, 3)
     assert len(programs) == 2
     assert programs == others
     assert not np.isclose(loss, other_loss)

@@ -218,7 +218,8 @@ def test_new_rows_are_read_with_the_runs_decimal_mark(run, is_first_release):
 
 
 def test_a_number_is_a_name_where_clients_are_named_by_numbers(run):
-    loaded, rows = fj.load(run), {"dose": [2, 8]}
+    loaded = fj.load(run)
+    rows = {"dose": [2, 8]}
     assert [loaded.predict(rows, site).tolist() for site in (2, np.int64(3))] == [["stay", "home"], ["home", "stay"]]
     for client, message in ((0, "Choose from: 1, 2, 3"), (1.5, "name or number"), (True, "name or number")):
         with pytest.raises(fj.UsageError, match=message):
@@ -290,7 +291,8 @@ OVERFITTING = [
 
 @pytest.fixture(scope="module")
 def stopped(tmp_path_factory):
-    path, models = tmp_path_factory.mktemp("stopped"), {}
+    path = tmp_path_factory.mktemp("stopped")
+    models = {}
 
     def remember(progress):
         models[progress.round] = progress.state.params
@@ -312,7 +314,8 @@ def test_a_run_that_stops_early_keeps_its_best_model(stopped):
 @pytest.mark.parametrize("storage", ["replicated", "host"])
 def test_the_best_model_outlasts_a_resume(stopped, tmp_path, storage):
     expected = stopped[0].summary
-    best, settings = expected["best_round"], [*OVERFITTING, f"execution.storage={storage}", "checkpoint.every=1"]
+    best = expected["best_round"]
+    settings = [*OVERFITTING, f"execution.storage={storage}", "checkpoint.every=1"]
     output = cli("run", *settings, f"rounds={best + 2}", "--out", tmp_path).stdout
     assert f"Finished {best + 2} rounds, and kept the model of round {best}" in output
     cli("resume", tmp_path, "rounds=100")

@@ -13,7 +13,7 @@ from problems import compilations
 
 import fedjax_lib as fj
 from fedjax_lib.experiment.config.request import Request
-from fedjax_lib.experiment.running import players
+from fedjax_lib.experiment.running import executors
 from fedjax_lib.experiment.studies.planning import plan_comparison, plan_sweep
 
 SMALL = ["model.name=linear", "rounds=4", "partition.clients=6", "cohort.size=3", "cohort.batch_size=32"]
@@ -61,7 +61,8 @@ def test_selection_reads_validation_scores_only(swept):
     study = fj.load(swept[0].path)
     assert {run.config["evaluation"]["split"] for runs in study.runs.values() for run in runs} == {"validation"}
     for run in study.runs["learning_rate=0.01"]:
-        run.summary["validation"][study.score], run.summary["test"][study.score] = 2.0, 0.0
+        run.summary["validation"][study.score] = 2.0
+        run.summary["test"][study.score] = 0.0
     assert study.best == "learning_rate=0.01"
 
 
@@ -80,7 +81,7 @@ def test_an_interrupted_sweep_resumes_to_the_same_results(swept, tmp_path):
 
 @pytest.mark.slow
 def test_members_side_by_side_as_on_an_accelerator(swept, tmp_path, monkeypatch):
-    monkeypatch.setattr(players, "side_by_side", lambda: True)
+    monkeypatch.setattr(executors, "uses_vmap", lambda: True)
     study = fj.sweep(*SCAFFOLD, vary=RATES, seeds=2, out=tmp_path, quiet=True)
     sound = [each.metrics.query("label != 'learning_rate=1e+38'") for each in (study, swept[0])]
     pd.testing.assert_frame_equal(*sound, atol=1e-5)
@@ -106,9 +107,9 @@ def test_seeds_whose_largest_client_shapes_the_round_do_not_share_a_program(tmp_
 def test_groups_fit_memory(tmp_path, monkeypatch):
     """Data and state take 0.5 MB a seed, and a group is full once it has an eighth of the memory."""
     sizes = []
-    monkeypatch.setattr("fedjax_lib.experiment.studies.playing.device_memory", lambda mesh: 6e6)
+    monkeypatch.setattr("fedjax_lib.experiment.studies.scheduling.device_memory", lambda mesh: 6e6)
     monkeypatch.setattr(
-        "fedjax_lib.experiment.studies.playing.players_for", lambda each, _: sizes.append(len(each)) or ()
+        "fedjax_lib.experiment.studies.scheduling.executors_for", lambda each, _: sizes.append(len(each)) or ()
     )
     assert fj.sweep(*ONE, seeds=5, out=tmp_path, quiet=True).best is None
     assert sizes == [2, 2, 1]
@@ -123,7 +124,8 @@ def test_a_refused_setting_does_not_hold_up_the_others(tmp_path):
 
 @pytest.mark.slow
 def test_a_tuned_comparison_from_the_command_line(tmp_path):
-    out, settings = tmp_path / "comparison", [*SMALL, "execution.devices=1", "algorithm.mu=0"]
+    out = tmp_path / "comparison"
+    settings = [*SMALL, "execution.devices=1", "algorithm.mu=0"]
     tuning = ["--tune", 2, "--vary", "algorithm.learning_rate=0.001,0.5", "--target", 0.5]
     printed = cli("compare", "fedavg", "fedprox", *settings, "--seeds", 2, *tuning, "--out", out).stdout
     study = fj.load(out)

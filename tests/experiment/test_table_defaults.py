@@ -22,8 +22,10 @@ DECLARED = ["data.ranges.c*=-4,4", "data.ranges.y=-40,40"]
 
 
 def write_table(path, kind="correlated"):
-    rng, site = np.random.default_rng(0), np.arange(600) % 6
-    common, own = rng.normal(size=(600, 1)), rng.normal(size=(600, 12))
+    rng = np.random.default_rng(0)
+    site = np.arange(600) % 6
+    common = rng.normal(size=(600, 1))
+    own = rng.normal(size=(600, 12))
     x = {
         "correlated": common + 0.2 * own,
         "independent": own,

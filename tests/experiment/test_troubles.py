@@ -25,7 +25,8 @@ def amounts(folder, wild=None):
 
 def test_a_finite_blow_up_is_a_divergence(tmp_path):
     """The server overshoots, so the error grows in every round."""
-    out, settings = tmp_path / "run", [*amounts(tmp_path), "algorithm.server_learning_rate=8"]
+    out = tmp_path / "run"
+    settings = [*amounts(tmp_path), "algorithm.server_learning_rate=8"]
     message = cli("run", *settings, "rounds=5", "--out", out, status=1).stderr
     assert "Training diverged by round 5: the loss on the training data is" in message
     assert summary_of(out)["status"] == "diverged"

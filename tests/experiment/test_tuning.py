@@ -16,8 +16,8 @@ from fedjax_lib.core.round.tuning import declaration_of
 from fedjax_lib.experiment.building.federation import build_federation
 from fedjax_lib.experiment.config.request import Request
 from fedjax_lib.experiment.config.validation import validate
-from fedjax_lib.experiment.running import players
-from fedjax_lib.experiment.studies import halving
+from fedjax_lib.experiment.running import executors
+from fedjax_lib.experiment.stored import halving
 from fedjax_lib.experiment.studies.planning import plan_comparison, plan_sweep
 
 SMALL = ["model.name=linear", "partition.clients=6", "cohort.size=3", "execution.devices=1", "output.report=false"]
@@ -137,7 +137,8 @@ def test_no_choice_is_made_on_any_seeds_test_rows(tmp_path):
     comparison = planned(["fedavg"], *settings, seeds=3)
     sweep = plan_sweep(Request.parse([*SMALL, *settings]), {RATE: [0.1, 1]}, None, 3, None, None)
     for chooser, scorer in ((comparison.search(0, 0, [{}]), comparison), (sweep, sweep)):
-        chosen_on, scored_on = rows_of(chooser, "validation"), rows_of(scorer, "test")
+        chosen_on = rows_of(chooser, "validation")
+        scored_on = rows_of(scorer, "test")
         assert min(len(chosen_on), len(scored_on)) > 20
         assert not chosen_on & scored_on
     # Where nothing is chosen, each seed still draws its own.
@@ -163,7 +164,8 @@ def trial(tmp_path):
 
 def test_one_lucky_seed_or_evaluation_does_not_win(trial):
     steady = trial([0.8] * 8, [0.8] * 8)
-    lucky_seed, lucky_end = trial([0.9] * 8, [0.6] * 8), trial(*[[0.7] * 7 + [0.9]] * 2)
+    lucky_seed = trial([0.9] * 8, [0.6] * 8)
+    lucky_end = trial(*[[0.7] * 7 + [0.9]] * 2)
     flaky = trial([0.99] * 8) + trial([0.99] * 8, status="diverged")
     assert halving.winner([lucky_seed, lucky_end, flaky, steady], [8], None) == 3
     assert halving.winner([lucky_seed, steady], [8], "global_loss") == 1
@@ -177,11 +179,9 @@ def test_clients_count_by_their_validation_examples(trial):
 
 def test_the_worse_half_leaves_but_never_the_defaults(trial):
     slow_defaults = trial([0.1] * 4 + [0.9] * 4)
-    dropped, fades, dies = (
-        trial([0.2] * 2, status="interrupted"),
-        trial([0.6] * 8),
-        trial([0.7] * 3, status="diverged"),
-    )
+    dropped = trial([0.2] * 2, status="interrupted")
+    fades = trial([0.6] * 8)
+    dies = trial([0.7] * 3, status="diverged")
     trials = [slow_defaults, dropped, fades, dies]
     assert halving.survivors(trials, [2], None) == [0, 2, 3]  # What came after that round changes nothing.
     assert halving.survivors(trials, [2, 4], None) == [0, 2]
@@ -208,7 +208,7 @@ def searched(tmp_path_factory):
         def on_end(self, progress):
             ends.append(progress.path)
 
-    with mock.patch.object(players, "Together", wraps=players.Together) as together:
+    with mock.patch.object(executors, "BatchedExecutor", wraps=executors.BatchedExecutor) as together:
         study = tuned(tmp_path_factory.mktemp("tuned"), callbacks=[Ends()])
     return study, fj.load(study.path / "tuning/000-fedavg-seed0"), together.call_count, ends
 
@@ -242,7 +242,7 @@ def test_an_interrupted_search_resumes_to_the_same_choice(searched, tmp_path):
 
 @pytest.mark.slow
 def test_a_search_that_does_not_fit_memory_halves_alike(searched, tmp_path, monkeypatch):
-    monkeypatch.setattr("fedjax_lib.experiment.studies.playing._MOST_TOGETHER", 6)
+    monkeypatch.setattr("fedjax_lib.experiment.studies.scheduling._LARGEST_BATCH", 6)
     tuned(tmp_path)
     pd.testing.assert_frame_equal(fj.load(tmp_path / "tuning/000-fedavg-seed0").metrics, searched[1].metrics, atol=1e-5)
 

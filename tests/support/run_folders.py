@@ -5,7 +5,7 @@ import json
 import numpy as np
 import tomli_w
 
-from fedjax_lib.experiment.stored.results import Run
+from fedjax_lib.experiment.results import Run
 
 
 def scores(accuracy, has_global=True):

@@ -25,7 +25,7 @@ from fedjax_lib.core.simulation.program import History
 from fedjax_lib.core.simulation.simulate import choose_sampler, simulate
 from fedjax_lib.datasets import Source
 from fedjax_lib.errors import UsageError
-from fedjax_lib.experiment import team
+from fedjax_lib.experiment import multihost
 from fedjax_lib.experiment.building.clip_bound import suit_clip_bound
 from fedjax_lib.experiment.building.factories import blaming, build
 from fedjax_lib.experiment.building.federation import Federations
@@ -34,8 +34,8 @@ from fedjax_lib.experiment.building.methods import build_algorithm
 from fedjax_lib.experiment.config.schema import Config
 
 LONGEST_CALL = 100
-"""The most rounds that one call of the compiled program plays."""
-Scores = dict[str, Any]
+"""The most rounds that one call of the compiled program executes."""
+Scores = dict[str, np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -85,7 +85,7 @@ class Experiment:
         return place_state(state, self.data, self.execution)
 
     def play(self, state: State, rounds: int) -> tuple[State, History]:
-        """Play some rounds. `state` is used up."""
+        """Run some rounds. `state` is used up."""
         return simulate(
             self.algorithm,
             state,
@@ -103,7 +103,7 @@ class Experiment:
     def evaluate(self, state: State, split: str, clients: int | None = None) -> Scores:
         extras = self.config.metrics.extras()
         scores = evaluate(self.algorithm, state, self.data, key=self.key, split=split, clients=clients, extras=extras)
-        return {name: team.whole(value) for name, value in scores.items()}
+        return {name: multihost.gather(value) for name, value in scores.items()}
 
 
 def summary_scores(scores: Scores) -> dict[str, float]:
@@ -116,7 +116,8 @@ def assemble(config: Config, federations: Federations | None = None) -> Experime
     config = config.model_copy(deep=True)
     source, plain = (federations or Federations()).of(config)
     is_new = config._is_new
-    algorithm, sampler = build_algorithm(config, source, plain), build(config, "sampler")
+    algorithm = build_algorithm(config, source, plain)
+    sampler = build(config, "sampler")
     algorithm.check_horizon(0, config.rounds)
 
     data = _stored(config, plain)
@@ -132,7 +133,9 @@ def assemble(config: Config, federations: Federations | None = None) -> Experime
 
 def reassemble(experiment: Experiment, *, convolution: Strategy, chunk_width: int | None) -> Experiment:
     """`experiment` on the same data, with other values for these keys of `execution`."""
-    config, source, plain = experiment.config.model_copy(deep=True), experiment.source, experiment.plain_data
+    config = experiment.config.model_copy(deep=True)
+    source = experiment.source
+    plain = experiment.plain_data
     config.execution.convolution = convolution
     config.execution.chunk_width = chunk_width
     algorithm = build_algorithm(config, source, plain)
@@ -143,12 +146,13 @@ def reassemble(experiment: Experiment, *, convolution: Strategy, chunk_width: in
 def sha256(tree: PyTree) -> str:
     digest = hashlib.sha256()
     for leaf in jax.tree.leaves(tree):
-        digest.update(np.ascontiguousarray(team.whole(leaf)).reshape(-1).view(np.uint8).data)
+        digest.update(np.ascontiguousarray(multihost.gather(leaf)).reshape(-1).view(np.uint8).data)
     return digest.hexdigest()
 
 
 def _stored(config: Config, data: FederatedData) -> FederatedData:
-    keys, alone = config.execution, jax.process_count() == 1
+    keys = config.execution
+    alone = jax.process_count() == 1
     devices = jax.devices()[: keys.devices] if alone else jax.devices()
     if keys.storage is None:
         large = len(devices) > 1 and trees.size_in_bytes(data) > device_memory(mesh_of(devices)) / 4
@@ -167,7 +171,8 @@ def _resolve_execution(config: Config, algorithm: Algorithm, cohort: Cohort) -> 
 
 
 def _resolve_cohort(config: Config, algorithm: Algorithm, given: Sampler | None, data: FederatedData) -> Cohort:
-    keys, clients = config.cohort, data.participants
+    keys = config.cohort
+    clients = data.participants
     if keys.steps is None and keys.epochs is None:
         keys.epochs = 1
     sampler, _ = choose_sampler(algorithm, given, None, clients)

@@ -12,7 +12,8 @@ from fedjax_lib.privacy.accounting import Terms
 from fedjax_lib.privacy.budget import Budget, credited_sampling
 
 # The deviation of all the noise on one weight. Layers multiply theirs, so a deep model bears less.
-_LINEAR_NOISE, _DEEP_NOISE = 0.13, 0.05
+_LINEAR_NOISE = 0.13
+_DEEP_NOISE = 0.05
 _LARGEST_BOUND = 1.0
 
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import weakref
-from typing import Any
 
 from fedjax_lib import datasets
 from fedjax_lib.core.data import FederatedData
@@ -45,10 +44,12 @@ def build_federation(config: Config) -> tuple[datasets.Source, FederatedData]:
     return Federations().of(config)
 
 
-def _as_source(config: Config, made: Any) -> datasets.Source:
+def _as_source(config: Config, made: object) -> datasets.Source:
     """A user's factory may return a ready federation, whose clients are then the natural ones."""
     if isinstance(made, FederatedData) and made.validation is None:
-        train, test, names = made.train, made.test, made.about.clients
+        train = made.train
+        test = made.test
+        names = made.about.clients
         labels = [split.examples["y"] for split in made.splits().values() if "y" in split.examples]
         classes = 1 + max(int(y.max()) for y in labels) if labels and labels[0].dtype.kind in "iub" else None
         examples, owners = (None, None) if test is None else (test.examples, test.owners)
@@ -66,7 +67,8 @@ def _as_source(config: Config, made: Any) -> datasets.Source:
 
 
 def _divided(config: Config, source: datasets.Source) -> FederatedData:
-    keys, partition = config.partition, build(config, "partition")
+    keys = config.partition
+    partition = build(config, "partition")
     # A new config's encoding is checked with its method, and a stored run goes on as it began.
     source = dataclasses.replace(source, undeclared=None)
     with blaming(config, "partition"):
@@ -82,7 +84,8 @@ def _divided(config: Config, source: datasets.Source) -> FederatedData:
 
 
 def _shifted(config: Config, data: FederatedData) -> FederatedData:
-    keys, seed = config.shift, config.seed
+    keys = config.shift
+    seed = config.seed
     shifts = {
         "rotate": lambda data: datasets.rotate(data, keys.groups, None if keys.rotate is True else keys.rotate),
         "noise": lambda data: datasets.add_noise(data, keys.noise, seed=seed),

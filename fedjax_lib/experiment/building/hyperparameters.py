@@ -1,9 +1,8 @@
 """A method's real-valued settings as arguments of its programs, so that other values need no compiling."""
 
-from typing import Any
-
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from fedjax_lib.core.data import FederatedData
 from fedjax_lib.core.round.algorithm import NOT_TRACEABLE, Algorithm, Hyperparameters
@@ -11,7 +10,7 @@ from fedjax_lib.datasets import Source
 from fedjax_lib.experiment.building.methods import METHOD_SECTIONS, build_algorithm
 from fedjax_lib.experiment.config.schema import Config
 
-Reals = dict[tuple[str, str], Any]
+Reals = dict[tuple[str, str], ArrayLike]
 """Real-valued settings of a method, by section and key."""
 
 
@@ -49,7 +48,7 @@ def traced_reals(config: Config, source: Source, data: FederatedData) -> Reals:
     def is_ours(section: str) -> bool:
         return section != "secure" and ":" not in getattr(getattr(config, section), "name", "")
 
-    reals = {name: np.array(value) for name, value in reals_of(config).items() if is_ours(name[0])}
+    reals: Reals = {name: np.array(value) for name, value in reals_of(config).items() if is_ours(name[0])}
     return reals if builds(reals) else {name: value for name, value in reals.items() if builds({name: value})}
 
 

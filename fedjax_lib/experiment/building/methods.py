@@ -1,7 +1,5 @@
 """The algorithm of a config, with the arguments that no TOML value can fill."""
 
-from typing import Any
-
 from fedjax_lib import attacks, datasets, networks
 from fedjax_lib.core.data import FederatedData
 from fedjax_lib.core.evaluation.metrics import measuring_drift
@@ -14,7 +12,7 @@ from fedjax_lib.experiment.building.factories import blaming, build
 from fedjax_lib.experiment.building.step_size import suit_step_size
 from fedjax_lib.experiment.building.tasks import build_task
 from fedjax_lib.experiment.config import catalogue
-from fedjax_lib.experiment.config.request import Request
+from fedjax_lib.experiment.config.request import Request, Tables
 from fedjax_lib.experiment.config.schema import Config
 from fedjax_lib.experiment.config.settings import arguments_of
 from fedjax_lib.experiment.config.validation import validate
@@ -41,19 +39,20 @@ def build_algorithm(config: Config, source: datasets.Source, data: FederatedData
 
 
 def build_method(config: Config, source: datasets.Source) -> Algorithm:
-    factory, arguments = catalogue.find("algorithm", config.algorithm.name), config.algorithm.arguments()
+    factory = catalogue.find("algorithm", config.algorithm.name)
+    arguments = config.algorithm.arguments()
     if (aggregator := build(config, "aggregator")) is not None:
         if "aggregator" not in arguments_of(factory):
             raise UsageError(f"{config.algorithm.name} averages no replies, so aggregator.name must be 'mean'.")
         arguments["aggregator"] = aggregator
-    stages = {section: stage for section in catalogue.UPLINK_SECTIONS if (stage := build(config, section))}
+    transforms = {section: transform for section in catalogue.UPLINK_SECTIONS if (transform := build(config, section))}
     if (network := build(config, "network")) and network.link:
-        stages["network"] = network.link
-    if stages:
+        transforms["network"] = network.link
+    if transforms:
         if "uplink" not in arguments_of(factory):
-            section = next(iter(stages))
-            raise UsageError(f"{config.algorithm.name} takes no uplink stages, so {section}.name must be 'none'.")
-        arguments["uplink"] = list(stages.values())
+            section = next(iter(transforms))
+            raise UsageError(f"{config.algorithm.name} takes no uplink transforms, so {section}.name must be 'none'.")
+        arguments["uplink"] = list(transforms.values())
     tasks = [_build_architecture(config, source, changes) for changes in arguments.pop("architectures", ())]
     task = tasks or build_task(config, source)
     with blaming(config, "algorithm"):
@@ -88,10 +87,11 @@ def _require_clients_apart(config: Config, source: datasets.Source) -> None:
         )
 
 
-def _build_architecture(config: Config, source: datasets.Source, changes: dict[str, Any]) -> Task:
+def _build_architecture(config: Config, source: datasets.Source, changes: Tables) -> Task:
     """The task of one entry of `algorithm.architectures`. Another model starts from its own defaults."""
     model = dict(changes)
-    bits, compute_dtype = model.pop("bits", None), model.pop("compute_dtype", config.execution.compute_dtype)
+    bits = model.pop("bits", None)
+    compute_dtype = model.pop("compute_dtype", config.execution.compute_dtype)
     if model.get("name", config.model.name) == config.model.name:
         model = config.model.model_dump() | model
     execution = config.execution.model_dump() | {"compute_dtype": compute_dtype}

@@ -14,7 +14,8 @@ from fedjax_lib.models import MLP
 
 # The step size times the curvature of the model's outputs. The squared error's own curvature is 2, which puts its
 # limit at 1. That of the cross-entropy starts at 1/2 or less, and falls as the model learns.
-_REGRESSION_STEP, _CLASSIFICATION_STEP = 0.5, 8.0
+_REGRESSION_STEP = 0.5
+_CLASSIFICATION_STEP = 8.0
 # A step that is merely stable on single batches leaves a regression jittering by as much as the labels' own noise.
 _NOISE_MARGIN = 10
 # The gradient at the start has a norm of about 3 roots of the curvature, so ordinary batches are not clipped.
@@ -30,7 +31,8 @@ def suit_step_size(config: Config, source: Source, clients: int, is_private: boo
 
     The choice is the same for every seed, and is stored with the run. Under privacy no row is read for it.
     """
-    keys, given = config.algorithm, config._chosen
+    keys = config.algorithm
+    given = config._chosen
     is_sgd = isinstance(getattr(keys, "learning_rate", None), float) and getattr(keys, "optimizer", "sgd") == "sgd"
     if not is_sgd or not _is_table(config, source):
         return

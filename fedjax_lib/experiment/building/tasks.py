@@ -23,18 +23,19 @@ def build_task(config: Config, source: datasets.Source) -> Task:
         *([augment.flip()] if keys.flip else []),
         *([augment.cutout(keys.cutout)] if keys.cutout else []),
     ]
-    module, dtype = build_module(config, source), config.execution.compute_dtype
+    module = build_module(config, source)
+    dtype = config.execution.compute_dtype
     kind: Callable[..., Task] = source.task or (classification if source.classes else regression)
     if is_next_token(source):
         kind = partial(next_token, pad_id=0)
-    options = {
+    options: dict[str, Any] = {
         "augment": augment.chain(*augments) if augments else None,
         "convolution": None if config.execution.convolution == "auto" else config.execution.convolution,
         "compute_dtype": None if dtype == "float32" else dtype,
     }
     with blaming(config, "model"):
         given = {name: value for name, value in options.items() if value is not None}
-        task = (dataclasses.replace if isinstance(module, Task) else kind)(module, **given)  # type: ignore[operator]
+        task = dataclasses.replace(module, **given) if isinstance(module, Task) else kind(module, **given)
     if config.pans.encoding == "none":
         return task
     if config.algorithm.name == "pans":
@@ -52,7 +53,8 @@ def build_module(config: Config, source: datasets.Source) -> Any:
             raise UsageError(f"model.name={name} cannot read this text. Set model.name={wanted[0]}.")
         if source.vocabulary is None and name in ("text", "sentence", "char_lstm"):
             raise UsageError(f"model.name={name} reads text, and this data is none. Choose another model.")
-    arguments, filled = arguments_of(catalogue.find("model", name)), dict[str, Any]()
+    arguments = arguments_of(catalogue.find("model", name))
+    filled = dict[str, Any]()
     if "outputs" in arguments:
         filled["outputs"] = source.outputs or source.classes or source.train["y"][0].size
     if "rngs" in arguments:

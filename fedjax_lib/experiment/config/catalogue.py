@@ -42,7 +42,7 @@ def _no_attack() -> None:
     """Every client is honest."""
 
 
-def _no_stage() -> None:
+def _no_transform() -> None:
     """Replies pass as they are."""
 
 
@@ -51,13 +51,13 @@ def _no_network() -> None:
 
 
 UPLINK_SECTIONS = {"compression": compression, "privacy": privacy, "secure": secure, "link": networks}
-"""The sections that each add a stage to the method's uplink."""
+"""The sections that each add a transform to the method's uplink."""
 
 FACTORIES: dict[str, Mapping[str, Factory]] = {
     "algorithm": {name: getattr(algorithms, name) for name in algorithms.__all__},
     "aggregator": {"mean": _weighted_mean, **{name: getattr(aggregators, name) for name in aggregators.__all__}},
     "attack": {"none": _no_attack, **attacks.STAGES},
-    **{section: {"none": _no_stage, **package.STAGES} for section, package in UPLINK_SECTIONS.items()},
+    **{section: {"none": _no_transform, **package.STAGES} for section, package in UPLINK_SECTIONS.items()},
     "network": {"none": _no_network, **networks.NETWORKS},
     "model": models.MODELS,
     "data": SOURCES | environments.SOURCES,
@@ -73,7 +73,7 @@ FACTORIES: dict[str, Mapping[str, Factory]] = {
 """For each section of a config that takes a name, its factories."""
 
 
-def find(section: str, name: Any) -> Factory:
+def find(section: str, name: object) -> Factory:
     if section == "data" and isinstance(name, str) and name.startswith("tfds:"):
         return find_source(name)
     if plugins.is_reference(name):

@@ -47,7 +47,8 @@ def fingerprints(reference: str) -> dict[str, str]:
     root, _, qualified = reference.partition(":")
     first = qualified.partition(".")[0]
     read = cache(partial(_read_module, root, first))
-    digests, seen = {}, set()
+    digests = {}
+    seen = set()
     wanted = [(root, first, frozenset(qualified.split(".")))]
     while wanted:
         if (item := wanted.pop()) in seen:
@@ -96,7 +97,8 @@ def _file_of(name: str, root: str) -> Path | None:
     """The source of a module that is the user's: one in the package of `root`, or one that is not installed."""
     top, *rest = name.split(".")
     if top in sys.modules:
-        file, folders = getattr(sys.modules[top], "__file__", None), getattr(sys.modules[top], "__path__", ())
+        file = getattr(sys.modules[top], "__file__", None)
+        folders = getattr(sys.modules[top], "__path__", ())
     else:
         with working_folder_on_path():
             spec = importlib.util.find_spec(top) if top else None

@@ -1,7 +1,6 @@
 """The largest whole numbers that a config may give. What passes here is still held to the device's memory."""
 
 from fnmatch import fnmatchcase
-from typing import Any
 
 from fedjax_lib.errors import UsageError
 from fedjax_lib.experiment.config import plugins
@@ -21,7 +20,8 @@ _LIMITS = {
     1000: "*clusters *.restarts *.branch_layers augment.crop link.tries",
     100: "model.cells model.nodes model.kernel_size",
 }
-_LAYERS, _MOST_LAYERS = "*hidden *.channels *.encoder", 200
+_LAYERS = "*hidden *.channels *.encoder"
+_MOST_LAYERS = 200
 
 
 def require_sane_sizes(config: Config) -> None:
@@ -46,7 +46,7 @@ def _is_among(key: str, patterns: str) -> bool:
     return any(fnmatchcase(key, pattern) for pattern in patterns.split())
 
 
-def _largest(value: Any) -> int:
+def _largest(value: object) -> int:
     """The largest whole number in a setting. A table's entries are checked by what reads it."""
     if isinstance(value, list):
         return max(map(_largest, value), default=0)

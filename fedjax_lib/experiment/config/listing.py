@@ -6,7 +6,7 @@ from typing import Any
 from fedjax_lib.errors import unknown
 from fedjax_lib.experiment.config.catalogue import FACTORIES
 from fedjax_lib.experiment.config.request import recipes
-from fedjax_lib.experiment.config.schema import SECTIONS, Section, TopKeys
+from fedjax_lib.experiment.config.schema import SECTIONS, ConfigSection, TopKeys
 from fedjax_lib.experiment.config.settings import summary_of
 from fedjax_lib.experiment.config.validation import section_model
 
@@ -45,7 +45,7 @@ def entries(kind: str) -> list[Entry]:
     ]
 
 
-def _keys(prefix: str, model: type[Section]) -> list[Entry]:
+def _keys(prefix: str, model: type[ConfigSection]) -> list[Entry]:
     return [
         {
             "name": prefix + key,

@@ -6,14 +6,14 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from fedjax_lib.errors import UsageError
 
 _REFERENCE = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")
 
 
-def is_reference(name: Any) -> bool:
+def is_reference(name: object) -> TypeGuard[str]:
     return isinstance(name, str) and _REFERENCE.fullmatch(name) is not None
 
 
@@ -39,7 +39,7 @@ def resolve(key: str, reference: str) -> Callable[..., Any]:
     return found
 
 
-def reference_to(key: str, function: Any) -> str:
+def reference_to(key: str, function: object) -> str:
     """The name under which `resolve` finds `function` again."""
     reference = f"{getattr(function, '__module__', '')}:{getattr(function, '__qualname__', '')}"
     with contextlib.suppress(UsageError):

@@ -24,7 +24,7 @@ _DEEP_KEY = re.compile(r"(?:\.[^.,=#\n]++){100}")
 class Request:
     """The tables of a file or recipe, and the KEY=VALUE arguments that override them.
 
-    One that a user makes `is_new`. A stored config is not: it is played as it stands, so no default is chosen for it
+    One that a user makes `is_new`. A stored config is not: it is run as it stands, so no default is chosen for it
     from the data, and its encoding is not refused.
     """
 
@@ -34,7 +34,7 @@ class Request:
     is_new: bool = False
 
     @classmethod
-    def parse(cls, arguments: Sequence[Any]) -> "Request":
+    def parse(cls, arguments: Sequence[object]) -> "Request":
         """Read `[FILE.toml | RECIPE] [KEY=VALUE ...]`, where dicts may stand for settings."""
         first = arguments[0] if arguments else None
         if isinstance(first, os.PathLike) or (isinstance(first, str) and ("=" not in first or os.path.isfile(first))):  # noqa: PTH113
@@ -46,9 +46,15 @@ class Request:
         """Whether its tables are ours, and not the user's own."""
         return bool(self.base) and self.base == tomllib.loads(recipes().get(self.name, ""))
 
+    @property
+    def settings(self) -> Tables:
+        """All that it gives, by dotted keys."""
+        return flattened(self.base) | flattened(self.overrides)
+
     def overridden(self, settings: Tables) -> "Request":
         """With more overrides, nested or dotted. `cohort.steps` displaces `cohort.epochs`, and the reverse."""
-        before, after = flattened(self.overrides), flattened(settings)
+        before = flattened(self.overrides)
+        after = flattened(settings)
         if _WORK & after.keys():
             before = {key: value for key, value in before.items() if key not in _WORK}
         return dataclasses.replace(self, overrides=nested(before | after))
@@ -94,7 +100,7 @@ def _loads(name: str, text: str) -> Tables:
     return tables
 
 
-def _require_plain(name: str, value: Any, depth: int = 0) -> None:
+def _require_plain(name: str, value: object, depth: int = 0) -> None:
     """Refuse what nests too deeply to be copied and stored, or is too long a number to be printed."""
     if depth > _DEEPEST:
         raise _too_deep(name)
@@ -109,7 +115,7 @@ def _too_deep(name: str) -> UsageError:
     return UsageError(f"{name} is nested too deeply. A config has at most {_DEEPEST} levels.")
 
 
-def parse_overrides(arguments: Sequence[Any]) -> Tables:
+def parse_overrides(arguments: Sequence[object]) -> Tables:
     """The tables of some KEY=VALUE texts and dicts."""
     settings: Tables = {}
     for argument in arguments:
@@ -175,7 +181,8 @@ def parse_value(text: str) -> Any:
 
 
 def _read_source(source: str) -> Tables:
-    path, known = Path(source), recipes()
+    path = Path(source)
+    known = recipes()
     if source in known and not path.is_file():
         return tomllib.loads(known[source])
     if path.exists() or path.suffix or len(path.parts) > 1:

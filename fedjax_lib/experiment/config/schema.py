@@ -8,25 +8,26 @@ from pydantic import BaseModel, ConfigDict, Field, PrivateAttr
 from fedjax_lib.core.data import Storage
 from fedjax_lib.core.evaluation.metrics import Extra
 from fedjax_lib.core.kernels import Strategy
-from fedjax_lib.experiment.stored.folder import FORMAT
+from fedjax_lib.experiment.config.format import FORMAT
+from fedjax_lib.experiment.config.request import Tables
 
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 Chance = Annotated[float, Field(ge=0, le=1)]
 
 
-class Section(BaseModel):
+class ConfigSection(BaseModel):
     model_config = ConfigDict(
         extra="forbid", strict=True, allow_inf_nan=False, use_attribute_docstrings=True, protected_namespaces=()
     )
 
 
-class Named(Section):
+class Named(ConfigSection):
     """A section that names a factory. Its other keys are that factory's arguments."""
 
     name: str
 
-    def arguments(self) -> dict[str, Any]:
-        own = type(self).__bases__[0].model_fields  # type: ignore[attr-defined]
+    def arguments(self) -> Tables:
+        own = next(base for base in type(self).__bases__ if issubclass(base, Named)).model_fields
         return {key: tuple(value) if isinstance(value, list) else value for key, value in self if key not in own}
 
 
@@ -45,7 +46,7 @@ class PartitionKeys(Named):
     first."""
 
 
-class ShiftKeys(Section):
+class ShiftKeys(ConfigSection):
     groups: Count = 2
     """Client k is in group k % groups. Group 0 is left as it is, unless it is the only one."""
     rotate: bool | float = False
@@ -60,7 +61,7 @@ class ShiftKeys(Section):
     """The chance that a training or validation label, of any client, is replaced by another class."""
 
 
-class CohortKeys(Section):
+class CohortKeys(ConfigSection):
     size: Count | None = None
     """Clients a round. By default 10, or all if there are fewer."""
     batch_size: Count | Literal["full"] = 10
@@ -79,7 +80,7 @@ class CohortKeys(Section):
     """A round with fewer usable replies changes nothing."""
 
 
-class AugmentKeys(Section):
+class AugmentKeys(ConfigSection):
     crop: Annotated[int, Field(ge=0)] = 0
     """Pads training images by this many pixels, and crops them back at a random place."""
     flip: bool = False
@@ -88,7 +89,7 @@ class AugmentKeys(Section):
     """Blanks a square of this side in each training image."""
 
 
-class PanKeys(Section):
+class PanKeys(ConfigSection):
     encoding: Literal["none", "multiplicative", "additive"] = "none"
     """Adds position-aware neurons of this kind to the model's hidden layers, under any method."""
     amplitude: Annotated[float, Field(ge=0)] = 0.05
@@ -97,7 +98,7 @@ class PanKeys(Section):
     """Its periods over one layer."""
 
 
-class FinetuneKeys(Section):
+class FinetuneKeys(ConfigSection):
     epochs: Annotated[int, Field(ge=0)] = 0
     """Each client fine-tunes its model for so many epochs before it is scored, after any method."""
     steps: Count | None = None
@@ -110,7 +111,7 @@ class FinetuneKeys(Section):
     """The step size of plain SGD. By default the method's own optimiser and step size."""
 
 
-class RepairKeys(Section):
+class RepairKeys(ConfigSection):
     after: Count | None = None
     """Prunes the last hidden layer's idle units after this many rounds, against a backdoor. Later rounds fine-tune."""
     tolerance: Chance = 0.02
@@ -119,7 +120,7 @@ class RepairKeys(Section):
     """Prunes this share of the units instead."""
 
 
-class EvaluationKeys(Section):
+class EvaluationKeys(ConfigSection):
     every: Count | None = None
     """Rounds between evaluations. By default 1, or 10 with over 2,000 examples to score."""
     split: Literal["test", "validation", "train"] | None = None
@@ -128,7 +129,7 @@ class EvaluationKeys(Section):
     """Scores the curves on a fixed random sample of this many clients. The summary scores everyone."""
 
 
-class MetricKeys(Section):
+class MetricKeys(ConfigSection):
     recall: bool = False
     """Scores the recall of each class."""
     macro_f1: bool = False
@@ -146,20 +147,20 @@ class MetricKeys(Section):
     client_drift: bool = False
     """Records in every round how far local training moves the parameters."""
 
-    def extras(self) -> list[Any]:
+    def extras(self) -> list[Extra]:
         """The optional scores that evaluation must compute."""
         wanted = dict(self) | {"recall": self.recall or self.forgetting}
         return [name for name in get_args(Extra) if wanted[name]]
 
 
-class CheckpointKeys(Section):
+class CheckpointKeys(ConfigSection):
     every: Count = 50
     """Rounds between checkpoints. One is also saved at the end, and on Ctrl-C."""
     keep: Count = 2
     """How many of the latest checkpoints are kept."""
 
 
-class StoppingKeys(Section):
+class StoppingKeys(ConfigSection):
     patience: Count | None = None
     """Stops after so many evaluations without a better validation score."""
     min_gain: Annotated[float, Field(ge=0)] = 0.0
@@ -170,7 +171,7 @@ class StoppingKeys(Section):
     """The score that is watched. By default the accuracy, or else the return or the loss."""
 
 
-class OutputKeys(Section):
+class OutputKeys(ConfigSection):
     report: bool = True
     """Draws report.html and its figures at the end."""
     tensorboard: bool = False
@@ -179,7 +180,7 @@ class OutputKeys(Section):
     """Functions or classes of your own, each as package.module:name, that are called at every evaluation."""
 
 
-class ExecutionKeys(Section):
+class ExecutionKeys(ConfigSection):
     devices: Count | None = None
     """How many devices share the clients. By default all; on a CPU, one a core."""
     chunk_width: Count | None = None
@@ -198,7 +199,7 @@ class ExecutionKeys(Section):
     a run on an accelerator does so if it would train for over two minutes."""
 
 
-class TopKeys(Section):
+class TopKeys(ConfigSection):
     format: int = FORMAT
     """The version of this file's layout."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
@@ -238,10 +239,10 @@ class Config(TopKeys):
     output: OutputKeys
     execution: ExecutionKeys
 
-    _unnamed: dict[str, dict[str, Any]] = PrivateAttr(default_factory=dict)
+    _unnamed: dict[str, Tables] = PrivateAttr(default_factory=dict)
     """The keys given for each section whose factory was not, and is to suit the data."""
     _is_new: bool = PrivateAttr(default=False)
-    """Whether its method has yet to be suited to the data and checked. A stored config is played as it stands."""
+    """Whether its method has yet to be suited to the data and checked. A stored config is run as it stands."""
     _predates_secret_keys: bool = PrivateAttr(default=False)
     """Whether it was stored without the key `repeatable`, when all noise came from the seed."""
     _chosen: frozenset[str] = PrivateAttr(default=frozenset())

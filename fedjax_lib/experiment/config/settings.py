@@ -24,8 +24,8 @@ _FILLED_BY_THE_RUNNER = ("task", "data", "outputs", "rngs", "parent", "name")
 
 
 class Setting(NamedTuple):
-    annotation: Any
-    default: Any
+    annotation: object
+    default: object
     help: str
 
 
@@ -37,9 +37,10 @@ _ARCHITECTURES = Setting(
 )
 
 
-def settings_of(factory: Callable[..., Any]) -> dict[str, Setting]:
+def settings_of(factory: Callable[..., object]) -> dict[str, Setting]:
     """The arguments of `factory` that a TOML value can fill."""
-    parameters, help_texts = arguments_of(factory), _help(factory)
+    parameters = arguments_of(factory)
+    help_texts = _help(factory)
     if "task" in parameters:
         help_texts = {name: text for shared in _SHARED for name, text in _help(shared).items()} | help_texts
     settings = {
@@ -51,14 +52,14 @@ def settings_of(factory: Callable[..., Any]) -> dict[str, Setting]:
     return settings | {"architectures": _ARCHITECTURES} if takes_several_tasks else settings
 
 
-def arguments_of(factory: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+def arguments_of(factory: Callable[..., object]) -> dict[str, inspect.Parameter]:
     """The factory's parameters, with `**options: Unpack[...]` spelt out."""
     parameters: dict[str, inspect.Parameter] = {}
     for name, parameter in _signature(factory).parameters.items():
         if parameter.kind is parameter.VAR_KEYWORD:
             shared = {key: value for each in _SHARED for key, value in _signature(each).parameters.items()}
             # A user's method that does not say what its options are hands them on to `averaging`.
-            options = typing.get_args(parameter.annotation)[:1] or [Options] * ("task" in parameters)
+            options = typing.get_args(parameter.annotation)[:1] or ([Options] if "task" in parameters else [])
             parameters |= {
                 key: shared[key] for each in options for key in each.__annotations__ if key not in parameters
             }
@@ -67,21 +68,21 @@ def arguments_of(factory: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     return parameters
 
 
-def summary_of(factory: Callable[..., Any]) -> str:
+def summary_of(factory: Callable[..., object]) -> str:
     """The first paragraph of the factory's docstring."""
     return " ".join((inspect.getdoc(getattr(factory, "func", factory)) or "").split("\n\n")[0].split())
 
 
-def _signature(factory: Callable[..., Any]) -> inspect.Signature:
+def _signature(factory: Callable[..., object]) -> inspect.Signature:
     if isinstance(factory, type) and type(factory).__call__ is not type.__call__:  # As nnx modules have.
-        factory = functools.partial(factory.__init__, None)  # type: ignore[misc]
+        factory = functools.partial(inspect.getattr_static(factory, "__init__"), None)
     try:
         return inspect.signature(factory, eval_str=True)
     except NameError:  # An annotation names something that is imported only for type checkers.
         return inspect.signature(factory)
 
 
-def _annotation(parameter: inspect.Parameter) -> Any:
+def _annotation(parameter: inspect.Parameter) -> object:
     """The values that a config may give, if any. Without an annotation, the default is the guide."""
     if parameter.annotation is not parameter.empty and not isinstance(parameter.annotation, str):
         return _toml_part(parameter.annotation)
@@ -90,26 +91,27 @@ def _annotation(parameter: inspect.Parameter) -> Any:
     return Any if parameter.default is parameter.empty or isinstance(parameter.default, _PLAIN) else None
 
 
-def _help(factory: Callable[..., Any]) -> dict[str, str]:
+def _help(factory: Callable[..., object]) -> dict[str, str]:
     text = inspect.getdoc(getattr(factory, "func", factory)) or ""
     parsed = docstring_parser.parse(text, docstring_parser.DocstringStyle.GOOGLE)
     return {entry.arg_name: " ".join((entry.description or "").split()) for entry in parsed.params}
 
 
-def _toml_part(annotation: Any) -> Any:
+def _toml_part(annotation: object) -> object:
     """The members of a union that TOML can express; None if there is none."""
     is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
     kept = []
     for member in typing.get_args(annotation) if is_union else (annotation,):
-        origin, (item, *_) = typing.get_origin(member), typing.get_args(member) or [None]
+        origin = typing.get_origin(member)
+        item, *_ = typing.get_args(member) or [None]
         if member in (bool, int, float, str, type(None), dict[str, Any]) or origin is typing.Literal:
             kept.append(member)
         elif origin in (collections.abc.Sequence, list, tuple) and (item := _toml_part(item)):
-            kept.append(list[item])  # type: ignore[valid-type]
+            kept.append(types.GenericAlias(list, item))
     return None if kept in ([], [type(None)]) else functools.reduce(operator.or_, kept)
 
 
-def _plain(default: Any) -> Any:
+def _plain(default: object) -> object:
     if isinstance(default, tuple):
         return list(default)
     return float(default) if isinstance(default, float) else default

@@ -16,13 +16,13 @@ from fedjax_lib.datasets import Source
 from fedjax_lib.datasets.parties import files_in
 from fedjax_lib.errors import UsageError
 from fedjax_lib.experiment.config import catalogue, plugins
+from fedjax_lib.experiment.config.format import require_readable
 from fedjax_lib.experiment.config.limits import require_sane_sizes
 from fedjax_lib.experiment.config.request import Request, Tables, flattened
-from fedjax_lib.experiment.config.schema import SECTIONS, Config, Section, TopKeys
+from fedjax_lib.experiment.config.schema import SECTIONS, Config, ConfigSection, TopKeys
 from fedjax_lib.experiment.config.settings import settings_of
-from fedjax_lib.experiment.stored.folder import FORMAT
 
-S = TypeVar("S", bound=Section)
+S = TypeVar("S", bound=ConfigSection)
 _USUAL_NAMES = {"lr": "algorithm.learning_rate", "lambda": "algorithm.lam"}
 _DEFAULT_NAMES = {"algorithm": "fedavg", "aggregator": "mean", "data": "digits", "drift": "none", "sampler": "default"}
 _DEFAULT_NAMES |= dict.fromkeys(["attack", "network", *catalogue.UPLINK_SECTIONS], "none")
@@ -36,8 +36,7 @@ _CANDIDATES = {"model": ("mlp", "text", "char_lstm"), "partition": ("dirichlet",
 def validate(request: Request) -> Config:
     """Apply the overrides, fill in the defaults that need no data, and check every key."""
     top = {key: value for key, value in (request.base | request.overrides).items() if key not in SECTIONS}
-    if isinstance(top.get("format"), int) and top["format"] > FORMAT:
-        raise UsageError(f"This config has format {top['format']}; this version reads up to {FORMAT}. Upgrade it.")
+    require_readable("This config", top.get("format"))
     tables = {section: _merge(section, request) for section in SECTIONS}
     _complete_data(tables)
     if isinstance(edges := tables["algorithm"].get("edges"), str) and edges not in ("none", "None"):
@@ -80,8 +79,9 @@ def suit(config: Config, source: Source) -> None:
     """Choose the model and the partition that were left unnamed, now that the data is known."""
     own_clients = source.train_clients is not None and "clients" not in config._unnamed.get("partition", {})
     may_deal_by_label = source.has_labels and not source.is_declared  # One label would move the rows of many clients.
+    dealt = "dirichlet" if may_deal_by_label else "iid"
     preferred = {
-        "partition": ["natural"] * own_clients + ["dirichlet" if may_deal_by_label else "iid"],
+        "partition": ["natural", dealt] if own_clients else [dealt],
         "model": ["mlp" if source.vocabulary is None else "char_lstm" if is_next_token(source) else "text"],
     }
     for section, table in config._unnamed.items():
@@ -98,7 +98,8 @@ def is_next_token(source: Source) -> bool:
 
 def _complete_pool(tables: Tables, is_new: bool) -> None:
     """FedDF's server needs inputs to distil on. A stored run that had none used noise."""
-    algorithm, partition = tables["algorithm"], tables["partition"]
+    algorithm = tables["algorithm"]
+    partition = tables["partition"]
     if algorithm["name"] != "feddf" or algorithm.get("pool", "none") not in ("none", "None"):
         return
     if is_new:
@@ -108,7 +109,8 @@ def _complete_pool(tables: Tables, is_new: bool) -> None:
 
 
 def _complete_data(tables: Tables) -> None:
-    data, partition = tables["data"], tables["partition"]
+    data = tables["data"]
+    partition = tables["partition"]
     takes = settings_of(catalogue.find("data", name := data.get("name", _DEFAULT_NAMES["data"])))
     for key in _READERS:
         if key in data and key not in takes:
@@ -138,10 +140,10 @@ def _first_to_accept(section: str, names: Sequence[str], table: Tables) -> str:
 def to_toml(config: Config) -> str:
     """Every value. TOML has no null, so an unset key is left out, or is "none" where that differs from its default."""
 
-    def table(section: Section) -> Tables:
+    def table(section: ConfigSection) -> Tables:
         fields = type(section).model_fields
         return {
-            key: table(value) if isinstance(value, Section) else "none" if value is None else value
+            key: table(value) if isinstance(value, ConfigSection) else "none" if value is None else value
             for key, value in section
             if value is not None or fields[key].default is not None
         }
@@ -149,7 +151,7 @@ def to_toml(config: Config) -> str:
     return tomli_w.dumps(table(config))
 
 
-def section_model(section: str, name: Any) -> type[Section]:
+def section_model(section: str, name: object) -> type[ConfigSection]:
     """The keys of a section; for one that names a factory, with that factory's."""
     if section not in catalogue.FACTORIES:
         return SECTIONS[section]
@@ -157,7 +159,7 @@ def section_model(section: str, name: Any) -> type[Section]:
 
 
 @cache
-def _factory_model(section: str, factory: catalogue.Factory) -> type[Section]:
+def _factory_model(section: str, factory: catalogue.Factory) -> type[ConfigSection]:
     fields: dict[str, Any] = {
         key: (annotation, pydantic.Field(... if default is inspect.Parameter.empty else default, description=text))
         for key, (annotation, default, text) in settings_of(factory).items()
@@ -175,7 +177,8 @@ def _merge(section: str, request: Request) -> Tables:
             )
     if section == "data":
         is_own = plugins.is_reference(base.get("name"))  # A user's factory may take a path too.
-        base, overrides = _with_reader(base), overrides if is_own else _with_reader(overrides)
+        base = _with_reader(base)
+        overrides = overrides if is_own else _with_reader(overrides)
     if "name" in overrides and "name" in base and section in catalogue.FACTORIES:
         # Another factory takes over the file's settings that it shares with the one it replaces.
         old, new = (section_model(section, table["name"]).model_fields for table in (base, overrides))
@@ -200,7 +203,7 @@ def _with_reader(table: Tables) -> Tables:
     return next(({"name": name} for key, name in _READERS.items() if key in table), {}) | table
 
 
-def _refuse_unknown_keys(top: Tables, tables: Tables, models: dict[str, type[Section]]) -> None:
+def _refuse_unknown_keys(top: Tables, tables: Tables, models: dict[str, type[ConfigSection]]) -> None:
     valid = [*TopKeys.model_fields, *(f"{name}.{key}" for name, model in models.items() for key in model.model_fields)]
     given = [f"{section}.{key}" for section, table in tables.items() for key in table]
     for key, value in top.items():
@@ -242,7 +245,7 @@ def _validate(prefix: str, model: type[S], table: Tables) -> S:
         raise UsageError(message) from None
 
 
-def _as_meant(value: Any, annotation: Any) -> Any:
+def _as_meant(value: object, annotation: object) -> object:
     if value in ("none", "None") and type(None) in typing.get_args(annotation):
         return None
     accepted = set(typing.get_args(annotation) if isinstance(annotation, types.UnionType) else [annotation])

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -45,7 +45,7 @@ class Curves:
 
 
 class Trial(NamedTuple):
-    value: Any
+    value: object
     mean: float
     deviation: float
     diverged: bool

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from fedjax_lib.experiment.report.charts import Line
-from fedjax_lib.experiment.report.lineup import Group
-from fedjax_lib.experiment.report.trace import Series, Trace
+from fedjax_lib.experiment.report.comparison import SeedGroup
+from fedjax_lib.experiment.report.trace import TimeSeries, Trace
 
 MOST_POINTS = 400
 _QUANTILES = 200
 
 
 def lines_of(
-    group: Group, name: str, label: str, style: int, cost: str | None = None, total: bool = False
+    group: SeedGroup, name: str, label: str, style: int, cost: str | None = None, total: bool = False
 ) -> list[Line]:
     """A metric, or its running `total`, against rounds or a `cost`.
 
@@ -29,7 +29,7 @@ def lines_of(
     return [line for line in lines if len(line.x)]
 
 
-def spread_of(group: Group, metric: str, sign: int, style: int) -> list[Line]:
+def spread_of(group: SeedGroup, metric: str, sign: int, style: int) -> list[Line]:
     """The clients' final scores from the worst to the best, against their share in percent."""
     seeds = [
         sign * np.sort(sign * scores) for trace in group.that("finished") if len(scores := trace.by_client(metric))
@@ -48,8 +48,11 @@ def _band(traces: Sequence[Trace], name: str, cost: str | None, total: bool) -> 
     rounds = np.unique(np.concatenate([each.rounds for each in series]))
     values = _at(rounds, series)
     x = rounds if cost is None else _mean_total(_at(rounds, [trace.spent(cost) for trace in traces]))
-    x, values = x[np.isfinite(x)], values[:, np.isfinite(x)]
-    y, low, high = np.nanmean(values, 0), np.nanmin(values, 0), np.nanmax(values, 0)
+    values = values[:, np.isfinite(x)]
+    x = x[np.isfinite(x)]
+    y = np.nanmean(values, 0)
+    low = np.nanmin(values, 0)
+    high = np.nanmax(values, 0)
     if len(x) <= MOST_POINTS:
         return x, y, low, high
     # The band keeps every spike, and the first and last points stay as they are.
@@ -58,7 +61,7 @@ def _band(traces: Sequence[Trace], name: str, cost: str | None, total: bool) -> 
     return x, y, np.minimum.reduceat(low, starts), np.maximum.reduceat(high, starts)
 
 
-def _at(rounds: np.ndarray, series: Sequence[Series]) -> np.ndarray:
+def _at(rounds: np.ndarray, series: Sequence[TimeSeries]) -> np.ndarray:
     """A row a seed. Seeds may be evaluated in different rounds, and none is extended beyond its own."""
     return np.array([np.interp(rounds, *each, left=np.nan, right=np.nan) for each in series])
 
@@ -66,7 +69,8 @@ def _at(rounds: np.ndarray, series: Sequence[Series]) -> np.ndarray:
 def _mean_total(totals: np.ndarray) -> np.ndarray:
     """Sums the mean increments, because the mean of the totals would run backwards where a costly seed ends."""
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # NaN where no seed has a cost.
-        increments, means = np.nanmean(np.diff(totals, prepend=np.nan), 0), np.nanmean(totals, 0)
+        increments = np.nanmean(np.diff(totals, prepend=np.nan), 0)
+        means = np.nanmean(totals, 0)
     first = np.argmax(np.isfinite(means))
     increments[first] = means[first]
     return np.where(np.isfinite(means), np.nancumsum(increments), np.nan)

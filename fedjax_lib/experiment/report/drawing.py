@@ -19,7 +19,7 @@ from matplotlib.lines import Line2D
 from matplotlib.transforms import Bbox
 
 from fedjax_lib.experiment.report.charts import ROUNDS, Axis, Chart, Curves, Line, Partition, Trials
-from fedjax_lib.experiment.report.wording import plain, setting
+from fedjax_lib.experiment.report.labels import plain, setting
 
 # Okabe and Ito's colours, which stay apart under colour blindness. The dashes tell lines apart in grey too.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#808080")
@@ -27,7 +27,8 @@ _DASHES = ((), (4, 1.5), (1, 1.2), (5, 1.2, 1, 1.2), (8, 2), (2.5, 2.5), (4, 1, 
 _MARKERS = "os^DvP<>"
 _CROSS: dict[str, Any] = {"marker": "x", "linestyle": "", "markersize": 7, "markeredgewidth": 1.4, "clip_on": False}
 _SLANTED: dict[str, Any] = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
-_INK, _GREY = "#1c2430", "#6b7480"
+_INK = "#1c2430"
+_GREY = "#6b7480"
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,
     "font.size": 9.5,
@@ -43,9 +44,15 @@ _STYLE: dict[Any, Any] = {
     **dict.fromkeys(("axes.edgecolor", "xtick.color", "ytick.color"), _GREY),
     **dict.fromkeys(("text.color", "axes.labelcolor", "xtick.labelcolor", "ytick.labelcolor"), _INK),
 }
-_INCHES, _AXES, _DPI = (4.6, 3.0), (0.16, 0.16, 0.81, 0.81), 200
-_LEGEND_CHARACTERS, _LABEL_CHARACTERS, _TICK_CHARACTERS = 46, 34, 14
-_FEW_POINTS, _MOST_TICKS, _MOST_NAMED = 12, 12, 12
+_INCHES = (4.6, 3.0)
+_AXES = (0.16, 0.16, 0.81, 0.81)
+_DPI = 200
+_LEGEND_CHARACTERS = 46
+_LABEL_CHARACTERS = 34
+_TICK_CHARACTERS = 14
+_FEW_POINTS = 12
+_MOST_TICKS = 12
+_MOST_NAMED = 12
 _HEADROOM = 3  # Times the largest value of the seeds that did not diverge.
 _LOG_RATIO = 30  # Positive values that differ by this factor get a logarithmic axis.
 _NO_METADATA = {"svg": ("Creator", "Date", "Format", "Type"), "pdf": ("CreationDate",), "png": ()}
@@ -102,9 +109,10 @@ def _curves(axes: Axes, chart: Curves) -> None:
     legend: dict[int, tuple[str, Artist]] = {}
     for line in chart.lines:
         look = _look(line, crowded)
-        x, y = line.x / chart.x.unit, np.clip(line.y / chart.y.unit, -2 * ceiling, 2 * ceiling)
+        x = line.x / chart.x.unit
+        y = np.clip(line.y / chart.y.unit, -2 * ceiling, 2 * ceiling)
         free = chart.x.may_be_logarithmic and not x.any()
-        legend.setdefault(line.style, (line.label + " (at no cost)" * free, Line2D([], [], **look)))
+        legend.setdefault(line.style, (line.label + (" (at no cost)" if free else ""), Line2D([], [], **look)))
         if line.diverged:
             axes.plot(x, y, **look)[0].set_linewidth(0.7)
             axes.plot(x[-1], np.clip(y[-1], -ceiling, ceiling), color=look["color"], **_CROSS)
@@ -128,7 +136,8 @@ def _look(line: Line, crowded: bool) -> dict[str, Any]:
         return {"color": _COLOURS[0], "linewidth": 0.7, "alpha": 0.5, "marker": "." if len(line.x) == 1 else ""}
     lap, index = divmod(line.style, len(_COLOURS))
     marked = len(line.x) < _FEW_POINTS and not (line.diverged or line.stepped)
-    return {"color": _COLOURS[index], "dashes": _DASHES[index - lap], "marker": _MARKERS[index - lap] * marked}
+    marker = _MARKERS[index - lap] if marked else ""
+    return {"color": _COLOURS[index], "dashes": _DASHES[index - lap], "marker": marker}
 
 
 def _band(axes: Axes, x: np.ndarray, low: np.ndarray, high: np.ndarray, colour: str) -> None:
@@ -139,7 +148,8 @@ def _band(axes: Axes, x: np.ndarray, low: np.ndarray, high: np.ndarray, colour: 
 
 
 def _trials(axes: Axes, chart: Trials) -> None:
-    values, upright = [trial.value for trial in chart.trials], True
+    values = [trial.value for trial in chart.trials]
+    upright = True
     if all(isinstance(value, int | float) and not isinstance(value, bool) for value in values):
         x = np.array(values, float)
         if _spans_decades(x):
@@ -154,13 +164,15 @@ def _trials(axes: Axes, chart: Trials) -> None:
     if chart.y.may_be_logarithmic and _spans_decades(y[np.isfinite(y)]):
         _logarithmic(axes, "y", y[np.isfinite(y)])
 
-    whole, entries = np.isfinite(y) & ~diverged, list[tuple[str, Artist]]()
+    whole = np.isfinite(y) & ~diverged
+    entries = list[tuple[str, Artist]]()
     axes.vlines(x, y - deviation, y + deviation, _COLOURS[0], linewidth=1, alpha=0.4)
     if whole.any():
         entries.append(("a setting", axes.plot(x[whole], y[whole], "o", color=_COLOURS[0], alpha=0.7)[0]))
     if diverged.any():
         entries.append(("a seed diverged", axes.plot(x[diverged], y[diverged], color=_INK, **_CROSS)[0]))
-        lost, worst_edge = x[np.isnan(y)], float(not chart.higher_is_better)  # No seed is left to give these a score.
+        lost = x[np.isnan(y)]  # No seed is left to give these a score.
+        worst_edge = float(not chart.higher_is_better)
         axes.plot(lost, np.full_like(lost, worst_edge), color=_INK, transform=axes.get_xaxis_transform(), **_CROSS)
     if best.any():
         entries.append(("best", axes.plot(x[best], y[best], "*", color=_COLOURS[1], markersize=13)[0]))
@@ -168,8 +180,10 @@ def _trials(axes: Axes, chart: Trials) -> None:
 
 
 def _partition(figure: Figure, chart: Partition) -> None:
-    heat, scale = figure.add_axes((0.16, 0.16, 0.6, 0.7)), figure.add_axes((0.16, 0.88, 0.6, 0.03))
-    sizes, examples = figure.add_axes((0.79, 0.16, 0.18, 0.7)), chart.counts.sum(axis=1)
+    heat = figure.add_axes((0.16, 0.16, 0.6, 0.7))
+    scale = figure.add_axes((0.16, 0.88, 0.6, 0.03))
+    sizes = figure.add_axes((0.79, 0.16, 0.18, 0.7))
+    examples = chart.counts.sum(axis=1)
     shares = 100 * chart.counts / np.maximum(examples, 1)[:, None]
     image = heat.imshow(shares, "Blues", vmin=0, aspect="auto", interpolation="nearest")
     figure.colorbar(

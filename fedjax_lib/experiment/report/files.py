@@ -14,7 +14,8 @@ from fedjax_lib.errors import UsageError
 
 PAGE = "report.html"
 _NAME = r"figures/[a-z0-9-]+\.(?:pdf|png)|table\.(?:csv|md|tex)"
-_SEAL, _END = b"\n<!-- sha256\n", b"\n-->\n"
+_SEAL = b"\n<!-- sha256\n"
+_END = b"\n-->\n"
 _HASH = re.compile(rf"^([0-9a-f]{{64}}) ({_NAME}|report\.html)$", re.MULTILINE)
 _LINK = re.compile(rf'<a href="({_NAME})" download>')
 _HEAD = b"""content="default-src 'none'; style-src 'unsafe-inline'; img-src data:">"""
@@ -30,7 +31,8 @@ def write_files(out: Path, page: str, linked: Mapping[str, bytes]) -> None:
     hashes = "\n".join(f"{_sha256(content)} {name}" for name, content in {**linked, PAGE: page.encode()}.items())
     files = {**linked, PAGE: page.encode() + _SEAL + hashes.encode() + _END}
     earlier = _read(out / PAGE) or b""
-    ours, unsure = _unchanged(out, earlier), _unsealed(out, earlier)
+    ours = _unchanged(out, earlier)
+    unsure = _unsealed(out, earlier)
     for name, content in files.items():
         if name not in ours | unsure and os.path.lexists(out / name) and _read(out / name) != content:
             raise UsageError(

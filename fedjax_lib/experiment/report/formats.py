@@ -11,8 +11,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from fedjax_lib.experiment.report.labels import MISSING, plain
 from fedjax_lib.experiment.report.tables import cells
-from fedjax_lib.experiment.report.wording import MISSING, plain
 
 if TYPE_CHECKING:
     import pandas
@@ -47,7 +47,8 @@ def print_table(frame: "pandas.DataFrame", console: Console) -> None:
     columns = list(zip(header, *rows, strict=True))
     widths = [max(map(len, [*name.split(), *texts]), default=0) for name, *texts in columns]
     # Where the labels would be squeezed, the last columns continue in a table below.
-    room, blocks = console.width - min(widths[0], 2 * console.width // 5), [[1]]
+    room = console.width - min(widths[0], 2 * console.width // 5)
+    blocks = [[1]]
     for index in range(2, len(header)):
         if sum(widths[each] + 2 for each in [*blocks[-1], index]) > room:
             blocks.append([])
@@ -68,7 +69,7 @@ def to_csv(frame: "pandas.DataFrame") -> str:
     """Every number in full, with what it was measured on."""
 
     def inert(text: str) -> str:
-        return "'" * bool(_FORMULA.match(plain(text))) + plain(text)
+        return ("'" if _FORMULA.match(plain(text)) else "") + plain(text)
 
     stated = frame.assign(score=inert(frame.attrs["score"]), split=frame.attrs["split"])
     return stated.rename(index=inert, columns=inert).to_csv(quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")

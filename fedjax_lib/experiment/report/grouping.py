@@ -1,23 +1,22 @@
 """Which runs are seeds of one setting, and what tells the settings apart."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
-from fedjax_lib.experiment.report.wording import setting
-from fedjax_lib.experiment.stored.results import Run
+from fedjax_lib.experiment.config.request import Tables
+from fedjax_lib.experiment.report.labels import setting
+from fedjax_lib.experiment.stored.runs import StoredRun
 
-Keys = dict[str, Any]
 _MOST_IN_A_LABEL = 4
 
 
-def grouped(runs: Iterable[Run]) -> dict[str, list[Run]]:
+def grouped(runs: Iterable[StoredRun]) -> dict[str, list[StoredRun]]:
     """Group the runs that differ only in their seed, and label the groups by the keys in which they differ."""
-    found: dict[str, list[Run]] = {}
+    found: dict[str, list[StoredRun]] = {}
     for run in {run.path.resolve(): run for run in runs}.values():
         found.setdefault(repr(sorted(keys_of(run).items())), []).append(run)
     configs = [keys_of(members[0]) for members in found.values()]
     telling = _telling_keys(configs)
-    groups: dict[str, list[Run]] = {}
+    groups: dict[str, list[StoredRun]] = {}
     for config, members in zip(configs, found.values(), strict=True):
         label = _label(config, telling, configs) if telling else members[0].label
         while label in groups:  # Values such as 1 and "1" read alike.
@@ -26,9 +25,10 @@ def grouped(runs: Iterable[Run]) -> dict[str, list[Run]]:
     return groups
 
 
-def keys_of(run: Run) -> Keys:
+def keys_of(run: StoredRun) -> Tables:
     """A run's config by dotted keys, without its seed, the seeds that follow it, or how often it is saved."""
-    keys, seed = flatten(run.config), run.config.get("seed")
+    keys = flatten(run.config)
+    seed = run.config.get("seed")
     return {
         key: value
         for key, value in keys.items()
@@ -36,14 +36,15 @@ def keys_of(run: Run) -> Keys:
     }
 
 
-def flatten(tables: Mapping[str, Any], prefix: str = "") -> Keys:
-    keys: Keys = {}
+def flatten(tables: Tables, prefix: str = "") -> Tables:
+    """The values by their dotted keys, down to the entries of a setting that is a table."""
+    keys: Tables = {}
     for key, value in tables.items():
-        keys |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
+        keys |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
     return keys
 
 
-def _telling_keys(configs: Sequence[Keys]) -> list[str]:
+def _telling_keys(configs: Sequence[Tables]) -> list[str]:
     """A key that comes and goes with its section's factory tells nothing that the factory's name does not."""
 
     def varies(key: str) -> bool:
@@ -56,7 +57,7 @@ def _telling_keys(configs: Sequence[Keys]) -> list[str]:
     return telling if len(telling) <= _MOST_IN_A_LABEL else _enough(telling, configs)
 
 
-def _enough(telling: Sequence[str], configs: Sequence[Keys]) -> list[str]:
+def _enough(telling: Sequence[str], configs: Sequence[Tables]) -> list[str]:
     """The method, the data, and only such other keys as tell more configs apart. Factories' names are tried first."""
 
     def kinds(keys: Sequence[str]) -> int:
@@ -69,11 +70,11 @@ def _enough(telling: Sequence[str], configs: Sequence[Keys]) -> list[str]:
     return kept
 
 
-def _factory(config: Keys, key: str) -> str | None:
+def _factory(config: Tables, key: str) -> str | None:
     return config.get(f"{key.rpartition('.')[0]}.name")
 
 
-def _label(config: Keys, telling: Sequence[str], configs: Sequence[Keys]) -> str:
+def _label(config: Tables, telling: Sequence[str], configs: Sequence[Tables]) -> str:
     def short(key: str) -> str:
         return key.removesuffix(".name").rpartition(".")[2]
 

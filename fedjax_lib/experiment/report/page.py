@@ -3,26 +3,25 @@
 from collections.abc import Mapping, Sequence
 from importlib import resources
 from pathlib import Path
-from typing import Any
 
 import jinja2
 import markupsafe
 
-from fedjax_lib.experiment.report import facts, formats, wording
+from fedjax_lib.experiment.report import facts, formats, labels
+from fedjax_lib.experiment.report.comparison import MOST_DRAWN, Comparison, SeedGroup
 from fedjax_lib.experiment.report.curves import MOST_POINTS
 from fedjax_lib.experiment.report.drawing import draw
+from fedjax_lib.experiment.report.figures import Figures, trials_of
 from fedjax_lib.experiment.report.files import file_name, write_files
-from fedjax_lib.experiment.report.gallery import Gallery, trials_of
-from fedjax_lib.experiment.report.lineup import MOST_DRAWN, Group, Lineup
 from fedjax_lib.experiment.report.tables import cells, tabulate
-from fedjax_lib.experiment.stored.results import Run
+from fedjax_lib.experiment.stored.runs import StoredRun
 
 _MOST_DRAWN_OF_A_SWEEP = 5
 _TABLES = {"table.csv": formats.to_csv, "table.md": formats.to_markdown, "table.tex": formats.to_latex}
 
 
 def write_report(
-    groups: Mapping[str, Sequence[Run]],
+    groups: Mapping[str, Sequence[StoredRun]],
     out: Path,
     *,
     title: str,
@@ -30,7 +29,7 @@ def write_report(
     score: str | None = None,
     target: float | None = None,
     best: str | None = None,
-    settings: Mapping[str, Mapping[str, Any]] | None = None,
+    settings: Mapping[str, Mapping[str, object]] | None = None,
     notes: Sequence[str] = (),
 ) -> None:
     """Write report.html, figures/*.pdf and *.png and, for several runs, table.csv, table.md and table.tex.
@@ -46,17 +45,18 @@ def write_report(
         settings: For each label of a sweep, the keys that were varied and their values.
         notes: Remarks for the reader.
     """
-    swept, alone = best is not None or settings is not None, sum(map(len, groups.values())) == 1
-    lineup = Lineup(groups, split, score, target, revealed=next(iter(groups)) if alone and not swept else best)
-    drawn = lineup.ranking[:_MOST_DRAWN_OF_A_SWEEP]
+    swept = best is not None or settings is not None
+    alone = sum(map(len, groups.values())) == 1
+    comparison = Comparison(groups, split, score, target, revealed=next(iter(groups)) if alone and not swept else best)
+    drawn = comparison.ranking[:_MOST_DRAWN_OF_A_SWEEP]
     if not swept:
-        drawn = [group for group in lineup.groups if group in lineup.ranking[:MOST_DRAWN]]
-    featured = lineup.ranking[0] if best is not None or len(groups) == 1 else None
+        drawn = [group for group in comparison.groups if group in comparison.ranking[:MOST_DRAWN]]
+    featured = comparison.ranking[0] if best is not None or len(groups) == 1 else None
 
-    gallery = Gallery(lineup, drawn)
+    figures = Figures(comparison, drawn)
     sections: dict[str, list[dict[str, str]]] = {}
     files: dict[str, bytes] = {}
-    for section, members in ({"Settings": trials_of(lineup, settings or {}, best)} | gallery.sections).items():
+    for section, members in ({"Settings": trials_of(comparison, settings or {}, best)} | figures.sections).items():
         for chart in members:
             name = file_name(chart.title, {Path(file).stem for file in files})
             svg, files[f"figures/{name}.pdf"], files[f"figures/{name}.png"] = draw(chart, name)
@@ -64,33 +64,34 @@ def write_report(
 
     table = None
     if not alone:
-        frame = tabulate(lineup)
-        frame = frame.loc[[group.label for group in lineup.ranking]] if swept else frame
+        frame = tabulate(comparison)
+        frame = frame.loc[[group.label for group in comparison.ranking]] if swept else frame
         files |= {name: convert(frame).encode() for name, convert in _TABLES.items()}
         table = cells(frame)._replace(leader=0) if best is not None else cells(frame)
 
-    shared_config, own_configs = facts.configs(lineup)
+    shared_config, own_configs = facts.configs(comparison)
     page = _template().render(
         title=title,
-        introduction=facts.introduction(lineup),
+        introduction=facts.introduction(comparison),
         best=best,
-        headlines=facts.headlines(lineup, featured) if featured else {},
-        notes=list(dict.fromkeys([*notes, *facts.warnings_of(lineup)])),
+        headlines=facts.headlines(comparison, featured) if featured else {},
+        notes=list(dict.fromkeys([*notes, *facts.warnings_of(comparison)])),
         table=table,
-        key=_key(lineup, drawn),
+        key=_key(comparison, drawn),
         sections=sections,
-        steady={wording.words(name): wording.number(value) for name, value in gallery.steady.items()},
-        finals=facts.final_scores(lineup, [featured] if featured else drawn),
+        steady={labels.words(name): labels.number(value) for name, value in figures.steady.items()},
+        finals=facts.final_scores(comparison, [featured] if featured else drawn),
         config=shared_config.split("\n"),
         own_configs=own_configs,
     )
     write_files(Path(out), page, files)
 
 
-def _key(lineup: Lineup, drawn: Sequence[Group]) -> list[str]:
+def _key(comparison: Comparison, drawn: Sequence[SeedGroup]) -> list[str]:
     """How to read the curves."""
     remarks = {
-        f"Curves are of the best {len(drawn)} of {len(lineup.groups):,} settings.": len(drawn) < len(lineup.groups),
+        f"Curves are of the best {len(drawn)} of {len(comparison.groups):,} settings.": len(drawn)
+        < len(comparison.groups),
         "A line is the mean of the seeds that got so far without diverging, and its band spans them.": any(
             len(group.traces) > 1 for group in drawn
         ),
@@ -103,7 +104,7 @@ def _key(lineup: Lineup, drawn: Sequence[Group]) -> list[str]:
 
 def _template() -> jinja2.Template:
     def printable(value: object) -> object:
-        return value if isinstance(value, markupsafe.Markup) else wording.plain(value)
+        return value if isinstance(value, markupsafe.Markup) else labels.plain(value)
 
     source = (resources.files(__package__) / "page.html").read_text("utf-8")
     return jinja2.Template(source, autoescape=True, finalize=printable, trim_blocks=True, lstrip_blocks=True)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from fedjax_lib.experiment.report.wording import forms_of, is_share, metric_of, words
+from fedjax_lib.experiment.report.labels import forms_of, is_share, metric_of, words
 
 SCORES, CLIENTS, PRIVACY, FAIRNESS, ATTACK, TRAINING = SECTIONS = (
     "Scores",
@@ -15,6 +15,7 @@ SCORES, CLIENTS, PRIVACY, FAIRNESS, ATTACK, TRAINING = SECTIONS = (
     "Traffic and training",
 )
 _SHOWN_OTHERWISE = ("round", "diverged", "delta", "seconds", "joules")
+_MODELS = {"global": "global model", "personal": "personal models"}
 _MODEL = "(global|personal)"
 _NAMED = {
     "epsilon": (PRIVACY, "epsilon"),
@@ -59,7 +60,9 @@ def panels_of(names: Iterable[str], score: str, classes: Sequence[str]) -> list[
         if placed := _place(name, score, classes):
             section, subject, label, numbered = placed
             if numbered and name == score:
-                subject, label, numbered = words(name), words(name), False
+                subject = words(name)
+                label = words(name)
+                numbered = False
             panels.setdefault((section, subject, numbered), {})[name] = label
     return [Panel(section, subject, labels, numbered) for (section, subject, numbered), labels in panels.items()]
 
@@ -81,10 +84,11 @@ def _place(name: str, score: str, classes: Sequence[str]) -> tuple[str, str, str
     if match := _BY_GROUP.fullmatch(name):
         model, group, metric = match.groups()
         if group is None:
-            return FAIRNESS, f"worst group's {words(metric)}", f"{model} model" + "s" * (model == "personal"), False
+            return FAIRNESS, f"worst group's {words(metric)}", _MODELS[model], False
         return FAIRNESS, f"{model} {words(metric)} by group", f"group {group}", True
     if match := _NUMBERED.fullmatch(name):
-        family, index = match[1], int(match[2])
+        family = match[1]
+        index = int(match[2])
         if metric_of(family) == "recall":
             return SCORES, f"{words(family)} by class", classes[index] if index < len(classes) else str(index), True
         return TRAINING, words(family), str(index), True

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from fedjax_lib.experiment.report import wording
-from fedjax_lib.experiment.report.lineup import Group, Lineup, mean_and_deviation
+from fedjax_lib.experiment.report import labels
+from fedjax_lib.experiment.report.comparison import Comparison, SeedGroup, mean_and_deviation
 from fedjax_lib.experiment.stored import caveats
-from fedjax_lib.experiment.stored.results import Run
+from fedjax_lib.experiment.stored.runs import StoredRun
 from fedjax_lib.experiment.stored.scores import higher_is_better
 
 if TYPE_CHECKING:
@@ -29,7 +29,11 @@ class Cells(NamedTuple):
 
 
 def table(
-    groups: Mapping[str, Sequence[Run]], *, split: str = "test", score: str | None = None, target: float | None = None
+    groups: Mapping[str, Sequence[StoredRun]],
+    *,
+    split: str = "test",
+    score: str | None = None,
+    target: float | None = None,
 ) -> "pandas.DataFrame":
     """A row of numbers for each group of runs, indexed by its label.
 
@@ -47,23 +51,28 @@ def table(
         guarantee nothing. Each mean has its sample deviation in a column that ends in `_sd`. A column that applies to
         no group is left out.
     """
-    return tabulate(Lineup(groups, split, score, target))
+    return tabulate(Comparison(groups, split, score, target))
 
 
-def tabulate(lineup: Lineup) -> "pandas.DataFrame":
+def tabulate(comparison: Comparison) -> "pandas.DataFrame":
     import pandas  # It takes a second to load, and a run's own report has no table.
 
-    metric = wording.metric_of(lineup.score)
-    scores = list(dict.fromkeys([lineup.score, *(wording.forms_of(metric) if metric else ())]))
-    labels = pandas.Index([group.label for group in lineup.groups], name="group", dtype=object)
-    frame = pandas.DataFrame([_record(lineup, group, scores) for group in lineup.groups], labels)
-    applying = {lineup.score, *frame.dropna(axis="columns", how="all")}
+    metric = labels.metric_of(comparison.score)
+    scores = list(dict.fromkeys([comparison.score, *(labels.forms_of(metric) if metric else ())]))
+    index = pandas.Index([group.label for group in comparison.groups], name="group", dtype=object)
+    frame = pandas.DataFrame([_record(comparison, group, scores) for group in comparison.groups], index)
+    applying = {comparison.score, *frame.dropna(axis="columns", how="all")}
     frame = frame[[name for name in frame if name.removesuffix("_sd") in applying]]
-    frame.attrs = {"score": lineup.score, "scores": scores, "split": lineup.split, "curve_split": lineup.curve_split}
+    frame.attrs = {
+        "score": comparison.score,
+        "scores": scores,
+        "split": comparison.split,
+        "curve_split": comparison.curve_split,
+    }
     return frame
 
 
-def _record(lineup: Lineup, group: Group, scores: Sequence[str]) -> Record:
+def _record(comparison: Comparison, group: SeedGroup, scores: Sequence[str]) -> Record:
     record: dict[str, float] = {
         "seeds": len(group.traces),
         "diverged": len(group.that("diverged")),
@@ -73,17 +82,17 @@ def _record(lineup: Lineup, group: Group, scores: Sequence[str]) -> Record:
     for name in scores:
         record[name], record[f"{name}_sd"] = group.final(name)
 
-    arrivals = [(trace, when) for trace in group.traces if not math.isnan(when := lineup.round_of_target(trace))]
-    measured = any(lineup.score in trace.names for trace in group.traces) or group.that("diverged")
-    record["target"] = lineup.target
-    record["reached"] = len(arrivals) if measured and not math.isnan(lineup.target) else math.nan
+    arrivals = [(trace, when) for trace in group.traces if not math.isnan(when := comparison.round_of_target(trace))]
+    measured = any(comparison.score in trace.names for trace in group.traces) or group.that("diverged")
+    record["target"] = comparison.target
+    record["reached"] = len(arrivals) if measured and not math.isnan(comparison.target) else math.nan
     costs = {"rounds": [when for _, when in arrivals]} | {
         cost: [np.interp(when, *spent) for trace, when in arrivals if len((spent := trace.spent(cost)).rounds)]
         for cost in ("bytes", "seconds")
     }
     for cost, paid in costs.items():
         record[f"{cost}_to_target"], record[f"{cost}_to_target_sd"] = mean_and_deviation(paid)
-    gaps = [trace.evaluated_every(lineup.score, when) for trace, when in arrivals]
+    gaps = [trace.evaluated_every(comparison.score, when) for trace, when in arrivals]
     record["evaluated_every"] = max(gaps, default=math.nan)
     record["epsilon"] = np.fmax.reduce([trace.epsilon for trace in group.traces])
     record["delta"] = np.fmax.reduce([trace.final("delta") for trace in group.traces])
@@ -95,7 +104,7 @@ def cells(frame: "pandas.DataFrame") -> Cells:
     """The rows of `table`, or some of them, worded."""
     columns = _columns(frame)
     rows = [
-        [wording.plain(label), *(cell(record) for cell in columns.values())]
+        [labels.plain(label), *(cell(record) for cell in columns.values())]
         for label, record in zip(frame.index, frame.to_dict("records"), strict=True)
     ]
     score = frame.attrs["score"]
@@ -103,19 +112,19 @@ def cells(frame: "pandas.DataFrame") -> Cells:
     leader = int(merit.argmax()) if len(frame) > 1 and merit.notna().any() else None
     if leader is not None and frame["diverged"].iloc[leader]:
         leader = None
-    return Cells(["", *map(wording.plain, columns)], rows, wording.plain(_caption(frame)), leader)
+    return Cells(["", *map(labels.plain, columns)], rows, labels.plain(_caption(frame)), leader)
 
 
 def _columns(frame: "pandas.DataFrame") -> dict[str, Callable[[Record], str]]:
     def seeds(record: Record) -> str:
         failed = [f"{record[status]:.0f} {status}" for status in _FAILURES if record[status]]
-        return f"{record['seeds']:.0f}" + f" ({', '.join(failed)})" * bool(failed)
+        return f"{record['seeds']:.0f}" + (f" ({', '.join(failed)})" if failed else "")
 
     def reached(record: Record) -> str:
-        return wording.MISSING if math.isnan(record["reached"]) else "{reached:.0f} of {seeds:.0f}".format(**record)
+        return labels.MISSING if math.isnan(record["reached"]) else "{reached:.0f} of {seeds:.0f}".format(**record)
 
     def estimate(name: str) -> Callable[[Record], str]:
-        return lambda record: wording.estimate(name, record[name], record[f"{name}_sd"])
+        return lambda record: labels.estimate(name, record[name], record[f"{name}_sd"])
 
     def cost(name: str, worded: Callable[[float], str]) -> Callable[[Record], str]:
         """Between two evaluations the target may have been reached in any round."""
@@ -123,24 +132,25 @@ def _columns(frame: "pandas.DataFrame") -> dict[str, Callable[[Record], str]]:
         def cell(record: Record) -> str:
             is_bound = record["evaluated_every"] > 1 and not math.isnan(record[name])
             value = _whole_evaluations(record) if name == "rounds_to_target" else record[name]
-            return "at most " * is_bound + worded(value)
+            return ("at most " if is_bound else "") + worded(value)
 
         return cell
 
     optional = {
-        **{name: (wording.heading(name), estimate(name)) for name in frame.attrs["scores"]},
+        **{name: (labels.heading(name), estimate(name)) for name in frame.attrs["scores"]},
         "reached": ("Reached target", reached),
-        "rounds_to_target": ("Rounds to target", cost("rounds_to_target", wording.number)),
-        "bytes_to_target": ("Bytes to target", cost("bytes_to_target", wording.byte_count)),
-        "seconds_to_target": ("Simulated seconds", cost("seconds_to_target", wording.number)),
-        "epsilon": ("Epsilon", lambda record: wording.epsilon(record["epsilon"], record["private"] != 0)),
+        "rounds_to_target": ("Rounds to target", cost("rounds_to_target", labels.number)),
+        "bytes_to_target": ("Bytes to target", cost("bytes_to_target", labels.byte_count)),
+        "seconds_to_target": ("Simulated seconds", cost("seconds_to_target", labels.number)),
+        "epsilon": ("Epsilon", lambda record: labels.epsilon(record["epsilon"], record["private"] != 0)),
     }
     return {"Seeds": seeds} | dict(column for name, column in optional.items() if name in frame)
 
 
 def _whole_evaluations(record: Record) -> float:
     """The rounds to the target, no finer than they were measured. A bound is rounded up, so that it stays one."""
-    rounds, every = record["rounds_to_target"], record["evaluated_every"]
+    rounds = record["rounds_to_target"]
+    every = record["evaluated_every"]
     return np.ceil(rounds / every) * every if every > 1 else np.floor(rounds + 0.5)
 
 
@@ -150,9 +160,9 @@ def _caption(frame: "pandas.DataFrame") -> str:
     if frame["seeds"].max() > 1:
         text += ": mean ± standard deviation over the seeds that finished"
     if "target" in frame and len(frame):
-        level = wording.amount(score, frame["target"].iloc[0])
-        where = f" on {curve_split} data" if wording.metric_of(score) else ""
-        text += f". Target: {wording.words(score)} of {level} or {'more' if higher_is_better(score) else 'less'}{where}"
+        level = labels.amount(score, frame["target"].iloc[0])
+        where = f" on {curve_split} data" if labels.metric_of(score) else ""
+        text += f". Target: {labels.words(score)} of {level} or {'more' if higher_is_better(score) else 'less'}{where}"
         text += ". Costs are means over the seeds that reached it, up to the first evaluation that did"
         if "evaluated_every" in frame and (every := frame["evaluated_every"].max()) > 1:
             text += f", and bounds where evaluations were up to {every:,.0f} rounds apart"

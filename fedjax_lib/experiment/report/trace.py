@@ -5,14 +5,14 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from fedjax_lib.experiment.report.wording import metric_of
-from fedjax_lib.experiment.stored.folder import Row
-from fedjax_lib.experiment.stored.results import Run
+from fedjax_lib.experiment.report.labels import metric_of
+from fedjax_lib.experiment.stored.json_files import Row
+from fedjax_lib.experiment.stored.runs import StoredRun
 
 Status = Literal["finished", "diverged", "unfinished"]
 
 
-class Series(NamedTuple):
+class TimeSeries(NamedTuple):
     rounds: np.ndarray
     values: np.ndarray
 
@@ -20,14 +20,15 @@ class Series(NamedTuple):
 class Trace:
     """What a report may show of a run. Unless `with_test`, no test score can be read through it."""
 
-    def __init__(self, run: Run, split: str, score: str, with_test: bool) -> None:
-        self.run, self.split = run, split
+    def __init__(self, run: StoredRun, split: str, score: str, with_test: bool) -> None:
+        self.run = run
+        self.split = split
         self.curve_split: str = run.config.get("evaluation", {}).get("split", "test")
         splits = ("test", "validation") if with_test else ("validation",)
         self.finals: dict[str, Row] = {name: run.summary[name] for name in splits if name in run.summary}
         names = sorted(set().union(*run.rows))
         self.names = [name for name in names if with_test or self.curve_split != "test" or not self.is_score(name)]
-        self._series: dict[str, Series] = {}
+        self._series: dict[str, TimeSeries] = {}
 
         self.status: Status = "finished"
         if run.summary.get("status") == "diverged" or self.finals.get(split, {}).get(score, 0) is None:
@@ -39,13 +40,13 @@ class Trace:
         """Whether a metric is measured on the split that the curves are scored on."""
         return metric_of(name) is not None or name == "forgetting" or name in self.run.summary.get("test", ())
 
-    def series(self, name: str) -> Series:
+    def series(self, name: str) -> TimeSeries:
         """A metric in the rounds in which it is a finite number."""
         if name not in self._series:
             rows = self.run.rows if name in self.names else []
             points = [(row["round"], value) for row in rows if isinstance(value := row.get(name), int | float)]
             array = np.array(points, float).reshape(-1, 2)
-            self._series[name] = Series(*array[np.isfinite(array[:, 1])].T)
+            self._series[name] = TimeSeries(*array[np.isfinite(array[:, 1])].T)
         return self._series[name]
 
     def evaluated_every(self, name: str, until: float) -> float:
@@ -53,7 +54,7 @@ class Trace:
         rounds = self.series(name).rounds
         return np.diff(rounds[rounds <= until], prepend=0).max()
 
-    def spent(self, cost: str) -> Series:
+    def spent(self, cost: str) -> TimeSeries:
         """The running total of "bytes", of the "clock", or of a metric such as "seconds". Empty if it is unknown."""
         if cost == "epsilon":  # Already a total.
             return self.series(cost)
@@ -64,7 +65,7 @@ class Trace:
             paid_in, paid = map(np.concatenate, zip(*parts, strict=True))
             totals = np.bincount(paid_in.astype(int), paid).cumsum()[1:]
             rounds = np.arange(1, len(totals) + 1)
-        return Series(np.r_[0.0, rounds], np.r_[0.0, totals]) if len(rounds) else Series(rounds, totals)
+        return TimeSeries(np.r_[0.0, rounds], np.r_[0.0, totals]) if len(rounds) else TimeSeries(rounds, totals)
 
     def final(self, name: str, split: str | None = None) -> float:
         """The summary's score, or else the last value on its curve. NaN if there is neither."""
@@ -82,7 +83,8 @@ class Trace:
 
     def by_client(self, metric: str) -> np.ndarray:
         """The final scores of the clients that trained."""
-        summary, clients = self.run.summary, self.run.clients
+        summary = self.run.summary
+        clients = self.run.clients
         scores = np.array(clients.get(self.split, {}).get(metric, []) if self.split in self.finals else [], float)
         if len(scores) and (held_out := summary.get("held_out_clients")):
             scores = scores[np.array(clients["ids"]) < summary["clients"] - held_out]

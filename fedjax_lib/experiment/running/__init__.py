@@ -1,1 +1,1 @@
-"""Playing runs, and recording them as they go."""
+"""Executing runs, and recording them as they go."""

@@ -7,19 +7,19 @@ import math
 import time
 from collections.abc import Callable
 from functools import cache
+from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
-import fedjax_lib
 from fedjax_lib.core.base.platforms import device_of, path_for
 from fedjax_lib.core.kernels import Strategy
 from fedjax_lib.core.placement.chunk_width import has_convolutions
 from fedjax_lib.datasets.files import cache_folder
 from fedjax_lib.errors import UsageError
-from fedjax_lib.experiment import team
+from fedjax_lib.experiment import multihost
 from fedjax_lib.experiment.building.assemble import LONGEST_CALL, Experiment, reassemble
 from fedjax_lib.experiment.building.hyperparameters import without_reals
 from fedjax_lib.experiment.config.schema import Config
@@ -45,7 +45,8 @@ def autotuned(experiment: Experiment, asked: Config, say: Callable[[str], None])
 
     A run that resumes has its chunk width in its config, and so keeps what it chose.
     """
-    keys, device = asked.execution, device_of(experiment.execution.mesh)
+    keys = asked.execution
+    device = device_of(experiment.execution.mesh)
     by_default = path_for(device) == "accelerator" and asked.rounds >= _FEWEST_ROUNDS
     if keys.chunk_width is not None or not (by_default if keys.autotune is None else keys.autotune):
         return experiment
@@ -72,7 +73,7 @@ def seconds_a_round(experiment: Experiment) -> float:
         state = jax.block_until_ready(experiment.init())
         started = time.perf_counter()
         jax.block_until_ready(experiment.play(state, rounds))
-        return team.largest(time.perf_counter() - started)[0] / rounds
+        return multihost.all_max(time.perf_counter() - started)[0] / rounds
 
     try:
         timed(1)  # Compiles.
@@ -83,12 +84,16 @@ def seconds_a_round(experiment: Experiment) -> float:
 
 def _candidates(experiment: Experiment) -> list[Candidate]:
     """The default first."""
-    keys, train = experiment.config.execution, experiment.data.train
-    width, candidates = keys.chunk_width or 1, [Candidate(keys.convolution, None)]
+    keys = experiment.config.execution
+    train = experiment.data.train
+    width = keys.chunk_width or 1
+    candidates = [Candidate(keys.convolution, None)]
     if has_convolutions(experiment.algorithm.task, experiment.data):
         # Side by side, clients' convolutions are grouped ones, or else products of patches. Alone they are ordinary.
-        candidates += [Candidate("patches", None)] * (keys.convolution == "auto")
-        candidates += [Candidate(keys.convolution, 1)] * (width > 1)
+        if keys.convolution == "auto":
+            candidates.append(Candidate("patches", None))
+        if width > 1:
+            candidates.append(Candidate(keys.convolution, 1))
     if width >= 8 and train.largest * experiment.data.num_clients > 2 * train.num_examples:
         candidates.append(Candidate(keys.convolution, width // 4))  # A chunk waits for its largest client.
     return candidates
@@ -104,11 +109,11 @@ class _Timings:
             self._seconds = {name: float(value) for name, value in json.loads(file.read_text()).items()}
 
     def of(self, name: str, measure: Callable[[], float]) -> float:
-        (seconds,) = team.largest(self._seconds.get(name, 0) if team.leads() else 0)
+        (seconds,) = multihost.all_max(self._seconds.get(name, 0) if multihost.is_primary() else 0)
         if seconds > 0:
             return seconds
         self._seconds[name] = seconds = measure()
-        if team.leads():
+        if multihost.is_primary():
             with contextlib.suppress(OSError):
                 self._file.parent.mkdir(parents=True, exist_ok=True)
                 self._file.write_text(json.dumps({name: x for name, x in self._seconds.items() if x < math.inf}))
@@ -120,5 +125,5 @@ def _cache_file(experiment: Experiment, device_kind: str) -> Path:
     config = without_reals(experiment.config).model_dump(serialize_as_any=True, exclude=_NOT_THE_ROUND)
     del config["execution"]["autotune"]
     shapes = [np.shape(leaf) for leaf in jax.tree.leaves(experiment.data)]
-    identity = json.dumps([device_kind, jax.__version__, fedjax_lib.__version__, shapes, config], default=str)
+    identity = json.dumps([device_kind, jax.__version__, metadata.version("fedjax-lib"), shapes, config], default=str)
     return cache_folder() / "timings" / f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}.json"

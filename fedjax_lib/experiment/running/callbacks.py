@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedjax_lib.errors import UsageError, from_extra
-from fedjax_lib.experiment.stored.folder import Row
+from fedjax_lib.experiment.stored.json_files import Row
 
 if TYPE_CHECKING:
     from fedjax_lib.core.base.state import State
@@ -21,7 +21,7 @@ class Progress:
 
     Attributes:
         path: The run's folder, which tells the runs of a sweep apart.
-        round: The number of rounds played.
+        round: The number of rounds completed.
         rows: The rows of metrics since the last call. At an evaluation, the last has the scores.
         algorithm: The method.
         data: The federation. With several processes it is whole, and not sharded.
@@ -64,15 +64,20 @@ class TensorBoard(Callback):
     """Writes every metric to the folder `tensorboard` of each run. It needs the extra "tensorboard"."""
 
     def __init__(self) -> None:
-        self._library, self._writers = from_extra("tensorboardX", "tensorboard"), dict[Path, Any]()
+        self._library = from_extra("tensorboardX", "tensorboard")
+        self._writers = dict[Path, Any]()
 
     def on_evaluation(self, progress: Progress) -> None:
         if not progress.rows:
             return
         if progress.path not in self._writers:
-            # Purging hides the rounds that a resumed run plays a second time.
-            folder, first = str(progress.path / "tensorboard"), progress.rows[0]["round"]
-            self._writers[progress.path] = self._library.SummaryWriter(folder, purge_step=first, flush_secs=10)
+            # Purging hides the rounds that a resumed run executes a second time.
+            # Files are named by the second, so without a suffix a quick resume would overwrite the last one.
+            folder = str(progress.path / "tensorboard")
+            first = progress.rows[0]["round"]
+            self._writers[progress.path] = self._library.SummaryWriter(
+                folder, purge_step=first, flush_secs=10, filename_suffix=f".{first:010}"
+            )
         for row in progress.rows:
             for name, value in row.items():
                 if name != "round" and value is not None:
@@ -84,7 +89,7 @@ class TensorBoard(Callback):
             writer.close()
 
 
-def as_callbacks(given: Sequence[Any]) -> list[Any]:
+def as_callbacks(given: Sequence[AnyCallback | type]) -> list[AnyCallback]:
     """Callbacks and functions as they are, and an instance of each class."""
     if isinstance(given, list | tuple):
         callbacks = [each() if isinstance(each, type) else each for each in given]

@@ -1,9 +1,9 @@
 """Blow-ups that are still finite: a training loss far above that of an untrained model."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fedjax_lib.core.base.state import State
 from fedjax_lib.core.evaluation.evaluate import evaluate
@@ -12,9 +12,11 @@ from fedjax_lib.core.tasks.task import Task
 from fedjax_lib.environments.tasks import ControlTask
 from fedjax_lib.experiment.building.assemble import Experiment, Scores
 from fedjax_lib.experiment.building.factories import build
-from fedjax_lib.experiment.stored.folder import Row
+from fedjax_lib.experiment.stored.json_files import Row
 
-ALARMING, DIVERGED, HOPELESS = 10, 100, 10**6
+ALARMING = 10
+DIVERGED = 100
+HOPELESS = 10**6
 """Multiples of the untrained loss: at its end a run is warned of the first, and has diverged at the second. Lesser
 spikes often pass, so only the third ends a run midway."""
 _LOSSES = ("global_loss", "personal_loss_pooled")
@@ -33,7 +35,7 @@ class BlowUp(NamedTuple):
         return f"the loss on the training data is {self.loss:.3g}, against {self.untrained:.3g} before any training"
 
 
-class LossWatch:
+class DivergenceMonitor:
     """Measures those two losses only once an evaluation gives cause, so that a sound run pays nothing."""
 
     def __init__(self, experiment: Experiment) -> None:
@@ -67,20 +69,23 @@ class LossWatch:
     @cached_property
     def _expects_high_losses(self) -> bool:
         """The damage of forged updates is the experiment's result. An agent's values grow as it learns."""
-        algorithm, attack = self._experiment.algorithm, build(self._experiment.config, "attack")
+        algorithm = self._experiment.algorithm
+        attack = build(self._experiment.config, "attack")
         has_forgers = attack is not None and (attack.forge is not None or attack.collude is not None)
         return has_forgers or isinstance(algorithm.task, ControlTask)
 
     def _untrained_loss(self, task: Task) -> float:
         """Of the task's own first model, since a method may train its models as it scores them."""
         if task not in self._untrained:
-            data, key, plain = self._experiment.data, self._experiment.key, averaging(task).build("untrained")
+            data = self._experiment.data
+            key = self._experiment.key
+            plain = averaging(task).build("untrained")
             scores = evaluate(plain, plain.init(key, data), data, key=key, split="train")
             self._untrained[task] = float(scores.get("global_loss", math.nan))
         return self._untrained[task]
 
 
-def _worst_loss(scores: Mapping[str, Any]) -> float:
+def _worst_loss(scores: Row | Scores) -> float:
     """Of the global model and the clients' own. JSON holds one that is not finite as null."""
     losses = (math.nan if scores[name] is None else float(scores[name]) for name in _LOSSES if name in scores)
     return max((math.inf if math.isnan(loss) else loss for loss in losses), default=0.0)

@@ -7,7 +7,7 @@ import os
 from fedjax_lib.core.base.state import State
 from fedjax_lib.core.round.algorithm import Algorithm
 from fedjax_lib.errors import UsageError
-from fedjax_lib.experiment import team
+from fedjax_lib.experiment import multihost
 from fedjax_lib.experiment.stored.checkpoints import Snapshot
 from fedjax_lib.experiment.stored.folder import RunFolder
 
@@ -18,10 +18,12 @@ class Journals:
     def __init__(self, folder: RunFolder, algorithm: Algorithm, start: Snapshot) -> None:
         """Read the files up to `start`. A first line waits for the first round, which may yet be refused."""
         state = start.state
-        self._folder, self._algorithm, self._names = folder, algorithm, list(algorithm.journals(state))
+        self._folder = folder
+        self._algorithm = algorithm
+        self._names = list(algorithm.journals(state))
         self._last: dict[str, str] = {}
         self._saved: dict[str, bytes] = {}
-        for name, write in algorithm.journals(state).items() if team.leads() else ():
+        for name, write in algorithm.journals(state).items() if multihost.is_primary() else ():
             if state.round:
                 lines = self._read(name, int(state.round), start.journals.get(name))
                 self._saved[name] = _joined(lines)
@@ -39,19 +41,21 @@ class Journals:
         return {name: digest.hexdigest() for name, digest in self._digests.items()}
 
     def rewind(self) -> None:
-        """Forget the lines of the rounds that are about to be played again."""
+        """Forget the lines of the rounds that are about to be run again."""
         while self._saved:
             name, content = self._saved.popitem()
             self._folder.write(self._folder.path / name, content)
 
     def append(self, state: State, *, durable: bool) -> None:
-        """Add the round that `state` has just played. Lines must be durable before their checkpoint is saved."""
+        """Add the round that `state` has just completed. Lines must be durable before their checkpoint is saved."""
         journals = self._algorithm.journals(state)
         self._names = [name for name in self._names if name in journals]  # A later stage may keep none.
-        for name in self._names if team.leads() else ():
-            previous, self._last[name] = self._last[name], journals[name](state, self._last[name])
+        for name in self._names if multihost.is_primary() else ():
+            previous = self._last[name]
+            self._last[name] = journals[name](state, self._last[name])
             is_first = state.round == 1
-            content = _joined([line.encode() for line in [previous] * bool(is_first) + [self._last[name]]])
+            lines = [previous, self._last[name]] if is_first else [self._last[name]]
+            content = _joined([line.encode() for line in lines])
             self._digests[name].update(content)
             with (self._folder.path / name).open("wb" if is_first else "ab") as file:
                 file.write(content)
@@ -59,23 +63,23 @@ class Journals:
                     file.flush()
                     os.fsync(file.fileno())
 
-    def _read(self, name: str, played: int, digest: str | None) -> list[bytes]:
+    def _read(self, name: str, completed: int, digest: str | None) -> list[bytes]:
         """The lines of the saved rounds, without what an editor adds: blank lines, other line ends, a leading mark."""
         path = self._folder.path / name
         content = path.read_bytes().removeprefix(codecs.BOM_UTF8) if path.is_file() else b""
         lines = [line for line in content.splitlines() if line.strip()]
         for candidate in (content.split(b"\n"), lines):  # The method's own lines may be blank.
-            if hashlib.sha256(_joined(candidate[: played + 1])).hexdigest() == digest:
-                return candidate[: played + 1]
+            if hashlib.sha256(_joined(candidate[: completed + 1])).hexdigest() == digest:
+                return candidate[: completed + 1]
         whole = lines if content.endswith(b"\n") else lines[:-1]
-        if len(whole) <= played:
+        if len(whole) <= completed:
             raise UsageError(
-                f"{path} has {len(whole)} lines, and needs {played + 1} for the {played} rounds that are saved. "
+                f"{path} has {len(whole)} lines, and needs {completed + 1} for the {completed} rounds that are saved. "
                 "Restore it, or start a new run."
             )
         if digest is not None:
-            raise UsageError(f"{path} was edited after round {played} was saved. Restore it, or start a new run.")
-        return whole[: played + 1]
+            raise UsageError(f"{path} was edited after round {completed} was saved. Restore it, or start a new run.")
+        return whole[: completed + 1]
 
 
 def _joined(lines: list[bytes]) -> bytes:

@@ -11,7 +11,7 @@ _SECONDS_A_LOG_LINE = 10.0
 class Bar(progress.Progress):
     """A bar on a terminal, and a line now and then in a log."""
 
-    def __init__(self, console: Console, total: int, played: int = 0) -> None:
+    def __init__(self, console: Console, total: int, completed: int = 0) -> None:
         super().__init__(
             "round",
             progress.MofNCompleteColumn(),
@@ -22,7 +22,7 @@ class Bar(progress.Progress):
             disable=not console.is_terminal,
             refresh_per_second=4,
         )
-        self._bar = self.add_task("compiling", total=total, completed=played)
+        self._bar = self.add_task("compiling", total=total, completed=completed)
         self._logged_at = time.monotonic()
 
     def advance_by(self, rounds: int, text: str = "") -> None:

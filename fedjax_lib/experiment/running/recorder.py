@@ -1,4 +1,4 @@
-"""One run while it is played: what falls due, what it writes, and when it ends."""
+"""One run while it is run: what falls due, what it writes, and when it ends."""
 
 import enum
 import tomllib
@@ -8,20 +8,21 @@ from functools import cache, partial
 from fedjax_lib.core.base.state import State
 from fedjax_lib.core.evaluation.metrics import forgetting
 from fedjax_lib.core.simulation.program import History
-from fedjax_lib.experiment import team
+from fedjax_lib.experiment import multihost
 from fedjax_lib.experiment.building.assemble import Experiment, Scores, summary_scores
 from fedjax_lib.experiment.config.validation import to_toml
-from fedjax_lib.experiment.running.audience import Audience
 from fedjax_lib.experiment.running.callbacks import AnyCallback
-from fedjax_lib.experiment.running.divergence import ALARMING, DIVERGED, HOPELESS, LossWatch
+from fedjax_lib.experiment.running.dispatch import CallbackDispatcher
+from fedjax_lib.experiment.running.divergence import ALARMING, DIVERGED, HOPELESS, DivergenceMonitor
 from fedjax_lib.experiment.running.journals import Journals
-from fedjax_lib.experiment.running.keeping import Keeper
 from fedjax_lib.experiment.running.resuming import find_start
-from fedjax_lib.experiment.running.stopping import Watch
-from fedjax_lib.experiment.running.summary import Outcome, describe_clients, final_figures, summarise
+from fedjax_lib.experiment.running.retention import Retention
+from fedjax_lib.experiment.running.stopping import EarlyStopping
+from fedjax_lib.experiment.running.summary import RunOutcome, describe_clients, final_figures, summarise
 from fedjax_lib.experiment.running.troubles import has_diverged, troubles
 from fedjax_lib.experiment.stored.checkpoints import Checkpoints, Snapshot
-from fedjax_lib.experiment.stored.folder import Row, RunFolder
+from fedjax_lib.experiment.stored.folder import RunFolder
+from fedjax_lib.experiment.stored.json_files import Row
 from fedjax_lib.experiment.stored.origin import record_origin
 from fedjax_lib.experiment.stored.trained import save_model
 
@@ -34,29 +35,34 @@ class Ending(enum.StrEnum):
 
 
 class Recorder:
-    """Keeps a run's folder in step with its training. Whoever plays the rounds calls it."""
+    """Keeps a run's folder in step with its training. Whoever executes the rounds calls it."""
 
     def __init__(self, folder: RunFolder, experiment: Experiment, callbacks: Sequence[AnyCallback] = ()) -> None:
-        self.folder, self.experiment, self.config = folder, experiment, experiment.config
-        self.played, self.latest = 0, Row()
+        self.folder = folder
+        self.experiment = experiment
+        self.config = experiment.config
+        self.completed = 0
+        self.latest = Row()
         self.ending: Ending | None = None
-        self._audience = Audience(folder.path, experiment, callbacks)
+        self._dispatcher = CallbackDispatcher(folder.path, experiment, callbacks)
         self._checkpoints = Checkpoints(folder.checkpoints, experiment)
-        self._watch = Watch(experiment)
-        self._losses = LossWatch(experiment)
+        self._stopping = EarlyStopping(experiment)
+        self._losses = DivergenceMonitor(experiment)
         self._is_finite = True
-        self._scored_every, self._seconds = self.config.evaluation.every or 1, 0.0
+        self._scored_every = self.config.evaluation.every or 1
+        self._seconds = 0.0
         self._recalls = list[Row]()
 
     def begin(self, warn: Callable[[str], None]) -> State:
         """The latest saved state, or else the first. The folder is wound back to it."""
-        folder, experiment = self.folder, self.experiment
+        folder = self.folder
+        experiment = self.experiment
         start = find_start(folder, self._checkpoints, experiment.init(), self.config)
         self._journals = Journals(folder, experiment.algorithm, start.snapshot)
         self._recall(start.rows)
         self._seconds = max((row["seconds"] for row in start.clock), default=0)
 
-        team.wait()  # Everyone has read the folder before it changes.
+        multihost.barrier()  # Everyone has read the folder before it changes.
         for fault in start.faults:
             warn(self._checkpoints.set_aside(fault))
         folder.write_config(text := to_toml(self.config))
@@ -67,15 +73,16 @@ class Recorder:
             folder.remove(folder.summary)
         folder.rewind(start.rows, start.clock, owner_only=experiment.algorithm.is_private)  # They show who was drawn.
         self._journals.rewind()
-        saved = [round_ for round_ in self._checkpoints.rounds() if round_ <= self.played]
-        self._keeper = Keeper(self._checkpoints, saved, experiment, self._watch)
+        saved = [round_ for round_ in self._checkpoints.rounds() if round_ <= self.completed]
+        self._retention = Retention(self._checkpoints, saved, experiment, self._stopping)
         return start.snapshot.state
 
     @property
     def rounds_until_due(self) -> int:
-        """How many rounds may be played before something must be scored or saved; 0 once the run has ended."""
-        until = (every - self.played % every for every in (self._scored_every, self.config.checkpoint.every))
-        return 0 if self.ending else min(self.config.rounds - self.played, *until, *[1] * bool(self._journals))
+        """How many rounds may be run before something must be scored or saved; 0 once the run has ended."""
+        periods = [1] if self._journals else [self._scored_every, self.config.checkpoint.every]
+        until = min(every - self.completed % every for every in periods)
+        return 0 if self.ending else min(self.config.rounds - self.completed, until)
 
     def record(
         self, history: History, seconds: float, state: Callable[[], State], scores: Callable[[], Scores], halt: bool
@@ -83,58 +90,64 @@ class Recorder:
         """Take in some more rounds. `state` and `scores` are called only if needed, and `halt` is the user's wish."""
         columns = {name: column.tolist() for name, column in history.items()}
         rows = [_row(dict(zip(columns, values, strict=True))) for values in zip(*columns.values(), strict=True)]
-        self.played, self._seconds, self.latest = self.played + len(rows), self._seconds + seconds, rows[-1]
-        self._audience.add(rows)
-        state, last = cache(state), self.played == self.config.rounds
+        self.completed += len(rows)
+        self._seconds += seconds
+        self.latest = rows[-1]
+        self._dispatcher.add(rows)
+        state = cache(state)
+        last = self.completed == self.config.rounds
         self._is_finite = not any(map(has_diverged, rows))
-        diverged, stop = not self._is_finite, False
-        if scored := last or self.played % self._scored_every == 0:
+        diverged = not self._is_finite
+        stop = False
+        if scored := last or self.completed % self._scored_every == 0:
             self._score(rows[-1], state(), scores())
-            stop = self._watch.says_stop(rows[-1])
+            stop = self._stopping.says_stop(rows[-1])
             diverged = diverged or self._is_hopeless(state())
-        is_best = self._keeper.would_choose(self.played)
-        due = last or halt or stop or self.played % self.config.checkpoint.every == 0
-        due = due or (is_best and not self._keeper.has_room_for(state()))
+        is_best = self._retention.would_choose(self.completed)
+        due = last or halt or stop or self.completed % self.config.checkpoint.every == 0
+        due = due or (is_best and not self._retention.has_room_for(state()))
 
         self.folder.append_metrics(rows, durable=due)
         if self._journals:
             self._journals.append(state(), durable=due or scored)
         if scored or due:
-            self.folder.append(self.folder.clock, [{"round": self.played, "seconds": round(self._seconds, 4)}])
+            self.folder.append(self.folder.clock, [{"round": self.completed, "seconds": round(self._seconds, 4)}])
         if due and not diverged:
-            self._keeper.save(self._snapshot(state()))
+            self._retention.save(self._snapshot(state()))
         elif is_best and not diverged:
-            self._keeper.hold(self._snapshot(state()))
+            self._retention.hold(self._snapshot(state()))
 
-        if scored and self._audience.show(self.played, state, end=False):
+        if scored and self._dispatcher.show(self.completed, state, end=False):
             stop = True
             if not due and not diverged:
                 self.folder.append_metrics([], durable=True)
-                self._keeper.save(self._snapshot(state()))
+                self._retention.save(self._snapshot(state()))
         endings = {Ending.DIVERGED: diverged, Ending.FINISHED: last, Ending.STOPPED: stop, Ending.INTERRUPTED: halt}
         self.ending = next((ending for ending, holds in endings.items() if holds), None)
 
     def close(self, state: State, scores: Callable[[str], Scores]) -> None:
         """Write what belongs to the end of a run. `scores` gives those of a split."""
-        experiment, folder = self.experiment, self.folder
+        experiment = self.experiment
+        folder = self.folder
         if self.ending is not Ending.INTERRUPTED:
             outcome = self._outcome(state, scores)
             save_model(folder, experiment, outcome.kept)
             folder.write_json(folder.clients, describe_clients(experiment, outcome.by_split), indent=None)
             folder.write_summary(summarise(experiment, outcome))
-        self._audience.show(self.played, lambda: state, end=True)
+        self._dispatcher.show(self.completed, lambda: state, end=True)
 
     def _recall(self, rows: list[Row]) -> None:
-        """Take in the rounds that were played before."""
+        """Take in the rounds that were completed before."""
         evaluations = list(filter(_is_scored, rows))
         due = [row for row in evaluations if row["round"] % self._scored_every == 0]
-        verdicts = [self._watch.says_stop(row) for row in due]
-        self._watch.rank(evaluations)
+        verdicts = [self._stopping.says_stop(row) for row in due]
+        self._stopping.rank(evaluations)
         for row in evaluations:
             self._losses.see(row)
-        self.played, self._recalls = len(rows), [row for row in due if "forgetting" in row]
+        self.completed = len(rows)
+        self._recalls = [row for row in due if "forgetting" in row]
         self.latest = rows[-1] if rows else {}
-        if self.played == self.config.rounds:
+        if self.completed == self.config.rounds:
             self.ending = Ending.FINISHED
         elif any(verdicts[-1:]):
             self.ending = Ending.STOPPED
@@ -145,7 +158,7 @@ class Recorder:
             self._recalls.append(row)
             recall = {name: [each[name] for each in self._recalls] for name in row if "_recall_" in name}
             row["forgetting"] = float(forgetting(recall)[-1])
-        self._watch.rank([row])
+        self._stopping.rank([row])
         self._losses.see(row)
 
     def _snapshot(self, state: State) -> Snapshot:
@@ -154,25 +167,28 @@ class Recorder:
     def _is_hopeless(self, state: State) -> bool:
         if self.experiment.algorithm.is_private:  # The round of such an end would come from the data, without noise.
             return False
-        return self._losses.blow_up(self.played, state, HOPELESS, partial(self.experiment.evaluate, state)) is not None
+        return (
+            self._losses.blow_up(self.completed, state, HOPELESS, partial(self.experiment.evaluate, state)) is not None
+        )
 
-    def _outcome(self, last: State, scores: Callable[[str], Scores]) -> Outcome:
+    def _outcome(self, last: State, scores: Callable[[str], Scores]) -> RunOutcome:
         """Choose the run's model, and judge it."""
-        rows = self.folder.read_metrics(self.played) if team.leads() else [self.latest]  # Only process 0 writes.
+        # Only process 0 writes.
+        rows = self.folder.read_metrics(self.completed) if multihost.is_primary() else [self.latest]
         kept = last
-        best = None if self.ending is Ending.DIVERGED else self._keeper.best_round
-        if best not in (None, self.played):
-            kept = self._keeper.best_state()
+        best = None if self.ending is Ending.DIVERGED else self._retention.best_round
+        if best not in (None, self.completed):
+            kept = self._retention.best_state()
             scores = partial(self.experiment.evaluate, kept)
         by_split = {split: scores(split) for split in self.experiment.held_out_splits}
-        blow_up = self._losses.blow_up(best or self.played, kept, ALARMING, scores) if self._is_finite else None
+        blow_up = self._losses.blow_up(best or self.completed, kept, ALARMING, scores) if self._is_finite else None
         if blow_up is not None and blow_up.exceeds(DIVERGED):
             self.ending = Ending.DIVERGED
         sentences = list(troubles(rows, blow_up, self.experiment.algorithm.is_private))
-        if best is not None and best != (lost := self._watch.best_round()):
+        if best is not None and best != (lost := self._stopping.best_round()):
             sentences.append(f"The model is that of round {best}. Round {lost} scored better, but was not kept.")
         figures = final_figures(self.experiment, last, kept)
-        return Outcome(str(self.ending), self.played, kept, best, by_split, figures, rows, sentences)
+        return RunOutcome(str(self.ending), self.completed, kept, best, by_split, figures, rows, sentences)
 
 
 def _is_scored(row: Row) -> bool:

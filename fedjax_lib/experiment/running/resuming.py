@@ -6,7 +6,8 @@ from fedjax_lib.core.base.state import State
 from fedjax_lib.errors import UsageError
 from fedjax_lib.experiment.config.schema import Config
 from fedjax_lib.experiment.stored.checkpoints import Checkpoints, DamagedCheckpoint, Snapshot
-from fedjax_lib.experiment.stored.folder import Row, RunFolder
+from fedjax_lib.experiment.stored.folder import RunFolder
+from fedjax_lib.experiment.stored.json_files import Row
 from fedjax_lib.experiment.stored.origin import require_unedited
 
 
@@ -34,13 +35,13 @@ def find_start(folder: RunFolder, checkpoints: Checkpoints, initial: State, conf
     if snapshot is None:
         return Start(Snapshot(initial, {}), [], [], faults)
 
-    played = int(snapshot.state.round)
-    if (reached := max(played, summary.get("rounds", 0))) > config.rounds:
-        raise UsageError(f"rounds is {config.rounds}, but {reached} are already played. It is the total: give more.")
-    best = summary.get("best_round", played)
-    if config.stopping.patience is not None and best < played and best not in checkpoints.rounds():
+    completed = int(snapshot.state.round)
+    if (reached := max(completed, summary.get("rounds", 0))) > config.rounds:
+        raise UsageError(f"rounds is {config.rounds}, but {reached} are already completed. It is the total: give more.")
+    best = summary.get("best_round", completed)
+    if config.stopping.patience is not None and best < completed and best not in checkpoints.rounds():
         raise UsageError(
             f"The checkpoint of round {best}, the best of the run in {folder.path}, is gone. Restore it, or go on "
             f"without that model, with stopping.patience=none.\n{anew}"
         )
-    return Start(snapshot, folder.read_metrics(played), folder.read_clock(played), faults)
+    return Start(snapshot, folder.read_metrics(completed), folder.read_clock(completed), faults)

@@ -1,40 +1,39 @@
-"""Play experiments, from their latest checkpoints to their last rounds."""
+"""Run experiments, from their latest checkpoints to their last rounds."""
 
 import importlib
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
-from typing import Any
 
 import jax
 from rich.console import Console
 
 from fedjax_lib.errors import UsageError
-from fedjax_lib.experiment import team
+from fedjax_lib.experiment import multihost
 from fedjax_lib.experiment.backends import start_backends
-from fedjax_lib.experiment.building.assemble import LONGEST_CALL, Experiment, assemble
+from fedjax_lib.experiment.building.assemble import LONGEST_CALL, Experiment, Scores, assemble
 from fedjax_lib.experiment.config.request import Tables, flattened
 from fedjax_lib.experiment.config.schema import Config
 from fedjax_lib.experiment.config.validation import validate
 from fedjax_lib.experiment.exits import stop_requests
 from fedjax_lib.experiment.programs import keep_programs
+from fedjax_lib.experiment.results import Run
 from fedjax_lib.experiment.running.autotuning import autotuned
 from fedjax_lib.experiment.running.callbacks import AnyCallback
-from fedjax_lib.experiment.running.players import Alone, Player
+from fedjax_lib.experiment.running.executors import Executor, SingleExecutor
 from fedjax_lib.experiment.running.progress import Bar
 from fedjax_lib.experiment.running.recorder import Ending, Recorder
 from fedjax_lib.experiment.stored.folder import RunFolder
 from fedjax_lib.experiment.stored.keys import keyed
 from fedjax_lib.experiment.stored.origin import CHANGEABLE
-from fedjax_lib.experiment.stored.results import Run
 from fedjax_lib.experiment.stored.scores import headline
 
 _SECONDS_A_CALL = 1.0  # Bounds how long Ctrl-C and the progress bar wait.
 
 
-def play(
+def execute(
     folder: RunFolder,
     changes: Tables,
     console: Console,
@@ -45,48 +44,50 @@ def play(
     config = _read_config(folder, changes)
     start_jax(config, console, saved=folder.config.exists() and "execution" not in changes)
     experiment = autotuned(keyed(assemble(config), folder, console.print), config, console.print)
-    if draws := config.output.report and team.leads():
+    if draws := config.output.report and multihost.is_primary():
         load_report_meanwhile()
     recorder = Recorder(folder, experiment, callbacks)
-    player = Alone(experiment, recorder.begin(console.print))
-    console.print(_introduction(experiment) + (f", from round {recorder.played}" if recorder.played else ""))
+    executor = SingleExecutor(experiment, recorder.begin(console.print))
+    console.print(_introduction(experiment) + (f", from round {recorder.completed}" if recorder.completed else ""))
     for note in experiment.data.about.notes:
         console.print(f"Note: {note}")
-    with Bar(console, config.rounds, recorder.played) as bar:
-        train([recorder], player, bar, stop or threading.Event())
+    with Bar(console, config.rounds, recorder.completed) as bar:
+        train([recorder], executor, bar, stop or threading.Event())
     if draws:
         Run(folder.path).write_report()
     assert recorder.ending is not None
     return recorder.ending
 
 
-def train(recorders: Sequence[Recorder], player: Player, bar: Bar, stop: threading.Event) -> None:
-    """Play until each of `recorders`, whose states `player` holds, has ended."""
+def train(recorders: Sequence[Recorder], executor: Executor, bar: Bar, stop: threading.Event) -> None:
+    """Run until each of `recorders`, whose states `executor` holds, has ended."""
     if not all(recorder.ending for recorder in recorders):
-        player.compile()  # The runs' clocks leave this out.
-    team.wait()
+        executor.compile()  # The runs' clocks leave this out.
+    multihost.barrier()
     with stop_requests(stop):  # Until here there was nothing to save, and so no reason to put off a signal.
-        _play_and_record(recorders, player, bar, stop)
-        if any(team.largest(stop.is_set())):
+        _train_and_record(recorders, executor, bar, stop)
+        if any(multihost.all_max(stop.is_set())):
             stop.set()
 
 
-def _play_and_record(recorders: Sequence[Recorder], player: Player, bar: Bar, stop: threading.Event) -> None:
-    keys, pace = recorders[0].config.evaluation, 1
+def _train_and_record(recorders: Sequence[Recorder], executor: Executor, bar: Bar, stop: threading.Event) -> None:
+    keys = recorders[0].config.evaluation
+    pace = 1
     while any(rounds := [min(pace, recorder.rounds_until_due) for recorder in recorders]):
         started = time.perf_counter()
-        histories = player.play(rounds)
-        seconds, halt = team.largest(time.perf_counter() - started, stop.is_set())
+        histories = executor.run(rounds)
+        seconds, halt = multihost.all_max(time.perf_counter() - started, stop.is_set())
         pace = int(min(LONGEST_CALL, 1 + _SECONDS_A_CALL * max(rounds) / seconds))
-        scores = cache(partial(player.evaluate, keys.split or "test", keys.clients))
+        scores = cache(partial(executor.evaluate, keys.split or "test", keys.clients))
         for index, recorder in enumerate(recorders):
             if rounds[index]:
-                share, state = seconds * rounds[index] / sum(rounds), partial(player.state, index)
+                share = seconds * rounds[index] / sum(rounds)
+                state = partial(executor.state, index)
                 recorder.record(histories[index], share, state, partial(_own, scores, index), bool(halt))
         bar.advance_by(sum(rounds), headline(recorders[0].latest) if len(recorders) == 1 else "")
-    final_scores = cache(player.evaluate)
+    final_scores = cache(executor.evaluate)
     for index, recorder in enumerate(recorders):
-        recorder.close(player.state(index), partial(_own, final_scores, index))
+        recorder.close(executor.state(index), partial(_own, final_scores, index))
 
 
 def start_jax(config: Config, console: Console, saved: bool = False) -> None:
@@ -103,21 +104,23 @@ def load_report_meanwhile() -> None:
     ThreadPoolExecutor(1).submit(importlib.import_module, "fedjax_lib.experiment.report")
 
 
-def _own(of_all: Any, index: int, *arguments: Any) -> Any:
-    return of_all(*arguments)[index]
+def _own(of_all: Callable[..., list[Scores]], index: int, *split: str) -> Scores:
+    return of_all(*split)[index]
 
 
 def _introduction(experiment: Experiment) -> str:
-    config, (kind, rate) = experiment.config, experiment.drawing[0].law
+    config = experiment.config
+    kind, rate = experiment.drawing[0].law
     # A Poisson cohort has many more places than clients.
     turnout = f"about {round(rate * experiment.data.participants, 1):g}" if kind == "poisson" else config.cohort.size
     subject = f"{config.algorithm.name} with {config.model.name} on {config.data_title}"
     clients = experiment.data.num_clients
-    return subject + f": {clients} clients ({config.partition.name}), {turnout} a round" * (clients > 1)
+    return f"{subject}: {clients} clients ({config.partition.name}), {turnout} a round" if clients > 1 else subject
 
 
 def _read_config(folder: RunFolder, changes: Tables) -> Config:
-    request, asked = folder.read_request(), flattened(changes)
+    request = folder.read_request()
+    asked = flattened(changes)
     fixed = sorted(set(changes) - set(CHANGEABLE))
     # Curves that changed their split midway would mislead.
     if (split := flattened(request.base).get("evaluation.split")) and asked.get("evaluation.split", split) != split:

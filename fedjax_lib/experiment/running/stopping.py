@@ -5,18 +5,20 @@ from collections.abc import Collection, Iterable
 
 from fedjax_lib.errors import unknown
 from fedjax_lib.experiment.building.assemble import Experiment
-from fedjax_lib.experiment.stored.folder import Row
+from fedjax_lib.experiment.stored.json_files import Row
 from fedjax_lib.experiment.stored.scores import higher_is_better, main_score_among
 
 
-class Watch:
+class EarlyStopping:
     """Follows a run's evaluations. It keeps nothing that their rows do not give again after a resume."""
 
     def __init__(self, experiment: Experiment) -> None:
-        self._keys, self._personalised = experiment.config.stopping, experiment.personalises
+        self._keys = experiment.config.stopping
+        self._personalised = experiment.personalises
         # A method's earlier stages only prepare its last.
         self._from_round = sum(stage.rounds for stage in experiment.algorithm.stages[:-1])
-        self._best, self._since_best = -math.inf, 0
+        self._best = -math.inf
+        self._since_best = 0
         self._merits: dict[int, float] = {}
 
     def says_stop(self, row: Row) -> bool:

@@ -9,19 +9,20 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-import fedjax_lib
 from fedjax_lib.core.base.state import State
 from fedjax_lib.datasets import describe
 from fedjax_lib.experiment.building.assemble import Experiment, Scores, sha256, summary_scores
+from fedjax_lib.experiment.config.format import FORMAT
 from fedjax_lib.experiment.stored.checkpoints import with_plain_table
-from fedjax_lib.experiment.stored.folder import FORMAT, Row
+from fedjax_lib.experiment.stored.json_files import Row
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
-_MOST_CLIENTS, _MOST_LABEL_COUNTS = 2000, 10**8
+_MOST_CLIENTS = 2000
+_MOST_LABEL_COUNTS = 10**8
 _TOTALS = ("rejected", "aborted", "seconds", "joules")
 
 
-class Outcome(NamedTuple):
+class RunOutcome(NamedTuple):
     """How a run ended. `kept` is its last state or, where it chose one, that of its `best_round`."""
 
     status: str
@@ -43,9 +44,12 @@ def final_figures(experiment: Experiment, last: State, kept: State) -> dict[str,
     return experiment.algorithm.report(kept, experiment.data) | spent
 
 
-def summarise(experiment: Experiment, outcome: Outcome) -> Row:
+def summarise(experiment: Experiment, outcome: RunOutcome) -> Row:
     """The contents of summary.json."""
-    data, config, state, rows = experiment.data, experiment.config, outcome.kept, outcome.rows
+    data = experiment.data
+    config = experiment.config
+    state = outcome.kept
+    rows = outcome.rows
     scores = {split: summary_scores(own) for split, own in outcome.by_split.items()}
     has_global = jax.eval_shape(experiment.algorithm.global_model, state.replace(clients={})) is not None
     accuracy = scores.get("test", {}).get("global_accuracy" if has_global else "personal_accuracy_pooled")
@@ -73,7 +77,7 @@ def summarise(experiment: Experiment, outcome: Outcome) -> Row:
         ),
         "device": jax.devices()[0].device_kind,
         "versions": {
-            "fedjax_lib": fedjax_lib.__version__,
+            "fedjax_lib": metadata.version("fedjax-lib"),
             "python": platform.python_version(),
             **{name: metadata.version(name) for name in _LIBRARIES},
         },
@@ -96,7 +100,8 @@ def _about_the_data(experiment: Experiment) -> Row:
 
 def describe_clients(experiment: Experiment, by_split: Mapping[str, Scores]) -> Row:
     """The contents of clients.json: of very many clients an evenly spaced sample, and of a private run's none."""
-    data, names = experiment.plain_data, experiment.data.about.clients
+    data = experiment.plain_data
+    names = experiment.data.about.clients
     if experiment.algorithm.is_private:
         return {"labels": list(data.about.classes)} if data.about.classes else {}
     ids = np.linspace(0, data.num_clients - 1, min(data.num_clients, _MOST_CLIENTS)).round().astype(int)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from fedjax_lib.experiment.running.divergence import DIVERGED, BlowUp
-from fedjax_lib.experiment.stored.folder import Row
+from fedjax_lib.experiment.stored.json_files import Row
 
 _FAULTS = ("replies", "rejected", "dropouts", "stragglers", "lost")
 _ADVICE = "Lower algorithm.learning_rate, or set algorithm.clip_norm."

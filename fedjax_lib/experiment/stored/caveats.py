@@ -1,21 +1,19 @@
 """What every account of some runs must say of them. This module must not import JAX."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from fedjax_lib.experiment.stored.results import Run
+from fedjax_lib.experiment.stored.runs import StoredRun
 
 _MOST_LISTED = 20
 
 
-def of_run(run: "Run") -> list[str]:
+def of_run(run: StoredRun) -> list[str]:
     """Its troubles, and whether its epsilon guarantees nothing."""
     reason = why_not_private(run)
-    return [f"This run is NOT private: {reason}."] * bool(reason) + troubles_of(run)
+    return [f"This run is NOT private: {reason}.", *troubles_of(run)] if reason else troubles_of(run)
 
 
-def of_groups(groups: Mapping[str, Sequence["Run"]]) -> list[str]:
+def of_groups(groups: Mapping[str, Sequence[StoredRun]]) -> list[str]:
     """The same for groups of seeds. Of many troubled runs, every group's first is listed before any second."""
     reasons = dict.fromkeys(why_not_private(run) for runs in groups.values() for run in runs)
     lines = [f"Some of these runs are NOT private: {reason}." for reason in reasons if reason]
@@ -30,7 +28,7 @@ def of_groups(groups: Mapping[str, Sequence["Run"]]) -> list[str]:
     return [*lines, f"{more:,} more runs had troubles. The table counts them, and each one's summary.json has them."]
 
 
-def troubles_of(run: "Run") -> list[str]:
+def troubles_of(run: StoredRun) -> list[str]:
     """What went wrong in a run, such as a divergence, rejected replies or aborted rounds."""
     summary = run.summary
     if "troubles" in summary:
@@ -44,12 +42,12 @@ def troubles_of(run: "Run") -> list[str]:
     return [sentence for sentence, applies in found.items() if applies]
 
 
-def has_epsilon(run: "Run") -> bool:
+def has_epsilon(run: StoredRun) -> bool:
     """Whether the run is one of differential privacy, sound or not."""
     return any("epsilon" in figures for figures in (run.summary, *run.rows))
 
 
-def why_not_private(run: "Run") -> str | None:
+def why_not_private(run: StoredRun) -> str | None:
     """Why the run's epsilon guarantees nothing; None if it does, or if the run has none."""
     from_seed = run.config.get("repeatable", True)  # A config that lacks the key is of a run without a secret key.
     if not has_epsilon(run) or run.summary.get("private", not from_seed):

@@ -5,20 +5,25 @@ import hashlib
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
+from orbax.checkpoint.metadata import ArrayMetadata
 
 from fedjax_lib.core.base.state import State
 from fedjax_lib.core.placement.storage import HostTable
 from fedjax_lib.core.round.stages import enter_next_stage
 from fedjax_lib.errors import UsageError
-from fedjax_lib.experiment import team
+from fedjax_lib.experiment import multihost
 from fedjax_lib.experiment.building.assemble import Experiment
-from fedjax_lib.experiment.stored.folder import FORMAT, Folder, read_json
+from fedjax_lib.experiment.config.format import FORMAT, require_readable
+from fedjax_lib.experiment.stored.folder import Folder
+from fedjax_lib.experiment.stored.json_files import read_json
 
+_Array = jax.Array | np.ndarray
+_Arrays = dict[str, _Array]
 _TABLE = "clients."
 _CHECKSUMS = "sha256.json"
 # A checkpoint that cannot be read for one of these reasons may well be whole.
@@ -37,14 +42,16 @@ class DamagedCheckpoint(UsageError):
 
     def __init__(self, path: Path, cause: str) -> None:
         super().__init__(f"The checkpoint {path} is damaged ({cause}). Restore it, or delete it and resume the run.")
-        self.path, self.cause = path, cause
+        self.path = path
+        self.cause = cause
 
 
 class Checkpoints:
     """The checkpoints of one experiment."""
 
     def __init__(self, folder: Path, experiment: Experiment) -> None:
-        self._folder, self._experiment = folder.resolve(), experiment
+        self._folder = folder.resolve()
+        self._experiment = experiment
 
     def rounds(self) -> list[int]:
         """The rounds that are saved, the newest first."""
@@ -61,7 +68,8 @@ class Checkpoints:
             "data_sha256": self._experiment.data_sha256,
             "journals": snapshot.journals,
         }
-        if self._experiment.algorithm.is_private and team.leads():  # The clients' own state has no noise in it.
+        # The clients' own state has no noise in it.
+        if self._experiment.algorithm.is_private and multihost.is_primary():
             self._folder.mkdir(0o700, parents=True, exist_ok=True)
         _delete(self._folder.glob("*.orbax-checkpoint-tmp*"))
         try:
@@ -69,7 +77,7 @@ class Checkpoints:
                 checkpointer.save(path, _arrays(state), custom_metadata=about)
         except ValueError as error:  # How tensorstore reports a full disk.
             raise OSError(str(error).split(" [")[0]) from error
-        if team.leads():
+        if multihost.is_primary():
             Folder(path).write_json(path / _CHECKSUMS, _checksums(path))
 
     def delete(self, rounds: Iterable[int]) -> None:
@@ -89,7 +97,7 @@ class Checkpoints:
         """Rename a damaged checkpoint, and say so."""
         path = fault.path
         aside = path.with_name(f"{path.name}.damaged-{len(list(self._folder.glob('*.damaged-*')))}")
-        if team.leads():
+        if multihost.is_primary():
             path.rename(aside)
         return f"Checkpoint {path.name} cannot be read ({fault.cause}); it is now {aside}."
 
@@ -100,10 +108,12 @@ class Checkpoints:
         with ocp.StandardCheckpointer() as checkpointer:
             with _reading(path):
                 metadata = checkpointer.metadata(path)
-                about, stored = metadata.custom_metadata, metadata.item_metadata.tree
-                version, stage, data_sha256 = int(about["format"]), int(about["stage"]), about["data_sha256"]
-            if version > FORMAT:
-                raise UsageError(f"{path} has format {version}; this version reads up to {FORMAT}. Upgrade it.")
+                about = metadata.custom_metadata
+                stored = metadata.item_metadata.tree
+                version = int(about["format"])
+                stage = int(about["stage"])
+                data_sha256 = about["data_sha256"]
+            require_readable(path, version)
             if data_sha256 != self._experiment.data_sha256:
                 raise UsageError(f"{path} was trained on other data. Restore the data and config.toml as they were.")
             template = self._in_stage(initial.replace(design=about.get("design")), stage)
@@ -142,7 +152,7 @@ def with_plain_table(state: State) -> State:
     return state.replace(clients={"visited": visited, "rows": table.read(visited)})
 
 
-def _filled(template: State, arrays: dict[str, Any]) -> State:
+def _filled(template: State, arrays: _Arrays) -> State:
     state = jax.tree.map_with_path(lambda keys, leaf: arrays.get(_name(keys), leaf), with_plain_table(template))
     if not isinstance(template.clients, HostTable):
         return state
@@ -167,12 +177,12 @@ def _reading(path: Path) -> Iterator[None]:
 def _require_as_saved(path: Path) -> None:
     """Orbax keeps no checksum of the arrays. Process 0 checks ours, so that all pass over the same checkpoints."""
     changed = []
-    if team.leads():
+    if multihost.is_primary():
         with contextlib.suppress(UsageError):  # Without its checksums it is left to orbax.
             saved = read_json(path / _CHECKSUMS)
             found = _checksums(path) if saved else {}
             changed = [name for name, digest in saved.items() if found.get(name) != digest]
-    if any(team.largest(len(changed))):
+    if any(multihost.all_max(len(changed))):
         raise DamagedCheckpoint(path, f"{changed[0] if changed else 'a file'} is missing or has changed")
 
 
@@ -185,10 +195,10 @@ def _checksums(path: Path) -> dict[str, str]:
     return digests
 
 
-def _fit(stored: dict[str, Any], expected: dict[str, Any], stage: int) -> bool:
+def _fit(stored: dict[str, ArrayMetadata], expected: _Arrays, stage: int) -> bool:
     """A table's length depends on its storage, and a later stage's shapes may depend on what was learned."""
 
-    def fits(name: str, saved: Any, array: Any) -> bool:
+    def fits(name: str, saved: ArrayMetadata, array: _Array) -> bool:
         widened = saved.dtype.name in ("bfloat16", "float16") and array.dtype == np.float32  # Weights of format 1.
         axes = slice(name.startswith(_TABLE), None)
         return (saved.dtype == array.dtype or widened) and (stage > 0 or tuple(saved.shape)[axes] == array.shape[axes])
@@ -196,7 +206,7 @@ def _fit(stored: dict[str, Any], expected: dict[str, Any], stage: int) -> bool:
     return stored.keys() == expected.keys() and all(fits(name, stored[name], expected[name]) for name in expected)
 
 
-def _target(name: str, stored: Any, expected: Any) -> Any:
+def _target(name: str, stored: ArrayMetadata, expected: _Array) -> np.ndarray | jax.ShapeDtypeStruct:
     """What to restore into. A sharded table is padded to the device count, and orbax pads or cuts it to fit."""
     if isinstance(expected, np.ndarray):
         return np.zeros(stored.shape, expected.dtype)
@@ -205,16 +215,16 @@ def _target(name: str, stored: Any, expected: Any) -> Any:
 
 
 def _delete(folders: Iterable[Path]) -> None:
-    if team.leads():
+    if multihost.is_primary():
         for folder in folders:
             shutil.rmtree(folder)
-    team.wait()
+    multihost.barrier()
 
 
-def _arrays(state: State) -> dict[str, Any]:
+def _arrays(state: State) -> _Arrays:
     """Orbax refuses empty arrays, and there is nothing in them to keep."""
     return {_name(keys): leaf for keys, leaf in jax.tree.leaves_with_path(with_plain_table(state)) if leaf.size}
 
 
-def _name(keys: Any) -> str:
+def _name(keys: jax.tree_util.KeyPath) -> str:
     return jax.tree_util.keystr(keys, simple=True, separator=".")

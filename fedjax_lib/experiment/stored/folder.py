@@ -10,18 +10,14 @@ import threading
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 from fedjax_lib.errors import UsageError
 from fedjax_lib.experiment.config.request import Request, read_toml
 from fedjax_lib.experiment.stored.json_files import Row, damaged, is_figure, read_json, read_lines
 from fedjax_lib.experiment.stored.locks import LEASE, LOCK, holding
 
-FORMAT = 1
-"""The version of the layout of run and study folders, with their configs and checkpoints."""
-
 PathLike = str | os.PathLike[str]
-ROLL_CALL = ".roll-call-"
+PROBE = ".probe-"
 _PARTIAL = ".partial"
 _SCHEME = re.compile(r"[A-Za-z][\w+.:-]+:")  # One letter is a Windows drive.
 
@@ -45,7 +41,7 @@ class Folder:
             os.fsync(file.fileno())
         partial.replace(path)
 
-    def write_json(self, path: Path, value: Any, indent: int | None = 2, *, owner_only: bool = False) -> None:
+    def write_json(self, path: Path, value: Row, indent: int | None = 2, *, owner_only: bool = False) -> None:
         self.write(path, json.dumps(_finite(value), indent=indent) + "\n", owner_only=owner_only)
 
     def append(self, path: Path, rows: Iterable[Row], *, durable: bool = False) -> None:
@@ -120,7 +116,8 @@ class RunFolder(Folder):
     def create(cls, path: Path | None, request: Request) -> Iterator["RunFolder"]:
         """Claim a new or empty folder. If the request or its code fails before the first round, it is given back."""
         folder = cls(path or fresh_path(request.name))
-        folder._is_new, folder._existed = True, folder.path.exists()
+        folder._is_new = True
+        folder._existed = folder.path.exists()
         with folder.claimed():
             folder.write(folder._request, request.dumps())
             try:
@@ -186,8 +183,14 @@ class RunFolder(Folder):
             raise damaged(self.summary, f"{fault!r} is missing or is not what a run writes")
         return summary
 
+    def require_ended(self) -> Row:
+        """The summary, which only a run that has ended has."""
+        if not (summary := self.read_summary()):
+            raise UsageError(f"The run in {self.path} has not ended. Finish it: fedjax-lib resume {self.path}")
+        return summary
+
     def rewind(self, rows: Iterable[Row], clock: Iterable[Row], *, owner_only: bool) -> None:
-        """Keep only the rows up to a checkpoint. The later rounds are about to be played again."""
+        """Keep only the rows up to a checkpoint. The later rounds are about to be run again."""
         self.write(self.metrics, _lines(rows), owner_only=owner_only)
         self.write(self.clock, _lines(clock), owner_only=owner_only)
 
@@ -200,7 +203,7 @@ class RunFolder(Folder):
         self.write_json(self.summary, summary)
 
 
-class Onlooker(RunFolder):
+class ReadOnlyFolder(RunFolder):
     """The run folder of a process that is not the first of its run: it reads, and leaves the writing to that one."""
 
     def __init__(self, path: Path, request: Request | None) -> None:
@@ -226,7 +229,8 @@ def local_path(path: PathLike) -> Path:
     if _SCHEME.fullmatch(first):
         advice = "Mount the bucket or server, as with gcsfuse or s3fs, and give the path of the mounted folder."
         if first.lower() == "file:":
-            advice, rest = "Give the plain path.", ["", *rest]
+            advice = "Give the plain path."
+            rest = ["", *rest]
         raise UsageError(f"{first}//{'/'.join(rest)} is a URL, and only folders can be used. {advice}")
     return Path(path)
 
@@ -256,7 +260,7 @@ def _lines(rows: Iterable[Row]) -> str:
     return "".join(json.dumps(_finite(row)) + "\n" for row in rows)
 
 
-def _finite(value: Any) -> Any:
+def _finite(value: object) -> object:
     """JSON has no NaN."""
     if isinstance(value, dict):
         return {key: _finite(inner) for key, inner in value.items()}

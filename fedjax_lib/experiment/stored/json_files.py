@@ -62,7 +62,7 @@ def read_lines(path: Path, up_to: int | None = None) -> list[Row]:
     return [rows[round_] for round_ in sorted(rows)]
 
 
-def is_figure(value: Any) -> bool:
+def is_figure(value: object) -> bool:
     """Whether it is a number that a float holds, or null, which stands for one that is not finite."""
     return value is None or isinstance(value, float) or (isinstance(value, int) and abs(value) < 2**63)
 

@@ -17,12 +17,14 @@ import platformdirs
 
 from fedjax_lib.core.exchange.sampling import uniform
 from fedjax_lib.errors import UsageError
-from fedjax_lib.experiment import team
+from fedjax_lib.experiment import multihost
 from fedjax_lib.experiment.building.assemble import Experiment
-from fedjax_lib.experiment.config.validation import section_model
+from fedjax_lib.experiment.config.request import Request
+from fedjax_lib.experiment.config.validation import validate
 from fedjax_lib.experiment.stored.folder import RunFolder
 
-_KEY_BYTES, _NAME_BYTES = 32, 16
+_KEY_BYTES = 32
+_NAME_BYTES = 16
 
 
 def keyed(experiment: Experiment, folder: RunFolder, say: Callable[[str], None]) -> Experiment:
@@ -33,8 +35,8 @@ def keyed(experiment: Experiment, folder: RunFolder, say: Callable[[str], None])
         experiment = _as_first_released(experiment)
     if experiment.config.repeatable:
         return experiment
-    secret = (_stored_key(folder, say) or _new_key(folder)) if team.leads() else bytes(_KEY_BYTES)
-    words = team.leaders(np.frombuffer(secret, "<u4"))[: jax.random.key_data(experiment.key).size]
+    secret = (_stored_key(folder, say) or _new_key(folder)) if multihost.is_primary() else bytes(_KEY_BYTES)
+    words = multihost.broadcast(np.frombuffer(secret, "<u4"))[: jax.random.key_data(experiment.key).size]
     return dataclasses.replace(experiment, secret_key=jax.random.wrap_key_data(jnp.asarray(words)))
 
 
@@ -58,7 +60,8 @@ def _stored_key(folder: RunFolder, say: Callable[[str], None]) -> bytes | None:
 
 
 def _new_key(folder: RunFolder) -> bytes:
-    secret, file = secrets.token_bytes(_KEY_BYTES), keys_folder() / secrets.token_hex(_NAME_BYTES)
+    secret = secrets.token_bytes(_KEY_BYTES)
+    file = keys_folder() / secrets.token_hex(_NAME_BYTES)
     try:
         file.parent.mkdir(0o700, parents=True, exist_ok=True)
         with open(file, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as stream:
@@ -76,7 +79,9 @@ def _new_key(folder: RunFolder) -> bytes:
 
 def _as_first_released(experiment: Experiment) -> Experiment:
     """Such a run drew from its seed, and by default drew uniformly."""
-    config, sampler = experiment.config.model_copy(update={"repeatable": True}), experiment.sampler
+    config = experiment.config.model_copy(update={"repeatable": True})
+    sampler = experiment.sampler
     if sampler is None and experiment.algorithm.sampler is None:
-        config.sampler, sampler = section_model("sampler", "uniform")(name="uniform"), uniform()  # type: ignore[assignment, call-arg]
+        config.sampler = validate(Request({"sampler": {"name": "uniform"}}, {})).sampler
+        sampler = uniform()
     return dataclasses.replace(experiment, config=config, sampler=sampler)

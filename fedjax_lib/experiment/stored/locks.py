@@ -9,7 +9,8 @@ import filelock
 
 from fedjax_lib.errors import UsageError
 
-LOCK, LEASE = ".lock", ".lease"
+LOCK = ".lock"
+LEASE = ".lease"
 _LEASE_SECONDS = 20.0
 _NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 

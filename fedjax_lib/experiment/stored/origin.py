@@ -4,7 +4,6 @@ import hashlib
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from fedjax_lib.errors import UsageError
 from fedjax_lib.experiment.config.fingerprints import fingerprints
@@ -32,7 +31,8 @@ def require_unedited(folder: RunFolder, used: Tables | None = None) -> None:
         raise damaged(folder.origin, "it lacks the run's settings or code")
     tables = read_toml(folder.config)
     used = tables if used is None else used
-    before, now = origin["settings"], _settings(tables)
+    before = origin["settings"]
+    now = _settings(tables)
     anew = f"For a run with the change: fedjax-lib run {folder.config}"
     for key in before | now:
         if json.loads(before.get(key, "null")) != json.loads(now.get(key, "null")):  # So that 1 equals 1.0.
@@ -57,7 +57,7 @@ def digests_of(tables: Tables) -> dict[str, str]:
 
 
 def _settings(tables: Tables) -> dict[str, str]:
-    def is_fixed(key: str, value: Any) -> bool:
+    def is_fixed(key: str, value: object) -> bool:
         if key in _PLACES or (key == _EDGES and isinstance(value, str)):
             return False
         return key == "evaluation.split" or key.partition(".")[0] not in CHANGEABLE

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from fedjax_lib.experiment.stored.folder import Row
+from fedjax_lib.experiment.stored.json_files import Row
 
 _MAIN_METRICS = {"accuracy": ".1%", "return": ".4g", "loss": ".4g"}
 _LOWER_IS_BETTER = {

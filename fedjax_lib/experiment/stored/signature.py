@@ -9,7 +9,8 @@ import numpy as np
 import pydantic
 
 from fedjax_lib.errors import UsageError
-from fedjax_lib.experiment.stored.folder import FORMAT, RunFolder
+from fedjax_lib.experiment.config.format import FORMAT, require_readable
+from fedjax_lib.experiment.stored.folder import RunFolder
 from fedjax_lib.experiment.stored.json_files import damaged, read_json
 
 _Size = Annotated[int, pydantic.Field(ge=0, lt=2**31)]
@@ -34,7 +35,8 @@ class Signature(pydantic.BaseModel):
 
     def as_trained(self, x: np.ndarray) -> np.ndarray:
         """Inputs in the shape and type of the training examples, unless that would change their values."""
-        (shape, dtype), vocabulary = self.fields["x"], self.vocabulary
+        shape, dtype = self.fields["x"]
+        vocabulary = self.vocabulary
         has_shape = x.ndim > 0 and [n for n in x.shape[1:] if n != 1] == [n for n in shape if n != 1]
         if not has_shape or x.dtype.kind not in "iufb":
             raise UsageError(f"rows must be numbers of shape {('rows', *shape)}; got {x.dtype} of shape {x.shape}.")
@@ -44,11 +46,14 @@ class Signature(pydantic.BaseModel):
         with np.errstate(invalid="ignore", over="ignore"):
             cast = x.astype(dtype)
         if cast.dtype.kind not in "iub":
-            faulty, wanted = ~np.isfinite(cast), "finite numbers"
+            faulty = ~np.isfinite(cast)
+            wanted = "finite numbers"
         elif vocabulary is None:
-            faulty, wanted = cast != x, f"whole numbers that fit {dtype}, as the training rows did"
+            faulty = cast != x
+            wanted = f"whole numbers that fit {dtype}, as the training rows did"
         else:
-            faulty, wanted = (cast != x) | (x < 0) | (x >= vocabulary), f"token ids from 0 to {vocabulary - 1}"
+            faulty = (cast != x) | (x < 0) | (x >= vocabulary)
+            wanted = f"token ids from 0 to {vocabulary - 1}"
         if faulty.any():
             raise UsageError(f"rows must hold {wanted}; row {np.argwhere(faulty)[0, 0]} has {x[faulty][0]}.")
         return cast
@@ -56,10 +61,9 @@ class Signature(pydantic.BaseModel):
 
 def read_signature(folder: RunFolder) -> Signature:
     path = folder.signature
-    if not (folder.summary.is_file() and (stored := read_json(path))):
-        raise UsageError(f"The run in {folder.path} has not ended. Finish it: fedjax-lib resume {folder.path}")
-    if isinstance(version := stored.get("format"), int) and version > FORMAT:
-        raise UsageError(f"{path} has format {version}; this version reads up to {FORMAT}. Upgrade it.")
+    folder.require_ended()
+    stored = read_json(path)
+    require_readable(path, stored.get("format"))
     try:
         signature = Signature.model_validate(stored)
     except pydantic.ValidationError as error:

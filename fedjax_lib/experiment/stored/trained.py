@@ -8,19 +8,20 @@ from functools import cached_property
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import serialization
 
 from fedjax_lib.core.base.compiling import Program
 from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import PyTree
+from fedjax_lib.core.base.types import Batch, PyTree
 from fedjax_lib.core.data import FederatedData
 from fedjax_lib.core.tasks.task import Task, as_logits
 from fedjax_lib.datasets import Encoding, Source
 from fedjax_lib.datasets.source import Pixels
 from fedjax_lib.environments.tasks import ControlTask
 from fedjax_lib.errors import UsageError, unknown
-from fedjax_lib.experiment import team
+from fedjax_lib.experiment import multihost
 from fedjax_lib.experiment.building.assemble import Experiment, assemble
 from fedjax_lib.experiment.building.methods import build_method
 from fedjax_lib.experiment.building.tasks import build_module
@@ -30,7 +31,7 @@ from fedjax_lib.experiment.config.schema import Config
 from fedjax_lib.experiment.config.validation import validate
 from fedjax_lib.experiment.stored.checkpoints import Checkpoints
 from fedjax_lib.experiment.stored.folder import RunFolder
-from fedjax_lib.experiment.stored.json_files import damaged, read_json
+from fedjax_lib.experiment.stored.json_files import Row, damaged, read_json
 from fedjax_lib.experiment.stored.origin import require_unedited
 from fedjax_lib.experiment.stored.signature import Signature, encoding_sha256, read_signature
 
@@ -40,9 +41,11 @@ _NUMERAL = re.compile(r"[-+]?[0-9]+(\.[0-9]*)?")
 
 def save_model(folder: RunFolder, experiment: Experiment, state: State) -> None:
     """Write the global model, if it is plain dicts of arrays, and what using it takes without the training data."""
-    model, data, source = experiment.algorithm.global_model(state), experiment.plain_data, experiment.source
+    model = experiment.algorithm.global_model(state)
+    data = experiment.plain_data
+    source = experiment.source
     if _is_plain(model):
-        folder.write(folder.model, serialization.msgpack_serialize(jax.tree.map(team.whole, model)))
+        folder.write(folder.model, serialization.msgpack_serialize(jax.tree.map(multihost.gather, model)))
     else:
         folder.remove(folder.model)
     signature = Signature.model_construct(
@@ -62,7 +65,7 @@ class Trained:
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
-        self._predictors: dict[Task, Any] = {}
+        self._predictors: dict[Task, Program] = {}
 
     @cached_property
     def restored(self) -> tuple[Experiment, State]:
@@ -119,7 +122,8 @@ class Trained:
                     f"{path} is damaged. Restore it, or write it again: fedjax-lib resume {self._folder.path}"
                 ) from None
         experiment, state = self.restored
-        algorithm, data = experiment.algorithm, experiment.plain_data
+        algorithm = experiment.algorithm
+        data = experiment.plain_data
         if client is not None:
             return algorithm.client_model(state, _id_of(client, data), jax.device_put(data), experiment.key)
         if (model := algorithm.global_model(state)) is None:
@@ -127,7 +131,7 @@ class Trained:
             raise UsageError(f"{algorithm.name} has no global model. Name a client, as in client={example!r}.")
         return model
 
-    def batch(self, rows: Any, decimal: str | None) -> dict[str, Any]:
+    def batch(self, rows: object, decimal: str | None) -> Batch:
         """New rows as a batch that the task reads. All fields but "x" are zeros."""
         fields = self._signature.fields
         if "y" not in fields and isinstance(self.task, ControlTask):
@@ -141,18 +145,19 @@ class Trained:
         batch = {name: np.zeros((len(x), *shape), dtype) for name, (shape, dtype) in fields.items()} | {"x": x}
         return {**(self._source.preprocess or dict)(batch), "mask": np.ones(len(x), bool)}
 
-    def outputs(self, rows: Any, client: int | str | None, decimal: str | None) -> np.ndarray:
+    def outputs(self, rows: object, client: int | str | None, decimal: str | None) -> np.ndarray:
         """One logit a class, or amounts in the units of the label."""
         self._require_sound()
         task = self.task
-        model, batch = self.model(client), self.batch(rows, decimal)
+        model = self.model(client)
+        batch = self.batch(rows, decimal)
         task.require("predict")
         predict = self._predictors.setdefault(task, Program(lambda model, batch: task.infer("predict", model, batch)))
         starts = range(0, max(len(batch["mask"]), 1), _ROWS_AT_ONCE)
         parts = [predict(model, {name: x[at : at + _ROWS_AT_ONCE] for name, x in batch.items()}) for at in starts]
         outputs = np.concatenate(parts)
         if self.classes is not None:
-            return np.asarray(as_logits(outputs))  # type: ignore[arg-type]
+            return np.asarray(as_logits(jnp.asarray(outputs)))
         if "y" in batch:
             outputs = outputs.reshape(batch["y"].shape)
         target = self.encoding.target if self.encoding else {}
@@ -173,11 +178,8 @@ class Trained:
         return read_signature(self._folder)
 
     @cached_property
-    def _summary(self) -> dict[str, Any]:
-        if not (summary := self._folder.read_summary()):
-            path = self._folder.path
-            raise UsageError(f"The run in {path} has not ended. Finish it: fedjax-lib resume {path}")
-        return summary
+    def _summary(self) -> Row:
+        return self._folder.require_ended()
 
     @cached_property
     def _tables(self) -> Tables:
@@ -190,7 +192,7 @@ class Trained:
         if not signature.stands_alone:
             return dataclasses.replace(self.restored[0].source, preprocess=self.restored[0].data.preprocess)
         row = {name: np.zeros((1, *shape), dtype) for name, (shape, dtype) in signature.fields.items()}
-        pixels = Pixels(**signature.pixels) if signature.pixels else None  # type: ignore[misc]
+        pixels = Pixels(signature.pixels["mean"], signature.pixels["deviation"]) if signature.pixels else None
         classes = len(signature.classes) if signature.classes else None
         return Source(row, classes=classes, preprocess=pixels, vocabulary=signature.vocabulary, encoding=self.encoding)
 
@@ -208,12 +210,12 @@ class Trained:
             raise UsageError(f"Training diverged in {self._folder.path}, so it has no model to use. Train it again.")
 
 
-def _names_code(key: str, value: Any) -> bool:
+def _names_code(key: str, value: object) -> bool:
     return key.endswith(".name") and is_reference(value)
 
 
 def _is_plain(tree: PyTree) -> bool:
-    def is_entry(name: Any, inner: Any) -> bool:
+    def is_entry(name: object, inner: object) -> bool:
         return isinstance(name, str) and (isinstance(inner, jax.Array | np.ndarray) or _is_plain(inner))
 
     return type(tree) is dict and all(is_entry(*entry) for entry in tree.items())

@@ -8,28 +8,29 @@ from pathlib import Path
 from fedjax_lib.core.base.state import State
 from fedjax_lib.core.simulation.program import History
 from fedjax_lib.experiment.building.assemble import Scores
-from fedjax_lib.experiment.running.players import Player
+from fedjax_lib.experiment.running.executors import Executor
 from fedjax_lib.experiment.running.progress import Bar
 from fedjax_lib.experiment.running.recorder import Ending, Recorder
 from fedjax_lib.experiment.running.runner import train
 
 
-class Member(Recorder):
-    """A run that plays up to a given round. There it saves as on Ctrl-C, so that it can be dropped or resumed."""
+class PausableRun(Recorder):
+    """A run that trains up to a given round. There it saves as on Ctrl-C, so that it can be dropped or resumed."""
 
     _until = 0
     _closing: Callable[[], None] | None = None
     _is_closed = False
 
     def go_on(self, until: int | None) -> None:
-        """Let it play to this round, or to its end."""
+        """Let it train to this round, or to its end."""
         self._until = until or self.config.rounds
         if self.ending is Ending.INTERRUPTED:
-            self.ending, self._closing = None, None
+            self.ending = None
+            self._closing = None
 
     @property
     def rounds_left(self) -> int:
-        return max(min(self._until, self.config.rounds) - self.played, 0)
+        return max(min(self._until, self.config.rounds) - self.completed, 0)
 
     @property
     def rounds_until_due(self) -> int:
@@ -48,23 +49,26 @@ class Member(Recorder):
                 self.release()
 
     def release(self) -> None:
-        closing, self._closing, self._is_closed = self._closing, None, True
+        closing = self._closing
+        self._closing = None
+        self._is_closed = True
         if closing is not None:
             closing()
 
 
-class Batch:
-    """The members that one player holds."""
+class RunBatch:
+    """The members that one executor holds."""
 
-    def __init__(self, members: Sequence[Member], player: Player) -> None:
-        self.members, self._player = members, player
+    def __init__(self, members: Sequence[PausableRun], executor: Executor) -> None:
+        self.members = members
+        self._executor = executor
 
-    def play(self, paths: Collection[Path], until: int | None, bar: Bar, stop: threading.Event) -> None:
-        """Play the members in these folders to a round, or to their ends."""
-        playing = [member for member in self.members if member.folder.path in paths]
-        for member in playing:
+    def run(self, paths: Collection[Path], until: int | None, bar: Bar, stop: threading.Event) -> None:
+        """Run the members in these folders to a round, or to their ends."""
+        training = [member for member in self.members if member.folder.path in paths]
+        for member in training:
             member.go_on(until)
-        if playing:
-            bar.advance_by(sum(member.played for member in playing))
-            train(self.members, self._player, bar, stop)
-            bar.advance_by(0 if stop.is_set() else sum(member.rounds_left for member in playing))
+        if training:
+            bar.advance_by(sum(member.completed for member in training))
+            train(self.members, self._executor, bar, stop)
+            bar.advance_by(0 if stop.is_set() else sum(member.rounds_left for member in training))

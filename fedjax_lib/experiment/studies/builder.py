@@ -1,4 +1,4 @@
-"""Building a study's methods before any is played, so that a setting is refused early."""
+"""Building a study's methods before any is run, so that a setting is refused early."""
 
 from fedjax_lib.core.data import FederatedData
 from fedjax_lib.core.round.algorithm import Algorithm

@@ -14,28 +14,32 @@ from fedjax_lib.experiment.config.validation import validate
 from fedjax_lib.experiment.stored.checkpoints import saved_data_sha256
 from fedjax_lib.experiment.stored.folder import RunFolder
 from fedjax_lib.experiment.stored.origin import digests_of
+from fedjax_lib.experiment.stored.plans import StudyPlan, Variant
 from fedjax_lib.experiment.studies.builder import Builder
-from fedjax_lib.experiment.studies.plans import Group, Plan
 
 _PATH_KEYS = ("data.path", "data.test", "data.public", "algorithm.edges")
-_ADVICE = "Restore it, or start a new study. The runs that were played stay as they are."
+_ADVICE = "Restore it, or start a new study. The runs that were completed stay as they are."
 
 
-def pinned(plan: Plan, builder: Builder, algorithms: Iterable[Algorithm]) -> Plan:
+def pinned(plan: StudyPlan, builder: Builder, algorithms: Iterable[Algorithm]) -> StudyPlan:
     """`plan` with whole paths, so that it resumes from any folder, and with hashes of its data and its code."""
     base, overrides = (nested(_whole_paths(flattened(each))) for each in (plan.request.base, plan.request.overrides))
-    request, groups = dataclasses.replace(plan.request, base=base, overrides=overrides), list[Group]()
-    hashed, data_sha256 = None, ""
+    request = dataclasses.replace(plan.request, base=base, overrides=overrides)
+    groups = list[Variant]()
+    hashed = None
+    data_sha256 = ""
     for group in plan.groups:
-        settings, trials = _whole_paths(group.settings), list(map(_whole_paths, group.trials))
+        settings = _whole_paths(group.settings)
+        trials = list(map(_whole_paths, group.trials))
         if (data := builder.federation(request.overridden(settings))[1]) is not hashed:
-            hashed, data_sha256 = data, sha256(data.splits())
+            hashed = data
+            data_sha256 = sha256(data.splits())
         groups.append(dataclasses.replace(group, settings=settings, trials=trials, data_sha256=data_sha256))
     plan = dataclasses.replace(plan, request=request, groups=groups)
     return dataclasses.replace(plan, digests=_digests(plan), is_private=any(each.is_private for each in algorithms))
 
 
-def refuse_if_changed(path: Path, plan: Plan, builder: Builder) -> None:
+def refuse_if_changed(path: Path, plan: StudyPlan, builder: Builder) -> None:
     """A run checks only its own inputs, so one that has not begun would take whatever is there now."""
     if changed := [name for name, digest in _digests(plan).items() if plan.digests.get(name, digest) != digest]:
         raise UsageError(f"{changed[-1]} has changed since {path} began. {_ADVICE}")
@@ -52,8 +56,8 @@ def _as_its_runs_found_it(path: Path) -> dict[str, Request]:
     return {found: folder.read_request() for found, folder in hashes if found}
 
 
-def _digests(plan: Plan) -> dict[str, str]:
-    shared = flattened(plan.request.base) | flattened(plan.request.overrides)
+def _digests(plan: StudyPlan) -> dict[str, str]:
+    shared = plan.request.settings
     configs = (shared | group.settings | trial for group in plan.groups for trial in ({}, *group.trials))
     # Numbers name no code, so a sweep over them reads its code once.
     distinct = {repr([value for value in each.values() if isinstance(value, str | list)]): each for each in configs}
@@ -61,7 +65,7 @@ def _digests(plan: Plan) -> dict[str, str]:
 
 
 def _whole_paths(settings: Tables) -> Tables:
-    def whole(key: str, value: Any) -> Any:
+    def whole(key: str, value: Any) -> object:
         # What is no file here may be anything to a user's own factory.
         if key == "data.paths" and all(file.exists() for file in files_in(value)):
             return [str(file.absolute()) for file in files_in(value)]

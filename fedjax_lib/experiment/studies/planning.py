@@ -3,7 +3,7 @@
 import dataclasses
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from fedjax_lib.core.base import checks
 from fedjax_lib.core.round.algorithm import Algorithm
@@ -12,14 +12,14 @@ from fedjax_lib.experiment.config import catalogue
 from fedjax_lib.experiment.config.request import Request, Tables, as_toml, flattened, parse_overrides
 from fedjax_lib.experiment.config.schema import Config
 from fedjax_lib.experiment.config.validation import section_model, validate
+from fedjax_lib.experiment.stored.plans import StudyPlan, Variant, label_of
 from fedjax_lib.experiment.studies.builder import Builder
 from fedjax_lib.experiment.studies.inputs import pinned
-from fedjax_lib.experiment.studies.plans import Group, Plan, label_of
 from fedjax_lib.experiment.studies.spaces import Axis, Vary, parse_axes, points
 from fedjax_lib.experiment.studies.trials import with_trials
 
 T = TypeVar("T")
-Methods = Sequence[Any] | Mapping[str, Any]
+Methods = Sequence[object] | Mapping[str, object]
 """Names, each perhaps followed by settings of its own, or factories; or a dict from labels to those or to settings."""
 
 _VALIDATION_SHARE = 0.2
@@ -36,9 +36,10 @@ _ONE_SPLIT = (
 
 def plan_sweep(
     request: Request, vary: Vary, samples: int | None, seeds: int, score: str | None, target: float | None
-) -> Plan:
+) -> StudyPlan:
     _check_counts(seeds=seeds, samples=samples, target=target)
-    axes, builder = parse_axes(vary), Builder()
+    axes = parse_axes(vary)
+    builder = Builder()
     if not axes and seeds == 1:
         raise UsageError("Say what to sweep, as in --vary algorithm.learning_rate=0.01,0.1 or --seeds 5.")
     shared, request = _without_method_keys(request, axes)
@@ -46,11 +47,12 @@ def plan_sweep(
     drawn = points(axes, samples, seed)
     _check_size(len(drawn) * seeds)
     tried = _where_taken(request, shared, drawn)
-    groups = list({label_of(own): Group(label_of(own), taken | own) for taken, own in tried}.values())
+    groups = list({label_of(own): Variant(label_of(own), taken | own) for taken, own in tried}.values())
     first = request.overridden(groups[0].settings)
     if flattened(request.overrides).get("evaluation.split", "validation") != "validation" or "evaluation.split" in axes:
         raise UsageError("A sweep chooses on validation data alone. Leave evaluation.split out.")
-    validating, notes = _validating(first, builder), list[str]()
+    validating = _validating(first, builder)
+    notes = list[str]()
     if "partition.validation" in validating:
         notes.append(f"{_VALIDATION_SHARE:.0%} of the training examples are set aside for validation.")
     request = request.overridden(validating)
@@ -63,7 +65,7 @@ def plan_sweep(
     title = (
         f"Sweep of {'methods' if 'algorithm.name' in axes else configs[0].algorithm.name} on {configs[0].data_title}"
     )
-    plan = Plan("sweep", title, request, groups, _seeds(seed, seeds), score, target, notes)
+    plan = StudyPlan("sweep", title, request, groups, _seeds(seed, seeds), score, target, notes)
     return pinned(plan, builder, algorithms)
 
 
@@ -75,34 +77,39 @@ def plan_comparison(
     seeds: int,
     score: str | None,
     target: float | None,
-) -> Plan:
+) -> StudyPlan:
     _check_counts(seeds=seeds, tune=tune, target=target)
-    contenders, axes, builder, notes = _contenders(methods), parse_axes(vary), Builder(), list[str]()
-    _check_size(len(contenders) * (seeds + (tune or 0) * _TUNING_SEEDS))
+    by_label = _settings_by_label(methods)
+    axes = parse_axes(vary)
+    builder = Builder()
+    notes = list[str]()
+    _check_size(len(by_label) * (seeds + (tune or 0) * _TUNING_SEEDS))
     if axes and tune is None:
         raise UsageError("--vary needs --tune N, the number of settings that each method may try.")
     if "algorithm.name" in {*flattened(request.overrides), *axes}:
         raise UsageError("Name the methods first, as in `compare fedavg scaffold`, and leave algorithm.name out.")
-    shared, request = _without_method_keys(request, {key: None for own in contenders.values() for key in own})
-    settled = [taken | own for taken, own in _where_taken(request, shared, contenders.values())]
-    groups, configs, own_cohorts = list[Group](), list[Config](), dict[str, str]()
+    shared, request = _without_method_keys(request, {key: None for own in by_label.values() for key in own})
+    settled = [taken | own for taken, own in _where_taken(request, shared, by_label.values())]
+    groups = list[Variant]()
+    configs = list[Config]()
+    own_cohorts = dict[str, str]()
     algorithms = list[Algorithm]()
-    for label, settings in zip(contenders, settled, strict=True):
+    for label, settings in zip(by_label, settled, strict=True):
         config, algorithm = builder.build(request.overridden(settings))
         if (sampler := algorithm.last_stage.sampler) is not None:
             own_cohorts[label] = sampler.name
             settings |= {"sampler.name": "default"} | ({"cohort.size": "none"} if sampler.size else {})
         elif algorithm.is_private:
             own_cohorts[label] = "for its privacy"
-        groups.append(Group(label, settings))
+        groups.append(Variant(label, settings))
         configs.append(config)
         algorithms.append(algorithm)
-    if len({own_cohorts.get(label) for label in contenders}) > 1:
+    if len({own_cohorts.get(label) for label in by_label}) > 1:
         notes += [f"{label} draws its own cohorts ({name})." for label, name in own_cohorts.items()]
-    title = f"{', '.join(contenders) if len(groups) < 6 else f'{len(groups)} methods'} on {config.data_title}"
-    plan = Plan("comparison", title, request, groups, _seeds(config.seed, seeds), score, target, notes)
+    title = f"{', '.join(by_label) if len(groups) < 6 else f'{len(groups)} methods'} on {config.data_title}"
+    plan = StudyPlan("comparison", title, request, groups, _seeds(config.seed, seeds), score, target, notes)
     if tune is not None:
-        spaces = [taken if axes else None for taken, _ in _where_taken(request, axes, contenders.values())]
+        spaces = [taken if axes else None for taken, _ in _where_taken(request, axes, by_label.values())]
         plan = _tuned(plan, configs, spaces, tune, builder)
     if target is not None or max(each.rounds for each in configs) <= _MOST_ROUNDS_ALL_SCORED:
         plan = dataclasses.replace(plan, request=_scoring_every_round(plan.request, configs))
@@ -110,10 +117,12 @@ def plan_comparison(
 
 
 def _tuned(
-    plan: Plan, configs: Sequence[Config], spaces: Sequence[dict[str, Axis] | None], count: int, builder: Builder
-) -> Plan:
+    plan: StudyPlan, configs: Sequence[Config], spaces: Sequence[dict[str, Axis] | None], count: int, builder: Builder
+) -> StudyPlan:
     """`plan` with so many trials for each method: in the space that it declares, where `spaces` has None."""
-    request, notes, groups = plan.request, list(plan.notes), list[Group]()
+    request = plan.request
+    notes = list(plan.notes)
+    groups = list[Variant]()
     if _test_rows_follow_the_seed(configs):
         request = request.overridden({"partition.split_seed": plan.seeds[0]})
         notes += [_ONE_SPLIT] if plan.seeds[1:] else []
@@ -162,27 +171,27 @@ def _check_size(runs: int) -> None:
         raise UsageError(f"That is {runs:,} runs, and the most is {_MOST_RUNS:,}. Ask for fewer settings or seeds.")
 
 
-def _contenders(methods: Methods) -> dict[str, Tables]:
-    def settings_of(method: Any) -> Tables:
+def _settings_by_label(methods: Methods) -> dict[str, Tables]:
+    def settings_of(method: object) -> Tables:
         if isinstance(method, Mapping):
             return flattened(parse_overrides([method]))
         name, *own = shlex.split(method) or [""] if isinstance(method, str) else [as_toml("methods", method)]
         return {"algorithm.name": name, **flattened(parse_overrides(own))}
 
     if isinstance(methods, Mapping):
-        contenders = {str(label): settings_of(method) for label, method in methods.items()}
+        by_label = {str(label): settings_of(method) for label, method in methods.items()}
     else:
         listed = list(map(settings_of, methods.split() if isinstance(methods, str) else methods))
-        if len(contenders := {label_of(settings): settings for settings in listed}) < len(listed):
+        if len(by_label := {label_of(settings): settings for settings in listed}) < len(listed):
             raise UsageError('A method is named twice. Give one settings of its own, as in "fedprox algorithm.mu=1".')
-    if not contenders:
+    if not by_label:
         raise UsageError("Name the methods to compare, as in: fedjax-lib compare fedavg scaffold ditto")
-    if any("seed" in settings for settings in contenders.values()):
+    if any("seed" in settings for settings in by_label.values()):
         raise UsageError("Methods are compared on the same seeds. Give seed for all of them, or not at all.")
-    return contenders
+    return by_label
 
 
-def _without_method_keys(request: Request, varied: Mapping[str, Any]) -> tuple[Tables, Request]:
+def _without_method_keys(request: Request, varied: Mapping[str, object]) -> tuple[Tables, Request]:
     """The overrides in sections whose factory varies, which may not suit each, and the request without them."""
     overrides = flattened(request.overrides)
     apart = {key: value for key, value in overrides.items() if f"{key.partition('.')[0]}.name" in varied}
@@ -197,7 +206,7 @@ def _where_taken(
 
     def takes(own: Tables, key: str) -> bool:
         section, _, last = key.partition(".")
-        name = (flattened(request.base) | flattened(request.overrides) | dict(shared) | own).get(f"{section}.name")
+        name = (request.settings | dict(shared) | own).get(f"{section}.name")
         if section not in catalogue.FACTORIES or not isinstance(name, str):  # Unnamed, or one of several to tune.
             return True
         return last in section_model(section, name).model_fields
@@ -205,7 +214,7 @@ def _where_taken(
     settings = list(settings)
     used = {key for own in settings for key in (*shared, *own) if takes(own, key)}
 
-    def part(keys: Mapping[str, Any], own: Tables) -> dict[str, Any]:
+    def part(keys: Mapping[str, T], own: Tables) -> dict[str, T]:
         return {key: value for key, value in keys.items() if takes(own, key) or key not in used}
 
     return [(part(shared, own), part(own, own)) for own in settings]
@@ -214,7 +223,7 @@ def _where_taken(
 def _validating(request: Request, builder: Builder) -> Tables:
     """The settings that score a run on validation data. A count of it keeps the shapes alike for all seeds."""
     source, data = builder.federation(request)
-    if (flattened(request.base) | flattened(request.overrides)).get("partition.validation"):
+    if request.settings.get("partition.validation"):
         return {"evaluation.split": "validation"}
     if source.is_declared:  # A count would tell how many rows there are, and let one client's move the others'.
         return {"evaluation.split": "validation", "partition.validation": _VALIDATION_SHARE}

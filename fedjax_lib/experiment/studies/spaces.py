@@ -111,7 +111,8 @@ def _axis(key: str, values: Any) -> Axis:
 def _range(key: str, text: str) -> Axis:
     scale, *parts = text.strip().split(":")
     try:
-        (low, high), count = map(float, parts[:2]), [int(part) for part in parts[2:]]
+        low, high = map(float, parts[:2])
+        count = [int(part) for part in parts[2:]]
     except ValueError:
         raise UsageError(f"{key} must have {_FORMS}; got {text!r}.") from None
     if (

@@ -13,9 +13,9 @@ from fedjax_lib.errors import UsageError, unknown
 from fedjax_lib.experiment.config import catalogue
 from fedjax_lib.experiment.config.request import Request, Tables, flattened
 from fedjax_lib.experiment.config.schema import Config
+from fedjax_lib.experiment.stored.halving import rungs_for
+from fedjax_lib.experiment.stored.plans import Variant, label_of
 from fedjax_lib.experiment.studies.builder import Builder
-from fedjax_lib.experiment.studies.halving import rungs_for
-from fedjax_lib.experiment.studies.plans import Group, label_of
 from fedjax_lib.experiment.studies.spaces import Axis, Range, parse_axes, points, spread_around
 
 Accepts = Callable[[Tables], bool]
@@ -31,8 +31,8 @@ _PROBLEM_SECTIONS = {"partition", "shift", "drift", "attack", "evaluation"}
 
 
 def with_trials(
-    group: Group, request: Request, varied: Mapping[str, Axis] | None, count: int, builder: Builder
-) -> tuple[Group, list[str]]:
+    group: Variant, request: Request, varied: Mapping[str, Axis] | None, count: int, builder: Builder
+) -> tuple[Variant, list[str]]:
     """`group` with so many trials of `request`, in the `varied` space or else the method's own; and notes on them."""
     config, algorithm = builder.build(request)
     space = _declared(config, algorithm) if varied is None else varied
@@ -44,10 +44,12 @@ def with_trials(
     else:  # --vary overrides a file, as KEY=VALUE does, and so leaves only those alone.
         fixed = space.keys() & flattened(request.overrides).keys()
         free_axes = {key: axis for key, axis in varied.items() if key not in fixed}
-        trials, refinements = _in_one_search(free_axes, config, count), []
-    trials, refinements = _distinct(trials), _distinct(refinements)
+        trials = _in_one_search(free_axes, config, count)
+        refinements = []
+    trials = _distinct(trials)
+    refinements = _distinct(refinements)
 
-    notes = [f"{group.label} is not tuned in {' or '.join(sorted(fixed))}, which you set."] * bool(fixed)
+    notes = [f"{group.label} is not tuned in {' or '.join(sorted(fixed))}, which you set."] if fixed else []
     if (tried := len(trials) + len(refinements)) == 1:
         return group, [*notes, f"{group.label} had nothing to try but its defaults. See --tune and --vary."]
     if tried < count:
@@ -80,8 +82,9 @@ def _in_one_search(axes: Mapping[str, Axis], config: Config, count: int) -> list
 
 
 def _declared(config: Config, algorithm: Algorithm) -> dict[str, Axis | None]:
-    """The method's settings, and the bound of a privacy stage."""
-    factory, settings = catalogue.find("algorithm", config.algorithm.name), config.algorithm.arguments()
+    """The method's settings, and the bound of a privacy transform."""
+    factory = catalogue.find("algorithm", config.algorithm.name)
+    settings = config.algorithm.arguments()
     declaration = declaration_of(factory)
     if declaration is None:
         declaration = _guessed(factory, settings, algorithm.is_private)
@@ -94,7 +97,7 @@ def _declared(config: Config, algorithm: Algorithm) -> dict[str, Axis | None]:
     return {key: None if space is None else parse_axes({key: space})[key] for key, space in spaces.items()}
 
 
-def _guessed(factory: Callable[..., Any], settings: Tables, is_private: bool) -> Declaration:
+def _guessed(factory: catalogue.Factory, settings: Tables, is_private: bool) -> Declaration:
     """For a method that declares nothing: its step size, and its first setting that cannot be one of privacy."""
     guess: Declaration = {"learning_rate": None} if "learning_rate" in settings else {}
     if is_private:
@@ -132,7 +135,8 @@ def _refuse_untunable(keys: Iterable[str], config: Config, algorithm: Algorithm)
 
 def _around(key: str, config: Config, accepts: Accepts) -> Axis:
     """A range around a setting's value; no values if the method takes no others."""
-    name, fields = key.removeprefix("algorithm."), type(config.algorithm).model_fields
+    name = key.removeprefix("algorithm.")
+    fields = type(config.algorithm).model_fields
     if name.endswith("learning_rate") and (optimizer := name.replace("learning_rate", "optimizer")) in fields:
         is_meant_for_sgd = fields[optimizer].default == "sgd" and name not in config.algorithm.model_fields_set
         if is_meant_for_sgd and getattr(config.algorithm, optimizer) != "sgd":
@@ -155,7 +159,8 @@ def _spread(axes: Mapping[str, Axis], count: int, config: Config) -> list[Tables
 
 def _rungs(trials: Sequence[tuple[Config, Algorithm]]) -> list[int]:
     """Only the last round, where the early ones do not tell how a trial will end."""
-    config, lengths = trials[0][0], {config.rounds for config, _ in trials}
+    config = trials[0][0]
+    lengths = {each.rounds for each, _ in trials}
     changes_course = config.drift.name != "none" or getattr(config.algorithm, "decay_steps", None)
     if changes_course or len(lengths) > 1 or config.evaluation.every is None:
         return [max(lengths)]
@@ -172,5 +177,5 @@ def _value(config: Config, key: str) -> Any:
     return getattr(getattr(config, section, None) if section else config, name, None)
 
 
-def _is_positive(value: Any) -> bool:
+def _is_positive(value: object) -> bool:
     return isinstance(value, float) and value > 0

@@ -2,18 +2,18 @@
 
 import itertools
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedjax_lib.errors import UsageError, unknown
-from fedjax_lib.experiment.config.request import Tables, read_toml
-from fedjax_lib.experiment.stored import caveats
-from fedjax_lib.experiment.stored.folder import PathLike, Row, RunFolder, local_path, read_json
-from fedjax_lib.experiment.stored.scores import higher_is_better, main_score_among
-from fedjax_lib.experiment.studies import halving
-from fedjax_lib.experiment.studies.plans import STUDY_FILE, Plan
+from fedjax_lib.experiment.config.request import Tables
+from fedjax_lib.experiment.stored import caveats, halving
+from fedjax_lib.experiment.stored.folder import PathLike, RunFolder, local_path
+from fedjax_lib.experiment.stored.plans import STUDY_FILE, StudyPlan
+from fedjax_lib.experiment.stored.runs import StoredRun, main_score
+from fedjax_lib.experiment.stored.scores import higher_is_better
 
 if TYPE_CHECKING:
     import numpy
@@ -24,57 +24,12 @@ if TYPE_CHECKING:
     from fedjax_lib.experiment.stored.trained import Trained
 
 
-class Run:
-    """A run folder. Each file is read when it is first asked for.
+class Run(StoredRun):
+    """A run folder: its figures, its models and its report. Each file is read when it is first asked for.
 
     Attributes:
         path: The folder.
     """
-
-    def __init__(self, path: PathLike) -> None:
-        self.path = local_path(path).absolute()
-        self._folder = RunFolder(self.path)
-
-    def __repr__(self) -> str:
-        return f"Run({str(self.path)!r})"
-
-    @cached_property
-    def config(self) -> Tables:
-        """config.toml, as nested dicts."""
-        return read_toml(self._folder.config)
-
-    @cached_property
-    def rows(self) -> list[Row]:
-        """metrics.jsonl: a dict a round, with scores in the rounds that were evaluated."""
-        return self._folder.read_metrics()
-
-    @cached_property
-    def metrics(self) -> "pandas.DataFrame":
-        """The rows as a data frame."""
-        import pandas
-
-        return pandas.DataFrame(self.rows)
-
-    @cached_property
-    def summary(self) -> Row:
-        """summary.json. For a run that has not ended, only its "status" and "rounds"."""
-        return self._folder.read_summary() or {"status": "interrupted", "rounds": len(self.rows)}
-
-    @cached_property
-    def clock(self) -> list[Row]:
-        """The wall-clock "seconds" of training up to each evaluated "round"."""
-        return self._folder.read_clock()
-
-    @cached_property
-    def clients(self) -> Row:
-        """clients.json: the clients' sizes, labels and final scores."""
-        return read_json(self._folder.clients)
-
-    @property
-    def label(self) -> str:
-        """The method and the data, in a few words."""
-        data = self.config["data"]
-        return f"{self.config['algorithm']['name']} on {Path(data.get('path', '')).name or data['name']}"
 
     @property
     def module(self) -> Any:
@@ -99,7 +54,7 @@ class Run:
         """
         return self._trained.model(client)
 
-    def inputs(self, rows: Any, *, decimal: str | None = None) -> "numpy.ndarray":
+    def inputs(self, rows: object, *, decimal: str | None = None) -> "numpy.ndarray":
         """New rows as the module reads them.
 
         Args:
@@ -109,13 +64,14 @@ class Run:
         """
         return self._trained.batch(rows, decimal)["x"]
 
-    def predict(self, rows: Any, client: int | str | None = None, *, decimal: str | None = None) -> "numpy.ndarray":
+    def predict(self, rows: object, client: int | str | None = None, *, decimal: str | None = None) -> "numpy.ndarray":
         """For each of `rows`, as in `inputs`: the class, or the amount in the label's own units."""
-        outputs, classes = self._trained.outputs(rows, client, decimal), self._trained.classes
+        outputs = self._trained.outputs(rows, client, decimal)
+        classes = self._trained.classes
         return outputs if classes is None else classes[outputs.argmax(axis=-1)]
 
     def probabilities(
-        self, rows: Any, client: int | str | None = None, *, decimal: str | None = None
+        self, rows: object, client: int | str | None = None, *, decimal: str | None = None
     ) -> "pandas.DataFrame":
         """For each of `rows`, the probability of each class; of sequences, for their last position."""
         import pandas
@@ -130,7 +86,8 @@ class Run:
         """Draw the report again, by default into the run's folder, and return its page."""
         from fedjax_lib.experiment.report import write_report
 
-        folder, split = local_path(out or self.path), self.config["evaluation"]["split"]
+        folder = local_path(out or self.path)
+        split = self.config["evaluation"]["split"]
         write_report({self.config["algorithm"]["name"]: [self]}, folder, title=self.label, split=split)
         return folder / "report.html"
 
@@ -151,7 +108,7 @@ class Study:
 
     def __init__(self, path: PathLike) -> None:
         self.path = local_path(path).absolute()
-        self._plan = Plan.read(self.path)
+        self._plan = StudyPlan.read(self.path)
         self.kind = self._plan.kind
 
     def __repr__(self) -> str:
@@ -160,10 +117,9 @@ class Study:
     @cached_property
     def runs(self) -> dict[str, list[Run]]:
         """For each setting's label, its runs that have begun: one a seed."""
-        plan, runs = self._plan, {}
-        for index, group in enumerate(plan.groups):
-            begun = (Run(path) for seed in plan.seeds if (path := plan.run_path(self.path, index, seed)).exists())
-            runs[group.label] = [run for run in begun if run.rows]
+        runs = {}
+        for group, planned in zip(self._plan.groups, self._plan.runs(self.path), strict=True):
+            runs[group.label] = [run for run in (Run(each.path) for each in planned) if run.rows]
         return {label: own for label, own in runs.items() if own}
 
     @cached_property
@@ -200,11 +156,10 @@ class Study:
         """The label of a sweep's best mean validation score, among the settings whose seeds all ended well."""
         if self.kind != "sweep":
             raise UsageError("A comparison is scored on test data, on which nothing may be chosen. See its table.")
-        plan, means = self._plan, {}
+        plan = self._plan
+        means = {}
         if plan.rungs:
-            places = range(len(plan.groups))
-            trials = [[Run(plan.run_path(self.path, index, seed)) for seed in plan.seeds] for index in places]
-            index = halving.winner(trials, plan.rungs, plan.score)
+            index = halving.winner(plan.runs(self.path), plan.rungs, plan.score)
             return None if index is None else plan.groups[index].label
         for label, runs in self.runs.items():
             ended = [run.summary for run in runs if run.summary["status"] in ("finished", "stopped")]
@@ -221,7 +176,8 @@ class Study:
     @property
     def notes(self) -> list[str]:
         """What a reader of the results should know, and what tuning chose."""
-        plan, runs = self._plan, self.runs
+        plan = self._plan
+        runs = self.runs
         notes = [*caveats.of_groups(runs), *plan.notes, *self._choices()]
         chooses = [group for group in plan.groups if group.trials or (self.kind == "sweep" and plan.groups[1:])]
         if any(caveats.has_epsilon(run) for group in chooses for run in runs.get(group.label, ())):
@@ -230,16 +186,18 @@ class Study:
                 "noise, and every setting trained on the same clients: no epsilon here covers that."
             )
         if missing := len(plan.groups) * len(plan.seeds) - sum(map(len, runs.values())):
-            notes.append(f"{missing} runs have not been played.")
+            notes.append(f"{missing} runs have not begun.")
         return notes
 
     def write_report(self, out: PathLike | None = None) -> Path:
         """Draw the report and write the tables again, by default into the study's folder, and return its page."""
         from fedjax_lib.experiment.report import write_report
 
-        plan, folder, is_sweep = self._plan, local_path(out or self.path), self.kind == "sweep"
+        plan = self._plan
+        folder = local_path(out or self.path)
+        is_sweep = self.kind == "sweep"
         if not self.runs:
-            raise UsageError(f"No run in {self.path} has begun. Play them with: fedjax-lib resume {self.path}")
+            raise UsageError(f"No run in {self.path} has begun. Start them with: fedjax-lib resume {self.path}")
         write_report(
             self.runs, folder, title=plan.title, split=self._split, score=self.score, target=plan.target,
             best=self.best if is_sweep else None, notes=self.notes,
@@ -252,9 +210,10 @@ class Study:
         for (index, group), seed in itertools.product(enumerate(plan.groups), plan.choosing_seeds):
             for path in list(plan.searches(self.path, index, seed))[-1:]:
                 if (path / STUDY_FILE).is_file():
-                    chosen, count = Study(path).best, len(group.trials) + len(group.refinements)
+                    chosen = Study(path).best
+                    count = len(group.trials) + len(group.refinements)
                     outcome = f"chose {chosen}" if chosen else "found no trial that ended well, and changed nothing"
-                    subject = group.label + f" for seed {seed}" * plan.tunes_each_seed
+                    subject = group.label + (f" for seed {seed}" if plan.tunes_each_seed else "")
                     yield f"Tuning {subject}, among {count} on validation data, {outcome}."
 
     @property
@@ -270,11 +229,3 @@ def load(path: PathLike) -> Run | Study:
     if RunFolder(path).config.is_file():
         return Run(path)
     raise UsageError(f"{path} holds no run, sweep or comparison: it has neither config.toml nor {STUDY_FILE}.")
-
-
-def main_score(runs: Sequence[Run]) -> str:
-    """The score by which runs are ranked: the global model's, unless some run's clients have models of their own."""
-    known = [{*run.summary.get("test", ()), *run.summary.get("validation", ())}.union(*run.rows[-1:]) for run in runs]
-    scored = [names for names in known if main_score_among(names, personalised=False) != "train_loss"]
-    personalised = any(run.summary.get("personalised") for run in runs)
-    return main_score_among(set.intersection(*scored or [set()]), personalised)

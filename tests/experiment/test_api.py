@@ -27,7 +27,8 @@ def events_in(folder):
 
 
 def test_callbacks_see_every_row_keep_a_state_and_stop_a_run_which_then_resumes(tmp_path):
-    seen, ended = [], []
+    seen = []
+    ended = []
 
     def stop_at_four(progress):
         seen.append(progress)
@@ -127,7 +128,8 @@ def test_a_config_names_the_users_own_data_model_method_and_callback(own_code):
     )
     settings = "data.spread=0.1", "model.width=5", "algorithm.damping=1", "algorithm.momentum=0.5", "rounds=3"
     cli("run", *names, *settings, "execution.devices=1", "--out", "run")
-    run, lab = fj.load("run"), sys.modules["my_lab"]
+    run = fj.load("run")
+    lab = sys.modules["my_lab"]
     assert (run.summary["accuracy"], run.summary["clients"], lab.calls) == (1, 2, [1, 2, 3])
     assert run.model()["body"]["kernel"][...].shape == (3, 5)
     assert run.predict(4 * np.eye(3)).tolist() == [0, 1, 2]

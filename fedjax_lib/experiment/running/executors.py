@@ -1,12 +1,12 @@
-"""What plays the rounds: of one experiment alone, or of several together in one compiled program."""
+"""What executes the rounds: of one experiment alone, or of several together in one compiled program."""
 
 import collections
 import dataclasses
 import json
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from concurrent import futures
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -29,35 +29,40 @@ from fedjax_lib.experiment.building.hyperparameters import Reals, reals_of, trac
 from fedjax_lib.experiment.building.methods import build_algorithm
 from fedjax_lib.experiment.config.schema import Config
 
+_Pick = Callable[[Iterable[int]], int]
 
-class Player(Protocol):
+
+class Executor(Protocol):
     """Holds the states of some experiments. Each list has one entry an experiment."""
 
     def compile(self) -> None: ...
 
-    def play(self, rounds: Sequence[int]) -> list[History]: ...
+    def run(self, rounds: Sequence[int]) -> list[History]: ...
 
     def evaluate(self, split: str, clients: int | None = None) -> list[Scores]: ...
 
     def state(self, index: int) -> State: ...
 
 
-class Alone:
-    """Plays any one experiment."""
+class SingleExecutor:
+    """Runs any one experiment."""
 
     def __init__(self, experiment: Experiment, state: State) -> None:
-        self._experiment, self._state = experiment, state
+        self._experiment = experiment
+        self._state = state
 
     def compile(self) -> None:
         """The rounds and the evaluation side by side."""
-        experiment, keys = self._experiment, self._experiment.config.evaluation
-        scoring, meanwhile = Scoring.of(keys.split or "test", keys.clients, experiment.config.metrics.extras()), []
+        experiment = self._experiment
+        keys = self._experiment.config.evaluation
+        scoring = Scoring.of(keys.split or "test", keys.clients, experiment.config.metrics.extras())
+        meanwhile = []
         if experiment.data.storage != "host" and jax.process_count() == 1:
             meanwhile = [compile_meanwhile(experiment.algorithm, scoring, self._state, experiment.data, experiment.key)]
-        self.play([0])
+        self.run([0])
         futures.wait(meanwhile)
 
-    def play(self, rounds: Sequence[int]) -> list[History]:
+    def run(self, rounds: Sequence[int]) -> list[History]:
         self._state, history = self._experiment.play(self._state, *rounds)
         return [history]
 
@@ -68,8 +73,8 @@ class Alone:
         return self._state
 
 
-class _Member(NamedTuple):
-    """What tells one experiment from its relatives. `federation` is an index into their stacked data."""
+class _RunInputs(NamedTuple):
+    """What tells one experiment from the others of its batch. `federation` is an index into their stacked data."""
 
     reals: Reals
     key: jax.Array
@@ -77,8 +82,8 @@ class _Member(NamedTuple):
     federation: jax.Array
 
 
-class Together:
-    """Plays relatives in one compiled program: in turn on a CPU, and side by side on an accelerator.
+class BatchedExecutor:
+    """Runs like experiments in one compiled program: in turn on a CPU, and side by side on an accelerator.
 
     Each is told its own number of rounds, so one that has ended, or that resumes from another round, disturbs none.
     """
@@ -90,18 +95,21 @@ class Together:
         traced = traced_reals(first.config, first.source, first.plain_data)
         varied = [name for name in reals[0] if name in traced or len({each[name] for each in reals}) > 1]
         federations = {id(each.data): each.data for each in experiments}
-        members = _Member(
+        inputs = _RunInputs(
             {name: np.array([each[name] for each in reals]) for name in varied},
             jnp.stack([each.key for each in experiments]),
             jnp.stack([each.training_key for each in experiments]),
-            np.array([list(federations).index(id(each.data)) for each in experiments], np.int32),  # type: ignore[arg-type]
+            jnp.array([list(federations).index(id(each.data)) for each in experiments], jnp.int32),
         )
-        self._bounds = {pick: _largest_clients(list(federations.values()), pick) for pick in (min, max)}
+        self._bounds: dict[_Pick, dict[str, int]] = {
+            pick: _largest_clients(federations.values(), pick) for pick in (min, max)
+        }
         data = jax.tree.map(lambda *leaves: np.stack(leaves), *map(self._bounded, federations.values()))
-        placed = jax.device_put((_stack(*states), members, data))
-        self._states, self._members, self._data = replicate(placed, first.execution)
+        placed = jax.device_put((_stack(*states), inputs, data))
+        self._states, self._inputs, self._data = replicate(placed, first.execution)
+        self._no_rounds = np.zeros(len(experiments), np.int32)
         compiled = partial(Program, mesh=first.execution.mesh, deterministic=first.config.execution.deterministic)
-        self._play_all = compiled(partial(self._for_each, self._play_one), donate_argnums=0)
+        self._run_all = compiled(partial(self._for_each, self._run_one), donate_argnums=0)
         self._score_all = compiled(self._score_each, static_argnums=0)
 
     def is_faithful(self) -> bool:
@@ -113,72 +121,69 @@ class Together:
         scoring = self._scoring(evaluation.split or "test", evaluation.clients)
 
         def programs(data: FederatedData) -> list[str]:
-            playing = self._play_all.lower(
-                self._states, self._members, data, self._counts([0] * len(self._members.key))
-            )
-            return [playing.as_text(), self._score_all.lower(scoring, self._states, self._members, data).as_text()]
+            training = self._run_all.lower(self._states, self._inputs, data, self._no_rounds)
+            return [training.as_text(), self._score_all.lower(scoring, self._states, self._inputs, data).as_text()]
 
         try:
             widest = programs(self._data)
             return self._bounds[min] == self._bounds[max] or widest == programs(self._bounded(self._data, min))
-        except NOT_TRACEABLE:  # A true fault shows again when they are played alone.
+        except NOT_TRACEABLE:  # A true fault shows again when they are run alone.
             return False
 
     def compile(self) -> None:
-        arguments = self._states, self._members, self._data, self._counts([0] * len(self._members.key))
-        require_room_to_run(self._play_all, arguments, self._first.execution.mesh)
+        arguments = self._states, self._inputs, self._data, self._no_rounds
+        require_room_to_run(self._run_all, arguments, self._first.execution.mesh)
 
-    def play(self, rounds: Sequence[int]) -> list[History]:
-        self._states, histories = self._play_all(self._states, self._members, self._data, self._counts(rounds))
+    def run(self, rounds: Sequence[int]) -> list[History]:
+        self._states, histories = self._run_all(self._states, self._inputs, self._data, np.array(rounds, np.int32))
         return list(map(first_rounds, _unstack(histories, len(rounds)), rounds))
 
     def evaluate(self, split: str, clients: int | None = None) -> list[Scores]:
-        scores = self._score_all(self._scoring(split, clients), self._states, self._members, self._data)
-        return _unstack(scores, len(self._members.key))
+        scores = self._score_all(self._scoring(split, clients), self._states, self._inputs, self._data)
+        return _unstack(scores, len(self._inputs.key))
 
     def state(self, index: int) -> State:
         return _take(self._states, index)
 
     def _for_each(
-        self, function: Callable[..., PyTree], states: State, members: _Member, data: FederatedData, *others: PyTree
+        self, function: Callable[..., PyTree], states: State, inputs: _RunInputs, data: FederatedData, *others: PyTree
     ) -> PyTree:
-        def one(inputs: tuple[Any, ...]) -> PyTree:
-            state, member, *rest = inputs
-            config, shared = with_reals(self._first.config, member.reals), len(data.train.offsets) == 1
+        def one(arguments: tuple[PyTree, ...]) -> PyTree:
+            state, own, *rest = arguments
+            config = with_reals(self._first.config, own.reals)
+            shared = len(data.train.offsets) == 1
             algorithm = build_algorithm(config, self._first.source, self._first.plain_data)
-            own = jax.tree.map(lambda stacked: stacked[0 if shared else member.federation], data)
-            return function(dataclasses.replace(self._first, algorithm=algorithm, data=own), state, member, *rest)
+            federation = jax.tree.map(lambda stacked: stacked[0 if shared else own.federation], data)
+            return function(dataclasses.replace(self._first, algorithm=algorithm, data=federation), state, own, *rest)
 
-        return (jax.vmap(one) if side_by_side() else partial(jax.lax.map, one))((states, members, *others))
+        return (jax.vmap(one) if uses_vmap() else partial(jax.lax.map, one))((states, inputs, *others))
 
-    def _play_one(self, experiment: Experiment, state: State, member: _Member, rounds: jax.Array) -> PyTree:
-        (sampler, places), data, options = experiment.drawing, experiment.data, cohort_options(experiment.config)
-        cohort = make_cohort(data, np.arange(places) % data.participants, key=member.training_key, **options)
+    def _run_one(self, experiment: Experiment, state: State, own: _RunInputs, rounds: jax.Array) -> PyTree:
+        sampler, places = experiment.drawing
+        data = experiment.data
+        options = cohort_options(experiment.config)
+        cohort = make_cohort(data, np.arange(places) % data.participants, key=own.training_key, **options)
         return play_rounds(experiment.algorithm, Plan(sampler, LONGEST_CALL, None, Scoring()), state, cohort, rounds)
 
-    def _score_each(self, scoring: Scoring, states: State, members: _Member, data: FederatedData) -> Scores:
-        def score_one(experiment: Experiment, state: State, member: _Member) -> Scores:
-            return score(experiment.algorithm, scoring, self._first.execution, state, experiment.data, member.key)
+    def _score_each(self, scoring: Scoring, states: State, inputs: _RunInputs, data: FederatedData) -> PyTree:
+        def score_one(experiment: Experiment, state: State, own: _RunInputs) -> PyTree:
+            return score(experiment.algorithm, scoring, self._first.execution, state, experiment.data, own.key)
 
-        return self._for_each(score_one, states, members, data)
+        return self._for_each(score_one, states, inputs, data)
 
     def _scoring(self, split: str, clients: int | None) -> Scoring:
         return Scoring.of(split, clients, self._first.config.metrics.extras())
 
-    def _bounded(self, data: FederatedData, pick: Any = max) -> FederatedData:
+    def _bounded(self, data: FederatedData, pick: _Pick = max) -> FederatedData:
         return data.replace(**{name: data.split(name).replace(largest=n) for name, n in self._bounds[pick].items()})
 
-    @staticmethod
-    def _counts(rounds: Sequence[int]) -> np.ndarray:
-        return np.array(rounds, np.int32)
 
-
-def side_by_side() -> bool:
+def uses_vmap() -> bool:
     """A CPU is fastest with one experiment's weights in its cache."""
     return on_accelerator()
 
 
-def kinship(config: Config) -> str:
+def program_key(config: Config) -> str:
     """Configs that agree in this differ only in the seed and in real-valued settings of the method."""
     seed = config.seed if config.attack.name != "none" else 0  # A method is built around its attackers.
     blank = without_reals(config).model_copy(update={"seed": seed})
@@ -190,28 +195,29 @@ def can_share(experiment: Experiment) -> bool:
     return not experiment.algorithm.stages and experiment.data.storage == "replicated"
 
 
-def players_for(
+def executors_for(
     experiments: Sequence[Experiment], states: Sequence[State], exact: bool = False
-) -> Iterator[tuple[list[int], Player]]:
-    """The fewest players that serve for some relatives, each with the indices of those that it plays."""
+) -> Iterator[tuple[list[int], Executor]]:
+    """The fewest executors that serve for some experiments, each with the indices of those that it executes."""
     alike: dict[Hashable, list[int]] = collections.defaultdict(list)
     for index, (experiment, state) in enumerate(zip(experiments, states, strict=True)):
         data = experiment.data if exact else experiment.data.map_splits(lambda split: split.replace(largest=0))
         leaves, structure = jax.tree.flatten((state, data))
-        shapes = structure, tuple(map(np.shape, leaves)), kinship(experiment.config)
+        shapes = structure, tuple(map(np.shape, leaves)), program_key(experiment.config)
         alike[shapes if can_share(experiment) else index].append(index)
     for indices in alike.values():
         group = [experiments[index] for index in indices], [states[index] for index in indices]
-        if len(indices) > 1 and (together := Together(*group)).is_faithful():
+        if len(indices) > 1 and (together := BatchedExecutor(*group)).is_faithful():
             yield indices, together
         elif len(indices) > 1 and not exact:
-            yield from (([indices[i] for i in inner], player) for inner, player in players_for(*group, exact=True))
+            for inner, executor in executors_for(*group, exact=True):
+                yield [indices[i] for i in inner], executor
         else:
-            yield from (([index], Alone(experiments[index], states[index])) for index in indices)
+            yield from (([index], SingleExecutor(experiments[index], states[index])) for index in indices)
 
 
-def _largest_clients(federations: Sequence[FederatedData], pick: Any) -> dict[str, int]:
-    return {name: pick(data.split(name).largest for data in federations) for name in federations[0].splits()}
+def _largest_clients(federations: Collection[FederatedData], pick: _Pick) -> dict[str, int]:
+    return {name: pick(data.split(name).largest for data in federations) for name in next(iter(federations)).splits()}
 
 
 def _stack(*states: State) -> State:

@@ -3,18 +3,20 @@
 import dataclasses
 import re
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from fedjax_lib.errors import UsageError
+from fedjax_lib.experiment.config.format import FORMAT, require_readable
 from fedjax_lib.experiment.config.request import Request, Tables
-from fedjax_lib.experiment.stored.folder import FORMAT, read_json
+from fedjax_lib.experiment.stored.json_files import read_json
+from fedjax_lib.experiment.stored.runs import StoredRun
 
 STUDY_FILE = "study.json"
 _MOST_STORED_RUNS = 100_000
 
 
 @dataclasses.dataclass(frozen=True)
-class Group:
+class Variant:
     """One setting, which is run on every seed.
 
     Attributes:
@@ -35,7 +37,7 @@ class Group:
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class StudyPlan:
     """A study. Whatever was drawn is written out, so that it resumes alike in any version.
 
     Attributes:
@@ -50,7 +52,7 @@ class Plan:
         tuning: What all trials change, so as to be scored on validation data.
         tunes_each_seed: Whether each seed chooses among trials by itself, as in some stored comparisons.
         tuning_seeds: The seeds of each trial; without any, the seed that chooses.
-        rungs: For a sweep that halves, the rounds at which its groups are judged. Without any, all play to the end.
+        rungs: For a sweep that halves, the rounds at which its groups are judged. Without any, all train to the end.
         digests: By name, those of the user's own code and graph when the study was planned.
         is_private: Whether some group has differential privacy, so that only its owner may read those of the data.
     """
@@ -58,7 +60,7 @@ class Plan:
     kind: Literal["sweep", "comparison"]
     title: str
     request: Request
-    groups: list[Group]
+    groups: list[Variant]
     seeds: list[int]
     score: str | None = None
     target: float | None = None
@@ -71,12 +73,11 @@ class Plan:
     is_private: bool = False
 
     @classmethod
-    def read(cls, folder: Path) -> "Plan":
+    def read(cls, folder: Path) -> "StudyPlan":
         import pydantic  # Not before it is needed, so that the command line starts quickly.
 
         stored = read_json(file := folder / STUDY_FILE)
-        if isinstance(version := stored.get("format"), int) and version > FORMAT:
-            raise UsageError(f"{folder} has format {version}; this version reads up to {FORMAT}. Upgrade it.")
+        require_readable(folder, stored.get("format"))
         try:
             plan = pydantic.TypeAdapter(cls).validate_python(stored)
         except pydantic.ValidationError:
@@ -85,11 +86,17 @@ class Plan:
             raise UsageError(f"{file} has {runs:,} runs, and not from 1 to {_MOST_STORED_RUNS:,}. Was it edited?")
         return plan
 
-    def stored(self) -> dict[str, Any]:
+    def stored(self) -> Tables:
         return {"format": FORMAT, **dataclasses.asdict(self)}
 
     def run_path(self, folder: Path, group: int, seed: int) -> Path:
         return folder / "runs" / f"{self._name(group)}-seed{seed}"
+
+    def runs(self, folder: Path) -> list[list[StoredRun]]:
+        """For each group, a run for each seed, begun or not."""
+        return [
+            [StoredRun(self.run_path(folder, index, seed)) for seed in self.seeds] for index in range(len(self.groups))
+        ]
 
     @property
     def choosing_seeds(self) -> list[int]:
@@ -98,17 +105,18 @@ class Plan:
 
     def searches(self, folder: Path, group: int, seed: int) -> dict[Path, list[Tables]]:
         """The sweeps that choose for a run, in turn, with their trials. The last one's best is the choice."""
-        name, own = f"{self._name(group)}-seed{seed if self.tunes_each_seed else self.seeds[0]}", self.groups[group]
+        name = f"{self._name(group)}-seed{seed if self.tunes_each_seed else self.seeds[0]}"
+        own = self.groups[group]
         searches = {folder / "tuning" / name: own.trials} if own.trials else {}
         return searches | ({folder / "tuning" / f"{name}-refined": [{}, *own.refinements]} if own.refinements else {})
 
-    def search(self, group: int, seed: int, trials: list[Tables]) -> "Plan":
+    def search(self, group: int, seed: int, trials: list[Tables]) -> "StudyPlan":
         """The sweep of some trials of a group."""
         own = self.groups[group]
         request = self.request.overridden(own.settings | self.tuning | {"output.report": False})
-        groups = [Group(label_of(trial) if trial else "the defaults", trial) for trial in trials]
+        groups = [Variant(label_of(trial) if trial else "the defaults", trial) for trial in trials]
         seeds = self.tuning_seeds or [seed]
-        return Plan("sweep", f"Tuning {own.label}", request, groups, seeds, self.score, rungs=own.rungs)
+        return StudyPlan("sweep", f"Tuning {own.label}", request, groups, seeds, self.score, rungs=own.rungs)
 
     def _name(self, group: int) -> str:
         words = re.sub(r"[^A-Za-z0-9_]+", "-", self.groups[group].label)[:40].strip("-")
@@ -118,7 +126,7 @@ class Plan:
 def label_of(settings: Tables) -> str:
     """Settings as they would be typed, but with the method's keys unprefixed."""
 
-    def typed(value: Any) -> str:
+    def typed(value: object) -> str:
         if isinstance(value, list):
             return f"[{','.join(map(typed, value))}]"
         return str(value).lower() if isinstance(value, bool) else str(value)

@@ -6,15 +6,12 @@ A decision reads only the rounds up to its own, so a search that is resumed make
 import math
 import statistics
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from fedjax_lib.errors import unknown
+from fedjax_lib.experiment.stored.runs import StoredRun
 from fedjax_lib.experiment.stored.scores import higher_is_better, main_score_among
 
-if TYPE_CHECKING:
-    from fedjax_lib.experiment.stored.results import Run
-
-Trials = Sequence[Sequence["Run"]]
+Trials = Sequence[Sequence[StoredRun]]
 """For each trial, a run for each seed. The first trial is the one to beat."""
 
 LAST_EVALUATIONS = 3
@@ -48,9 +45,10 @@ def _ranked(trials: Trials, among: Sequence[int], rung: int, score: str | None) 
     return sorted((index for index in among if not math.isnan(merits[index])), key=lambda index: -merits[index])
 
 
-def _merit(run: "Run", rung: int, score: str | None) -> float:
+def _merit(run: StoredRun, rung: int, score: str | None) -> float:
     """The mean of the last validation scores up to a round, signed so that higher is better. NaN if the run failed."""
-    rows, status = [row for row in run.rows if row["round"] <= rung], run.summary["status"]
+    rows = [row for row in run.rows if row["round"] <= rung]
+    status = run.summary["status"]
     has_ended = status != "interrupted" and len(rows) == len(run.rows)
     if not rows or (status == "diverged" if has_ended else rows[-1]["round"] < rung):
         return math.nan

@@ -2,7 +2,6 @@
 
 import math
 import re
-from typing import Any
 
 MISSING = "\N{EN DASH}"
 
@@ -52,7 +51,11 @@ def words(name: str) -> str:
 
 
 def heading(name: str) -> str:
-    return capital(words(name)) + " (%)" * is_share(name)
+    return capital(words(name)) + unit(name)
+
+
+def unit(name: str) -> str:
+    return " (%)" if is_share(name) else ""
 
 
 def capital(text: str) -> str:
@@ -65,7 +68,7 @@ def plain(text: object) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def number(value: float) -> str:
@@ -75,13 +78,15 @@ def number(value: float) -> str:
 
 
 def epsilon(value: float, is_private: bool) -> str:
-    return number(value) + " (NOT private)" * (not is_private)
+    return number(value) + (" (NOT private)" if not is_private else "")
 
 
 def estimate(name: str, mean: float, deviation: float = math.nan) -> str:
     """A mean, with its deviation to the same decimal place. A share is in percent, without the sign."""
     if is_share(name) and math.isfinite(mean):
-        mean, deviation, style = 100 * mean, 100 * deviation, ".1f"
+        mean = 100 * mean
+        deviation = 100 * deviation
+        style = ".1f"
     elif math.isfinite(deviation) and 1e-3 <= (size := max(abs(mean), deviation)) < 1e6:
         style = f",.{max(0, 2 - math.floor(math.log10(size)))}f"
     else:
@@ -102,11 +107,11 @@ def byte_unit(count: float) -> tuple[float, str]:
 def byte_count(count: float) -> str:
     if math.isnan(count):
         return MISSING
-    size, unit = byte_unit(count)
-    return f"{count / size:.3g} {unit}"
+    size, symbol = byte_unit(count)
+    return f"{count / size:.3g} {symbol}"
 
 
-def setting(value: Any) -> str:
+def setting(value: object) -> str:
     """A config's value, as the command line takes it."""
     if isinstance(value, list | tuple):
         return ",".join(map(setting, value))

@@ -12,7 +12,7 @@ import numpy as np
 from fedjax_lib.errors import UsageError, unknown
 from fedjax_lib.experiment.report.trace import Status, Trace
 from fedjax_lib.experiment.stored.caveats import has_epsilon, why_not_private
-from fedjax_lib.experiment.stored.results import Run, main_score
+from fedjax_lib.experiment.stored.runs import StoredRun, main_score
 from fedjax_lib.experiment.stored.scores import higher_is_better
 
 MOST_DRAWN = 8
@@ -27,7 +27,7 @@ def mean_and_deviation(values: Iterable[float]) -> tuple[float, float]:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Group:
+class SeedGroup:
     """One setting, with a run for each seed."""
 
     label: str
@@ -46,12 +46,12 @@ class Group:
         return mean_and_deviation(trace.final(name, split) for trace in self.that("finished"))
 
 
-class Lineup:
+class Comparison:
     """Groups that are judged by one score on one split. Only the `revealed` group shows test scores off that split."""
 
     def __init__(
         self,
-        groups: Mapping[str, Sequence[Run]],
+        groups: Mapping[str, Sequence[StoredRun]],
         split: str,
         score: str | None,
         target: float | None,
@@ -65,23 +65,25 @@ class Lineup:
             raise unknown("group", revealed, groups)
         if target is not None and not math.isfinite(target):
             raise UsageError(f"The target must be a finite number; got {target}.")
-        self.split, self.score = split, score or main_score([run for runs in groups.values() for run in runs])
+        self.split = split
+        self.score = score or main_score([run for runs in groups.values() for run in runs])
         self.sign = 1 if higher_is_better(self.score) else -1
         self.groups = [
-            Group(label, [Trace(run, split, self.score, split == "test" or label == revealed) for run in runs])
+            SeedGroup(label, [Trace(run, split, self.score, split == "test" or label == revealed) for run in runs])
             for label, runs in groups.items()
         ]
         self.traces = [trace for group in self.groups for trace in group.traces]
-        self._target, self._revealed = target, revealed
+        self._target = target
+        self._revealed = revealed
         known = {name for trace in self.traces for name in (*trace.names, *trace.finals.get(split, ()))}
         if score is not None and score not in known and any(trace.status == "finished" for trace in self.traces):
             raise unknown(f"score on {split} data", score, known)
 
     @cached_property
-    def ranking(self) -> list[Group]:
+    def ranking(self) -> list[SeedGroup]:
         """The best first. A mean that leaves out a diverged seed flatters its group, so those groups come later."""
 
-        def place(group: Group) -> tuple[bool, bool, bool, float]:
+        def place(group: SeedGroup) -> tuple[bool, bool, bool, float]:
             mean = group.final(self.score)[0]
             return group.label != self._revealed, math.isnan(mean), bool(group.that("diverged")), -self.sign * mean
 

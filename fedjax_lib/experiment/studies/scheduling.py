@@ -1,4 +1,4 @@
-"""Play the runs of a sweep or a comparison: relatives together, in groups that fit memory, and the rest in turn."""
+"""Execute the runs of a sweep or a comparison: like ones together, in batches that fit memory, and the rest in turn."""
 
 import collections
 import contextlib
@@ -17,82 +17,88 @@ from fedjax_lib.experiment.building.assemble import Experiment, assemble
 from fedjax_lib.experiment.building.federation import Federations
 from fedjax_lib.experiment.config.request import Request, Tables
 from fedjax_lib.experiment.config.validation import validate
+from fedjax_lib.experiment.results import Study
 from fedjax_lib.experiment.running.callbacks import AnyCallback
-from fedjax_lib.experiment.running.players import can_share, kinship, players_for, side_by_side
+from fedjax_lib.experiment.running.executors import can_share, executors_for, program_key, uses_vmap
 from fedjax_lib.experiment.running.progress import Bar
 from fedjax_lib.experiment.running.runner import start_jax
 from fedjax_lib.experiment.stored.folder import Folder, RunFolder
+from fedjax_lib.experiment.stored.halving import survivors
 from fedjax_lib.experiment.stored.keys import keyed
-from fedjax_lib.experiment.stored.results import Run, Study
-from fedjax_lib.experiment.studies.batches import Batch, Member
+from fedjax_lib.experiment.stored.plans import STUDY_FILE, StudyPlan
+from fedjax_lib.experiment.studies.batches import PausableRun, RunBatch
 from fedjax_lib.experiment.studies.builder import Builder
-from fedjax_lib.experiment.studies.halving import survivors
 from fedjax_lib.experiment.studies.inputs import refuse_if_changed
-from fedjax_lib.experiment.studies.plans import STUDY_FILE, Plan
 
-_MOST_TOGETHER = 64
+_LARGEST_BATCH = 64
 _SHARE_OF_MEMORY = 1 / 8  # States are held one by one, stacked, and as a call's results.
 
 Pending = tuple[RunFolder, Request]
-Family = collections.deque[Pending]
+RunQueue = collections.deque[Pending]
 
 
-def play_study(
-    path: Path, plan: Plan, console: Console, callbacks: Sequence[AnyCallback] = (), *, resumes: bool = False
+def run_study(
+    path: Path, plan: StudyPlan, console: Console, callbacks: Sequence[AnyCallback] = (), *, resumes: bool = False
 ) -> list[str]:
-    """Play whatever has not ended, tuning first. Returns why any run was refused; Ctrl-C saves and is raised."""
-    study = _Study(console, callbacks)
+    """Run whatever has not ended, tuning first. Returns why any run was refused; Ctrl-C saves and is raised."""
+    study = _Scheduler(console, callbacks)
     if resumes and not _is_over(path, plan):
         refuse_if_changed(path, plan, Builder(study.federations))
-    study.play(path, plan)
+    study.run(path, plan)
     return list(dict.fromkeys(study.refusals))
 
 
-class _Study:
+class _Scheduler:
     def __init__(self, console: Console, callbacks: Sequence[AnyCallback]) -> None:
-        self._console, self._callbacks, self._stop = console, callbacks, threading.Event()
-        self.federations, self.refusals = Federations(), list[str]()
+        self._console = console
+        self._callbacks = callbacks
+        self._stop = threading.Event()
+        self.federations = Federations()
+        self.refusals = list[str]()
         self._noted = set[str]()
 
-    def play(self, path: Path, plan: Plan) -> None:
+    def run(self, path: Path, plan: StudyPlan) -> None:
         chosen = {
             (index, seed): self._tune(path, plan, index, seed)
             for index in range(len(plan.groups))
             for seed in plan.choosing_seeds
         }
-        batches = list[Batch]()  # Those that were loaded last stay in memory, in case the next rung needs no others.
+        batches = list[RunBatch]()  # Those that were loaded last stay in memory, in case the next rung needs no others.
         with contextlib.ExitStack() as held:
             for rung, until in enumerate([*plan.rungs[:-1], None]):
                 if pending := list(_pending(path, plan, rung, until, chosen)):
                     count = f"{len(pending)} of {len(plan.groups) * len(plan.seeds)}"
-                    self._console.print(f"{plan.title}: {count} runs to play" + f" to round {until}" * bool(until))
-                    self._play_until(until, pending, batches, held)
+                    self._console.print(
+                        f"{plan.title}: {count} runs to train" + (f" to round {until}" if until else "")
+                    )
+                    self._run_until(until, pending, batches, held)
 
-    def _play_until(
-        self, until: int | None, pending: Sequence[Pending], batches: list[Batch], held: contextlib.ExitStack
+    def _run_until(
+        self, until: int | None, pending: Sequence[Pending], batches: list[RunBatch], held: contextlib.ExitStack
     ) -> None:
         """If `batches` lack any of the runs, they are let go by closing `held`, and others take their place."""
-        families: dict[Hashable, Family] = collections.defaultdict(Family)
+        queues: dict[Hashable, RunQueue] = collections.defaultdict(RunQueue)
         rounds = 0
         for folder, request in pending:
             config = validate(request)
-            families[kinship(config)].append((folder, request))
+            queues[program_key(config)].append((folder, request))
             rounds += until or config.rounds
         paths = {folder.path for folder, _ in pending}
         with Bar(self._console, rounds) as bar:
             if paths <= {member.folder.path for batch in batches for member in batch.members}:
-                self._play(batches, paths, until, bar)
+                self._run_batches(batches, paths, until, bar)
                 return
-            for family in families.values():
-                while family:
+            for queue in queues.values():
+                while queue:
                     batches.clear()
                     held.close()
-                    batches += self._load(family, held)
-                    self._play(batches, paths, until, bar)
+                    batches += self._load(queue, held)
+                    self._run_batches(batches, paths, until, bar)
 
-    def _tune(self, path: Path, plan: Plan, group: int, seed: int) -> Tables:
+    def _tune(self, path: Path, plan: StudyPlan, group: int, seed: int) -> Tables:
         """What a group's searches choose. If every trial fails, the untuned settings stand in, and the notes say so."""
-        chosen, builder = Tables(), Builder(self.federations)
+        chosen = Tables()
+        builder = Builder(self.federations)
         for inner, trials in plan.searches(path, group, seed).items():
             search = plan.search(group, seed, [chosen | trial for trial in trials])
             if chosen:  # Each trial was checked only beside the defaults.
@@ -100,34 +106,36 @@ class _Study:
                 search = plan.search(group, seed, sound)
             inner.mkdir(parents=True, exist_ok=True)
             Folder(inner).write_json(inner / STUDY_FILE, search.stored())
-            self.play(inner, search)
+            self.run(inner, search)
             chosen = Study(inner).best_settings or {}
         return chosen
 
-    def _load(self, family: Family, held: contextlib.ExitStack) -> list[Batch]:
-        """Take as many runs from `family` as fit. One that is refused does not hold up the others."""
-        members, states, share = list[Member](), list[State](), 0.0
-        while family and len(members) < _MOST_TOGETHER and share < _SHARE_OF_MEMORY:
-            folder, request = family.popleft()
+    def _load(self, queue: RunQueue, held: contextlib.ExitStack) -> list[RunBatch]:
+        """Take as many runs from `queue` as fit. One that is refused does not hold up the others."""
+        members = list[PausableRun]()
+        states = list[State]()
+        share = 0.0
+        while queue and len(members) < _LARGEST_BATCH and share < _SHARE_OF_MEMORY:
+            folder, request = queue.popleft()
             with _noting(self.refusals, folder):
                 config = validate(request)
                 start_jax(config, self._console, saved=folder.config.exists())
                 experiment = assemble(config, self.federations)
                 folder.path.mkdir(parents=True, exist_ok=True)
                 held.enter_context(folder.locked())
-                member = Member(folder, keyed(experiment, folder, self._console.print), self._callbacks)
+                member = PausableRun(folder, keyed(experiment, folder, self._console.print), self._callbacks)
                 held.callback(member.release)
                 states.append(member.begin(self._console.print))
                 share += _share_of_memory(member.experiment, states[-1], [each.experiment for each in members])
                 members.append(member)
                 self._show_notes(member.experiment)
-        players = players_for([each.experiment for each in members], states)
-        return [Batch([members[index] for index in indices], player) for indices, player in players]
+        executors = executors_for([each.experiment for each in members], states)
+        return [RunBatch([members[index] for index in indices], executor) for indices, executor in executors]
 
-    def _play(self, batches: list[Batch], paths: set[Path], until: int | None, bar: Bar) -> None:
+    def _run_batches(self, batches: list[RunBatch], paths: set[Path], until: int | None, bar: Bar) -> None:
         for batch in batches:
             with _noting(self.refusals, batch.members[0].folder):
-                batch.play(paths, until, bar, self._stop)
+                batch.run(paths, until, bar, self._stop)
             if self._stop.is_set():
                 raise KeyboardInterrupt
 
@@ -138,16 +146,15 @@ class _Study:
                 self._console.print(f"Note: {note}")
 
 
-def _is_over(path: Path, plan: Plan) -> bool:
-    places = (plan.run_path(path, index, seed) for index in range(len(plan.groups)) for seed in plan.seeds)
-    return all(RunFolder(place).summary.exists() for place in places)
+def _is_over(path: Path, plan: StudyPlan) -> bool:
+    return all(RunFolder(run.path).summary.exists() for runs in plan.runs(path) for run in runs)
 
 
 def _pending(
-    path: Path, plan: Plan, rung: int, until: int | None, chosen: dict[tuple[int, int], Tables]
+    path: Path, plan: StudyPlan, rung: int, until: int | None, chosen: dict[tuple[int, int], Tables]
 ) -> Iterator[Pending]:
     """The runs that are still in after so many rungs, and have yet to reach the next, or their end."""
-    runs = [[Run(plan.run_path(path, index, seed)) for seed in plan.seeds] for index in range(len(plan.groups))]
+    runs = plan.runs(path)
     alive = survivors(runs, plan.rungs[:rung], plan.score)
     for place, seed in enumerate(plan.seeds):
         for index in alive:
@@ -165,9 +172,10 @@ def _share_of_memory(experiment: Experiment, state: State, others: Sequence[Expe
     """What one more run needs of a device. One that cannot share a program takes it all."""
     if not can_share(experiment):
         return 1.0
-    data, keys = experiment.data, experiment.config
+    data = experiment.data
+    keys = experiment.config
     size = trees.size_in_bytes(state) + trees.size_in_bytes(data) * all(other.data is not data for other in others)
-    if side_by_side():
+    if uses_vmap():
         rows = data.train.largest if keys.cohort.batch_size == "full" else keys.cohort.batch_size
         size += (keys.execution.chunk_width or 1) * client_footprint(experiment.algorithm.task, data, rows) // 4
     return size / device_memory(experiment.execution.mesh)

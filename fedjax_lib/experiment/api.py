@@ -3,31 +3,36 @@
 import shutil
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from rich.console import Console
 
 from fedjax_lib.errors import UsageError
 from fedjax_lib.experiment import exits, launch
-from fedjax_lib.experiment.config.request import Request, Tables, flattened, parse_overrides
+from fedjax_lib.experiment.config.request import Request, Tables, parse_overrides
+from fedjax_lib.experiment.results import Run, Study, load
 from fedjax_lib.experiment.running.callbacks import AnyCallback, as_callbacks
 from fedjax_lib.experiment.stored import caveats
-from fedjax_lib.experiment.stored.folder import Folder, Onlooker, PathLike, RunFolder, fresh_path, local_path
-from fedjax_lib.experiment.stored.results import Run, Study, load
-from fedjax_lib.experiment.studies.plans import STUDY_FILE, Plan
+from fedjax_lib.experiment.stored.folder import Folder, PathLike, ReadOnlyFolder, RunFolder, fresh_path, local_path
+from fedjax_lib.experiment.stored.plans import STUDY_FILE, StudyPlan
 
 if TYPE_CHECKING:
     from fedjax_lib.experiment.studies.planning import Methods
     from fedjax_lib.experiment.studies.spaces import Vary
+
+ConfigPart = PathLike | Mapping[str, object]
+"""A recipe, a file, a "KEY=VALUE" or a dict of settings."""
 
 
 class ResultWarning(UserWarning):
     """What went wrong in a run or a study, as the command line prints it."""
 
 
-def run(*config: Any, out: PathLike | None = None, callbacks: Sequence[AnyCallback] = (), quiet: bool = False) -> Run:
+def run(
+    *config: ConfigPart, out: PathLike | None = None, callbacks: Sequence[AnyCallback] = (), quiet: bool = False
+) -> Run:
     """Train, and write a run folder, as `fedjax-lib run` does.
 
     Args:
@@ -38,12 +43,12 @@ def run(*config: Any, out: PathLike | None = None, callbacks: Sequence[AnyCallba
         quiet: Prints nothing.
     """
     with launch.run_folder(out, Request.parse(config)) as folder:
-        played = _play_run(folder, {}, callbacks, quiet)
-    return _result(folder, *played)
+        outcome = _execute_run(folder, {}, callbacks, quiet)
+    return _result(folder, *outcome)
 
 
 def sweep(
-    *config: Any,
+    *config: ConfigPart,
     vary: "Vary" = (),
     samples: int | None = None,
     seeds: int = 1,
@@ -67,7 +72,8 @@ def sweep(
         callbacks: As for `run`. They are called for every run.
         quiet: Prints nothing.
     """
-    folder, request = _unused(out, "sweep"), Request.parse(config)
+    folder = _unused(out, "sweep")
+    request = Request.parse(config)
     from fedjax_lib.experiment.studies.planning import plan_sweep
 
     return _start_study(folder, plan_sweep(request, vary, samples, seeds, score, target), callbacks, quiet)
@@ -75,7 +81,7 @@ def sweep(
 
 def compare(
     methods: "Methods",
-    *config: Any,
+    *config: ConfigPart,
     seeds: int = 3,
     tune: int | None = None,
     vary: "Vary" = (),
@@ -100,13 +106,16 @@ def compare(
         callbacks: As for `run`. They are called for every run.
         quiet: Prints nothing.
     """
-    folder, request = _unused(out, "compare"), Request.parse(config)
+    folder = _unused(out, "compare")
+    request = Request.parse(config)
     from fedjax_lib.experiment.studies.planning import plan_comparison
 
     return _start_study(folder, plan_comparison(methods, request, vary, tune, seeds, score, target), callbacks, quiet)
 
 
-def resume(path: PathLike, *changes: Any, callbacks: Sequence[AnyCallback] = (), quiet: bool = False) -> Run | Study:
+def resume(
+    path: PathLike, *changes: ConfigPart, callbacks: Sequence[AnyCallback] = (), quiet: bool = False
+) -> Run | Study:
     """Continue a run, a sweep or a comparison, as `fedjax-lib resume` does.
 
     Args:
@@ -118,13 +127,13 @@ def resume(path: PathLike, *changes: Any, callbacks: Sequence[AnyCallback] = (),
     path = local_path(path)
     if not (path / STUDY_FILE).is_file():
         with launch.run_folder(path, None) as folder:
-            played = _play_run(folder, parse_overrides(changes), callbacks, quiet)
-        return _result(folder, *played)
+            outcome = _execute_run(folder, parse_overrides(changes), callbacks, quiet)
+        return _result(folder, *outcome)
     if changes:
         raise UsageError(f"A sweep or a comparison resumes as it was planned; got {changes[0]!r}. Start a new one.")
     launch.refuse_study_on_several()
     with Folder(path).locked():
-        return _play_study(path, Plan.read(path), as_callbacks(callbacks), quiet, resumes=True)
+        return _execute_study(path, StudyPlan.read(path), as_callbacks(callbacks), quiet, resumes=True)
 
 
 def report(
@@ -154,7 +163,7 @@ def report(
 
     runs = list({run.path.resolve(): run for each in found for run in _runs_to_show(each)}.values())
     if not runs:
-        raise UsageError("None of these runs has played a round yet.")
+        raise UsageError("None of these runs has completed a round yet.")
     title = f"{len(runs)} runs" if len({run.label for run in runs}) > 1 else runs[0].label
     write_report(grouped(runs), folder, title=title, score=score, target=target)
     return folder / "report.html"
@@ -164,13 +173,14 @@ def console_of(quiet: bool) -> Console:
     return Console(stderr=True, markup=False, highlight=False, soft_wrap=True, quiet=quiet)
 
 
-def _play_run(folder: RunFolder, changes: Tables, callbacks: Sequence[AnyCallback], quiet: bool) -> tuple[str, bool]:
+def _execute_run(folder: RunFolder, changes: Tables, callbacks: Sequence[AnyCallback], quiet: bool) -> tuple[str, bool]:
     """How the run ended, and whether a signal came. One that comes in the last round must still end the caller."""
-    silent, stop = isinstance(folder, Onlooker), threading.Event()
+    silent = isinstance(folder, ReadOnlyFolder)
+    stop = threading.Event()
     callbacks = [] if silent else as_callbacks(callbacks)
-    from fedjax_lib.experiment.running.runner import play
+    from fedjax_lib.experiment.running.runner import execute
 
-    return play(folder, changes, console_of(quiet or silent), callbacks, stop), stop.is_set()
+    return execute(folder, changes, console_of(quiet or silent), callbacks, stop), stop.is_set()
 
 
 def _result(folder: RunFolder, ending: str, signalled: bool) -> Run:
@@ -189,12 +199,13 @@ def _unused(out: PathLike | None, name: str) -> Folder:
     return folder
 
 
-def _start_study(folder: Folder, plan: Plan, callbacks: Sequence[AnyCallback], quiet: bool) -> Study:
-    callbacks, existed = as_callbacks(callbacks), folder.path.exists()
+def _start_study(folder: Folder, plan: StudyPlan, callbacks: Sequence[AnyCallback], quiet: bool) -> Study:
+    callbacks = as_callbacks(callbacks)
+    existed = folder.path.exists()
     with folder.claimed():
         folder.write_json(folder.path / STUDY_FILE, plan.stored(), owner_only=plan.is_private)
         try:
-            return _play_study(folder.path, plan, callbacks, quiet)
+            return _execute_study(folder.path, plan, callbacks, quiet)
         except Exception as error:
             if not isinstance(error, OSError) and not any(
                 file.stat().st_size for file in folder.path.rglob("metrics.jsonl")
@@ -205,15 +216,17 @@ def _start_study(folder: Folder, plan: Plan, callbacks: Sequence[AnyCallback], q
             raise
 
 
-def _play_study(path: Path, plan: Plan, callbacks: Sequence[AnyCallback], quiet: bool, resumes: bool = False) -> Study:
+def _execute_study(
+    path: Path, plan: StudyPlan, callbacks: Sequence[AnyCallback], quiet: bool, resumes: bool = False
+) -> Study:
     from fedjax_lib.experiment.running.runner import load_report_meanwhile
-    from fedjax_lib.experiment.studies.playing import play_study
+    from fedjax_lib.experiment.studies.scheduling import run_study
 
-    if draws := (flattened(plan.request.base) | flattened(plan.request.overrides)).get("output.report", True):
+    if draws := plan.request.settings.get("output.report", True):
         load_report_meanwhile()
     try:
         with exits.advising(launch.how_to_resume(path)):
-            refusals = play_study(path, plan, console_of(quiet), callbacks, resumes=resumes)
+            refusals = run_study(path, plan, console_of(quiet), callbacks, resumes=resumes)
     except KeyboardInterrupt:
         raise KeyboardInterrupt(f"Stopped. {launch.how_to_resume(path)}") from None
     study = Study(path)
@@ -224,8 +237,8 @@ def _play_study(path: Path, plan: Plan, callbacks: Sequence[AnyCallback], quiet:
     if lines := caveats.of_groups(study.runs):
         warnings.warn("\n".join([f"{path}:", *lines]), ResultWarning, stacklevel=3 if resumes else 4)
     if refusals:
-        more = f"\n{len(refusals) - 1} more were refused too." * (len(refusals) > 1)
-        raise UsageError(f"{refusals[0]}{more}" + f"\nThe results of the others are in {path}." * bool(study.runs))
+        more = f"\n{len(refusals) - 1} more were refused too." if len(refusals) > 1 else ""
+        raise UsageError(f"{refusals[0]}{more}" + (f"\nThe results of the others are in {path}." if study.runs else ""))
     return study
 
 

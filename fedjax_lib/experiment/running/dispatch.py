@@ -3,59 +3,66 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import ArrayLike
 
 from fedjax_lib.core.base import trees
 from fedjax_lib.core.base.state import State
 from fedjax_lib.core.placement.memory import device_memory
-from fedjax_lib.experiment import team
+from fedjax_lib.experiment import multihost
 from fedjax_lib.experiment.building.assemble import Experiment
 from fedjax_lib.experiment.config import plugins
 from fedjax_lib.experiment.running.callbacks import AnyCallback, Progress, TensorBoard, as_callbacks, notify
-from fedjax_lib.experiment.stored.folder import Row
+from fedjax_lib.experiment.stored.json_files import Row
 
 _BYTES_AT_ONCE = 2**28
 
 
-class Audience:
+class CallbackDispatcher:
     """The callbacks of one run. Every process makes the same calls to it."""
 
     def __init__(self, path: Path, experiment: Experiment, callbacks: Sequence[AnyCallback]) -> None:
-        self._path, self._experiment, self._callbacks, self._unshown = path, experiment, [], list[Row]()
-        if team.leads():  # Making a callback may already open a file or a tracker.
+        self._path = path
+        self._experiment = experiment
+        self._callbacks = []
+        self._unshown = list[Row]()
+        if multihost.is_primary():  # Making a callback may already open a file or a tracker.
             keys = experiment.config.output
             named = [plugins.resolve("output.callbacks", name) for name in keys.callbacks]
-            self._callbacks = as_callbacks([*callbacks, *named, *[TensorBoard] * keys.tensorboard])
-        self._is_empty = not any(team.largest(len(self._callbacks)))
+            trackers = [TensorBoard] if keys.tensorboard else []
+            self._callbacks = as_callbacks([*callbacks, *named, *trackers])
+        self._is_empty = not any(multihost.all_max(len(self._callbacks)))
 
     def add(self, rows: Sequence[Row]) -> None:
         self._unshown += rows if self._callbacks else []
 
-    def show(self, played: int, state: Callable[[], State], *, end: bool) -> bool:
+    def show(self, completed: int, state: Callable[[], State], *, end: bool) -> bool:
         """Call the callbacks, and return whether one asked for a stop."""
         if self._is_empty:
             return False
-        experiment, alone = self._experiment, jax.process_count() == 1
+        experiment = self._experiment
+        alone = jax.process_count() == 1
 
         def copy() -> State:  # The next rounds reuse the state's memory.
             if alone:
                 return jax.tree.map(lambda leaf: jnp.copy(leaf) if isinstance(leaf, jax.Array) else leaf, state())
-            team.largest(True, False)
+            multihost.all_max(True, False)
             return _gathered(state(), experiment)
 
         stop = False
-        if team.leads():
-            rows, self._unshown, data = self._unshown, [], experiment.data if alone else experiment.plain_data
+        if multihost.is_primary():
+            rows = self._unshown
+            self._unshown = []
+            data = experiment.data if alone else experiment.plain_data
             stop = notify(
-                self._callbacks, Progress(self._path, played, rows, experiment.algorithm, data, copy), end=end
+                self._callbacks, Progress(self._path, completed, rows, experiment.algorithm, data, copy), end=end
             )
         while True:  # The others wait here, and send their share of the state if it is asked for.
-            wants_state, stops = team.largest(False, stop)
+            wants_state, stops = multihost.all_max(False, stop)
             if not wants_state:
                 return bool(stops)
             _gathered(state(), experiment)
@@ -66,29 +73,30 @@ def _gathered(state: State, experiment: Experiment) -> State:
     clients = experiment.data.num_clients
     fits = trees.size_in_bytes(state.clients) < device_memory(experiment.data.mesh) / 4
 
-    def row_by_row(table: Any) -> Any:
+    def row_by_row(table: jax.Array) -> ArrayLike:
         return (jnp.asarray if fits else np.asarray)(_whole_table(table)[:clients])
 
-    rest = jax.tree.map(partial(_moved, lambda leaf: jnp.array(team.whole(leaf))), state.replace(clients={}))
+    rest = jax.tree.map(partial(_moved, lambda leaf: jnp.array(multihost.gather(leaf))), state.replace(clients={}))
     return rest.replace(clients=jax.tree.map(partial(_moved, row_by_row), state.clients))
 
 
-def _moved(move: Callable[[Any], Any], leaf: Any) -> Any:
+def _moved(move: Callable[[jax.Array], ArrayLike], leaf: object) -> object:
     if not isinstance(leaf, jax.Array):
         return leaf
     if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-        return jax.random.wrap_key_data(move(jax.random.key_data(leaf)), impl=jax.random.key_impl(leaf))
+        return jax.random.wrap_key_data(jnp.asarray(move(jax.random.key_data(leaf))), impl=jax.random.key_impl(leaf))
     return move(leaf)
 
 
-def _whole_table(table: Any) -> np.ndarray:
+def _whole_table(table: jax.Array) -> np.ndarray:
     """A few rows of every device at a time, since no device need have room for all. Only process 0 keeps them."""
     if table.is_fully_replicated or not table.size:
         return np.array(table) if table.size else np.zeros(table.shape, table.dtype)
+    assert isinstance(table.sharding, NamedSharding)
     mesh = table.sharding.mesh
     share = len(table) // mesh.size
     count = min(share, max(1, _BYTES_AT_ONCE * share // table.nbytes))
-    whole = np.empty((mesh.size * team.leads(), share, *table.shape[1:]), table.dtype)
+    whole = np.empty((mesh.size * multihost.is_primary(), share, *table.shape[1:]), table.dtype)
     for start in (*range(0, share - count, count), share - count):
         rows = np.asarray(_rows_of_each(table, start, count, NamedSharding(mesh, PartitionSpec())))
         whole[:, start : start + count] = rows[: len(whole)]
