@@ -247,8 +247,8 @@ def list_(
     kind: Annotated[
         str | None,
         typer.Argument(
-            help="algorithms, aggregators, attacks, compression, privacy, secure, links, networks, datasets, "
-            "partitions, drifts, models, samplers, recipes or keys"
+            help="algorithms, schedules, terms, aggregators, attacks, compression, privacy, secure, links, networks, "
+            "datasets, partitions, drifts, models, samplers, recipes or keys"
         ),
     ] = None,
     name: Annotated[str | None, typer.Argument(help="One of that kind, to see its keys.")] = None,

@@ -23,7 +23,7 @@ from fedjax_lib.core.placement.storage import on_host, shard
 from fedjax_lib.core.round.algorithm import Algorithm
 from fedjax_lib.core.simulation.program import History
 from fedjax_lib.core.simulation.simulate import choose_sampler, simulate
-from fedjax_lib.datasets import Source
+from fedjax_lib.datasets import Encoding, Source
 from fedjax_lib.errors import UsageError
 from fedjax_lib.experiment import multihost
 from fedjax_lib.experiment.building.clip_bound import suit_clip_bound
@@ -78,9 +78,9 @@ class Experiment:
         """The sampler in use, and the places in its cohorts."""
         return choose_sampler(self.algorithm, self.sampler, self.config.cohort.size, self.data.participants)
 
-    def init(self) -> State:
+    def init(self, params: PyTree = None) -> State:
         with blaming(self.config, "model"):
-            state = self.algorithm.init(self.key, self.data)
+            state = self.algorithm.init(self.key, self.data, params=params)
         # Placed as its rounds will leave it, a restored state is scored on the same devices and to the same bits.
         return place_state(state, self.data, self.execution)
 
@@ -111,10 +111,10 @@ def summary_scores(scores: Scores) -> dict[str, float]:
     return {name: float(value) for name, value in scores.items() if value.ndim == 0}
 
 
-def assemble(config: Config, federations: Federations | None = None) -> Experiment:
+def assemble(config: Config, federations: Federations | None = None, encoding: Encoding | None = None) -> Experiment:
     """Load the data, build the method, and resolve the defaults that depend on them."""
     config = config.model_copy(deep=True)
-    source, plain = (federations or Federations()).of(config)
+    source, plain = (federations or Federations()).of(config, encoding)
     is_new = config._is_new
     algorithm = build_algorithm(config, source, plain)
     sampler = build(config, "sampler")

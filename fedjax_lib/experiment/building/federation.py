@@ -8,6 +8,7 @@ from fedjax_lib.core.data import FederatedData
 from fedjax_lib.datasets.undeclared import Undeclared
 from fedjax_lib.errors import UsageError
 from fedjax_lib.experiment.building.factories import blaming, build
+from fedjax_lib.experiment.building.reencoding import reencoded
 from fedjax_lib.experiment.config.schema import Config
 from fedjax_lib.experiment.config.validation import suit
 
@@ -25,16 +26,19 @@ class Federations:
         self._sources: dict[str, datasets.Source] = {}
         self._built = weakref.WeakValueDictionary[str, FederatedData]()
 
-    def of(self, config: Config) -> tuple[datasets.Source, FederatedData]:
-        """Load, divide and shift the data. The defaults of `config` that depend on the data are filled in."""
-        if (name := config.data.model_dump_json()) not in self._sources:
-            self._sources = {name: _as_source(config, build(config, "data"))}
+    def of(self, config: Config, encoding: datasets.Encoding | None = None) -> tuple[datasets.Source, FederatedData]:
+        """Load, divide and shift the data. The defaults of `config` that depend on the data are filled in.
+
+        A warm start gives the `encoding` that its weights were trained with.
+        """
+        if (name := config.data.model_dump_json() + repr(encoding)) not in self._sources:
+            self._sources = {name: reencoded(_as_source(config, build(config, "data")), encoding)}
         source = self._sources[name]
         suit(config, source)
         if (keys := config.partition).test is None:
             strangers = keys.name == "natural" and source.test_clients is not None and source.test_clients.max() < 0
             keys.test = _USUAL_TEST_SHARE if source.test is None or strangers else 0.0
-        name = config.model_dump_json(include=_DIVIDING, serialize_as_any=True)
+        name = config.model_dump_json(include=_DIVIDING, serialize_as_any=True) + repr(encoding)
         if (data := self._built.get(name)) is None:
             data = self._built[name] = _divided(config, source)
         return source, data

@@ -9,6 +9,7 @@ from fedjax_lib.core.transforms.finetuning import finetuned
 from fedjax_lib.core.transforms.quantised_weights import quantised
 from fedjax_lib.errors import UsageError
 from fedjax_lib.experiment.building.factories import blaming, build
+from fedjax_lib.experiment.building.rates import scheduled_rates
 from fedjax_lib.experiment.building.step_size import suit_step_size
 from fedjax_lib.experiment.building.tasks import build_task
 from fedjax_lib.experiment.config import catalogue
@@ -17,7 +18,8 @@ from fedjax_lib.experiment.config.schema import Config
 from fedjax_lib.experiment.config.settings import arguments_of
 from fedjax_lib.experiment.config.validation import validate
 
-METHOD_SECTIONS = ("algorithm", "aggregator", *catalogue.UPLINK_SECTIONS, "network", "finetune")
+METHOD_SECTIONS: tuple[str, ...] = ("algorithm", "terms", "aggregator", "network", "finetune")
+METHOD_SECTIONS += (*catalogue.SCHEDULED_RATES, *catalogue.UPLINK_SECTIONS)
 """The sections whose real-valued settings may be traced, and so swept within one compiled program."""
 
 
@@ -25,7 +27,7 @@ def build_algorithm(config: Config, source: datasets.Source, data: FederatedData
     """The method, with all that a config puts around it. A new config gets the defaults that depend on the data."""
     if config._is_new:
         _settle(config, source, data)
-    algorithm = build_method(config, source)
+    algorithm = build_method(config, source, data)
     if (attack := build(config, "attack")) is not None:
         with blaming(config, "attack"):
             algorithm = attack.subvert(algorithm, data)
@@ -38,9 +40,14 @@ def build_algorithm(config: Config, source: datasets.Source, data: FederatedData
     return measuring_drift(algorithm) if config.metrics.client_drift else algorithm
 
 
-def build_method(config: Config, source: datasets.Source) -> Algorithm:
+def build_method(config: Config, source: datasets.Source, data: FederatedData | None = None) -> Algorithm:
     factory = catalogue.find("algorithm", config.algorithm.name)
     arguments = config.algorithm.arguments()
+    arguments |= scheduled_rates(config, data)
+    if (terms := build(config, "terms")) is not None:
+        if "terms" not in arguments_of(factory):
+            raise UsageError(f"{config.algorithm.name} takes no loss terms, so terms.name must be 'none'.")
+        arguments["terms"] = terms if isinstance(terms, list | tuple) else [terms]
     if (aggregator := build(config, "aggregator")) is not None:
         if "aggregator" not in arguments_of(factory):
             raise UsageError(f"{config.algorithm.name} averages no replies, so aggregator.name must be 'mean'.")

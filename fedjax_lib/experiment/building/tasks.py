@@ -18,8 +18,10 @@ from fedjax_lib.experiment.config.validation import is_next_token
 
 def build_task(config: Config, source: datasets.Source) -> Task:
     keys = config.augment
+    if keys.fill != "constant" and not keys.crop:
+        raise UsageError(f"augment.fill={keys.fill} says how crops are padded, and there are none. Set augment.crop=4.")
     augments = [
-        *([augment.crop(keys.crop)] if keys.crop else []),
+        *([augment.crop(keys.crop, keys.fill)] if keys.crop else []),
         *([augment.flip()] if keys.flip else []),
         *([augment.cutout(keys.cutout)] if keys.cutout else []),
     ]

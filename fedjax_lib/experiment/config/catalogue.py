@@ -15,12 +15,17 @@ from fedjax_lib import (
     privacy,
     samplers,
     secure,
+    terms,
 )
+from fedjax_lib.core.base import checks
+from fedjax_lib.core.base.types import Scalar
 from fedjax_lib.core.data import FederatedData
+from fedjax_lib.core.step.solver import LossTerm
 from fedjax_lib.datasets.partitions import PARTITIONS
 from fedjax_lib.datasets.sources import SOURCES, find_source
 from fedjax_lib.errors import unknown
 from fedjax_lib.experiment.config import plugins
+from fedjax_lib.experiment.config.schedules import SCHEDULES
 
 Factory = Callable[..., Any]
 
@@ -50,11 +55,30 @@ def _no_network() -> None:
     """Rounds are not priced in seconds and joules."""
 
 
+def _no_term() -> None:
+    """The clients' loss is the method's own."""
+
+
+def _proximal(strength: Scalar = 0.01) -> LossTerm:
+    """`strength / 2 * ||v - w||^2`, which pulls a client's parameters `v` towards those that it received, `w`.
+
+    Args:
+        strength: The term's weight.
+    """
+    checks.number("strength", strength, at_least=0)
+    return terms.proximal(strength)
+
+
+SCHEDULED_RATES = {"schedule": "learning_rate", "server_schedule": "server_learning_rate"}
+"""The sections that name a schedule, and the argument of the method that each scales."""
+
 UPLINK_SECTIONS = {"compression": compression, "privacy": privacy, "secure": secure, "link": networks}
 """The sections that each add a transform to the method's uplink."""
 
 FACTORIES: dict[str, Mapping[str, Factory]] = {
     "algorithm": {name: getattr(algorithms, name) for name in algorithms.__all__},
+    **dict.fromkeys(SCHEDULED_RATES, SCHEDULES),
+    "terms": {"none": _no_term, **{name: getattr(terms, name) for name in terms.__all__}, "proximal": _proximal},
     "aggregator": {"mean": _weighted_mean, **{name: getattr(aggregators, name) for name in aggregators.__all__}},
     "attack": {"none": _no_attack, **attacks.STAGES},
     **{section: {"none": _no_transform, **package.STAGES} for section, package in UPLINK_SECTIONS.items()},

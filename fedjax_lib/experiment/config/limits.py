@@ -11,7 +11,7 @@ _LIMITS = {
     2**64: "*seed",
     # Points in time, and bounds that cost nothing where the data is smaller.
     2**31 - 1: """
-        algorithm.horizon privacy.horizon *.start *.stop *.duration *.after *every *patience *.boundaries *.switch_step
+        *.horizon *.milestones *.start *.stop *.duration *.after *every *patience *.boundaries *.switch_step
         *.warmup_steps *.decay_steps *.public_examples *.known_rows cohort.size cohort.batch_size cohort.quorum
         evaluation.clients checkpoint.keep execution.chunk_width partition.* sampler.* compression.* link.packet_bytes
         model.vocabulary""",

@@ -13,6 +13,8 @@ from fedjax_lib.experiment.config.validation import section_model
 Entry = dict[str, Any]
 _SECTION_OF = {
     "algorithms": "algorithm",
+    "schedules": "schedule",
+    "terms": "terms",
     "aggregators": "aggregator",
     "attacks": "attack",
     "compression": "compression",

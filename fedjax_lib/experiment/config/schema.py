@@ -31,6 +31,11 @@ class Named(ConfigSection):
         return {key: tuple(value) if isinstance(value, list) else value for key, value in self if key not in own}
 
 
+class ModelKeys(Named):
+    start_from: str | None = Field(default=None, min_length=1)
+    """A run folder, or a .msgpack, .npz or .safetensors file, whose weights training starts from."""
+
+
 class PartitionKeys(Named):
     validation: Annotated[int | float, Field(ge=0)] = 0.0
     """The share of each client's training examples that is held out for validation, or their number in all."""
@@ -83,6 +88,8 @@ class CohortKeys(ConfigSection):
 class AugmentKeys(ConfigSection):
     crop: Annotated[int, Field(ge=0)] = 0
     """Pads training images by this many pixels, and crops them back at a random place."""
+    fill: Literal["constant", "reflect"] = "constant"
+    """What `crop` pads with: zeros, or the image's reflection."""
     flip: bool = False
     """Mirrors half of the training images."""
     cutout: Annotated[int, Field(ge=0)] = 0
@@ -176,6 +183,8 @@ class OutputKeys(ConfigSection):
     """Draws report.html and its figures at the end."""
     tensorboard: bool = False
     """Writes the metrics for TensorBoard too, into the run folder."""
+    wandb: bool = False
+    """Sends the config and the metrics to Weights & Biases, in the project that WANDB_PROJECT names."""
     callbacks: list[str] = Field(default=[])
     """Functions or classes of your own, each as package.module:name, that are called at every evaluation."""
 
@@ -214,6 +223,9 @@ class Config(TopKeys):
     """A validated experiment."""
 
     algorithm: Named
+    schedule: Named
+    server_schedule: Named
+    terms: Named
     aggregator: Named
     attack: Named
     repair: RepairKeys
@@ -222,7 +234,7 @@ class Config(TopKeys):
     secure: Named
     link: Named
     network: Named
-    model: Named
+    model: ModelKeys
     pans: PanKeys
     finetune: FinetuneKeys
     data: Named

@@ -25,7 +25,8 @@ from fedjax_lib.experiment.config.settings import settings_of
 S = TypeVar("S", bound=ConfigSection)
 _USUAL_NAMES = {"lr": "algorithm.learning_rate", "lambda": "algorithm.lam"}
 _DEFAULT_NAMES = {"algorithm": "fedavg", "aggregator": "mean", "data": "digits", "drift": "none", "sampler": "default"}
-_DEFAULT_NAMES |= dict.fromkeys(["attack", "network", *catalogue.UPLINK_SECTIONS], "none")
+_DEFAULT_NAMES |= dict.fromkeys(["terms", "attack", "network", *catalogue.UPLINK_SECTIONS], "none")
+_DEFAULT_NAMES |= dict.fromkeys(catalogue.SCHEDULED_RATES, "constant")
 _READERS = {"path": "file", "paths": "parties"}
 _AS_FIRST_STORED = {"har": {"whole_bouts": False}, "file": {"scale_arrays": False}}
 """What the keys of `data` were, in effect, for a stored run that is older than they are."""
@@ -39,8 +40,12 @@ def validate(request: Request) -> Config:
     require_readable("This config", top.get("format"))
     tables = {section: _merge(section, request) for section in SECTIONS}
     _complete_data(tables)
-    if isinstance(edges := tables["algorithm"].get("edges"), str) and edges not in ("none", "None"):
-        tables["algorithm"]["edges"] = str(Path(edges).expanduser().absolute())  # As for the data's paths.
+    for section, key in (("algorithm", "edges"), ("model", "start_from")):
+        path = _as_meant(tables[section].get(key), str | None)
+        if isinstance(path, str) and "://" in path:
+            raise UsageError(f"{section}.{key}={path} is a URL. Download it, and give its path.")
+        if isinstance(path, str) and path:
+            tables[section][key] = str(Path(path).expanduser().absolute())  # As for the data's paths.
     for section, name in _DEFAULT_NAMES.items():
         tables[section].setdefault("name", name)
     if not request.is_new:

@@ -11,7 +11,7 @@ import numpy as np
 
 from fedjax_lib.errors import UsageError, unknown
 from fedjax_lib.experiment.report.trace import Status, Trace
-from fedjax_lib.experiment.stored.caveats import has_epsilon, why_not_private
+from fedjax_lib.experiment.stored.caveats import has_epsilon, has_secret_cohorts, why_not_private
 from fedjax_lib.experiment.stored.runs import StoredRun, main_score
 from fedjax_lib.experiment.stored.scores import higher_is_better
 
@@ -116,7 +116,7 @@ class Comparison:
     @cached_property
     def hides_rounds(self) -> bool:
         """A round's steps, bytes and training loss show who was in it, which a sound epsilon counts on being secret."""
-        return any(has_epsilon(trace.run) and not why_not_private(trace.run) for trace in self.traces)
+        return any(has_secret_cohorts(trace.run) for trace in self.traces)
 
     @cached_property
     def curve_split(self) -> str:

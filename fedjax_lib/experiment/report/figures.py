@@ -1,7 +1,6 @@
 """Which charts a comparison gets."""
 
 import math
-import re
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -12,7 +11,7 @@ from fedjax_lib.experiment.report.comparison import Comparison, SeedGroup
 from fedjax_lib.experiment.report.curves import lines_of, spread_of
 from fedjax_lib.experiment.report.panels import Panel, panels_of
 from fedjax_lib.experiment.stored.runs import StoredRun
-from fedjax_lib.experiment.stored.scores import higher_is_better
+from fedjax_lib.experiment.stored.scores import higher_is_better, is_shown_if_private
 
 _COSTS = {  # The end of a title, and the label of an axis.
     "bytes": ("bytes", "sent, both ways"),
@@ -21,9 +20,6 @@ _COSTS = {  # The end of a title, and the label of an axis.
     "joules": ("energy", "simulated joules"),
     "epsilon": ("epsilon", "epsilon"),
 }
-_SHARED_IF_PRIVATE = re.compile(
-    r"(global|personal|held_out)_(?!train_loss).+|forgetting|epsilon|clip_bound|noise_multiplier"
-)
 
 
 class Figures:
@@ -41,7 +37,7 @@ class Figures:
 
         names = {name for trace in self._traces for name in trace.names if len(trace.series(name).rounds)}
         if comparison.hides_rounds:
-            names = {name for name in names if name == comparison.score or _SHARED_IF_PRIVATE.fullmatch(name)}
+            names = {name for name in names if name == comparison.score or is_shown_if_private(name)}
         classes = drawn[0].traces[0].run.clients.get("labels", ())
         for panel in panels_of(names, comparison.score, classes):
             self._add(self._without_steady(panel) if panel.is_optional else panel)

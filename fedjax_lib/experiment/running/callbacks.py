@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from fedjax_lib.errors import UsageError, from_extra
+from fedjax_lib.errors import UsageError
 from fedjax_lib.experiment.stored.json_files import Row
 
 if TYPE_CHECKING:
@@ -58,35 +58,6 @@ class Callback:
 
 
 AnyCallback = Callback | Callable[[Progress], object]
-
-
-class TensorBoard(Callback):
-    """Writes every metric to the folder `tensorboard` of each run. It needs the extra "tensorboard"."""
-
-    def __init__(self) -> None:
-        self._library = from_extra("tensorboardX", "tensorboard")
-        self._writers = dict[Path, Any]()
-
-    def on_evaluation(self, progress: Progress) -> None:
-        if not progress.rows:
-            return
-        if progress.path not in self._writers:
-            # Purging hides the rounds that a resumed run executes a second time.
-            # Files are named by the second, so without a suffix a quick resume would overwrite the last one.
-            folder = str(progress.path / "tensorboard")
-            first = progress.rows[0]["round"]
-            self._writers[progress.path] = self._library.SummaryWriter(
-                folder, purge_step=first, flush_secs=10, filename_suffix=f".{first:010}"
-            )
-        for row in progress.rows:
-            for name, value in row.items():
-                if name != "round" and value is not None:
-                    self._writers[progress.path].add_scalar(name, float(value), row["round"])
-
-    def on_end(self, progress: Progress) -> None:
-        self.on_evaluation(progress)
-        if (writer := self._writers.pop(progress.path, None)) is not None:
-            writer.close()
 
 
 def as_callbacks(given: Sequence[AnyCallback | type]) -> list[AnyCallback]:

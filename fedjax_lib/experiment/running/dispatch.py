@@ -16,7 +16,8 @@ from fedjax_lib.core.placement.memory import device_memory
 from fedjax_lib.experiment import multihost
 from fedjax_lib.experiment.building.assemble import Experiment
 from fedjax_lib.experiment.config import plugins
-from fedjax_lib.experiment.running.callbacks import AnyCallback, Progress, TensorBoard, as_callbacks, notify
+from fedjax_lib.experiment.running.callbacks import AnyCallback, Progress, as_callbacks, notify
+from fedjax_lib.experiment.running.trackers import TensorBoard, WandB
 from fedjax_lib.experiment.stored.json_files import Row
 
 _BYTES_AT_ONCE = 2**28
@@ -33,8 +34,10 @@ class CallbackDispatcher:
         if multihost.is_primary():  # Making a callback may already open a file or a tracker.
             keys = experiment.config.output
             named = [plugins.resolve("output.callbacks", name) for name in keys.callbacks]
-            trackers = [TensorBoard] if keys.tensorboard else []
-            self._callbacks = as_callbacks([*callbacks, *named, *trackers])
+            self._callbacks = as_callbacks([*callbacks, *named])
+            for tracker, is_wanted in ((TensorBoard, keys.tensorboard), (WandB, keys.wandb)):
+                if is_wanted and not any(isinstance(each, tracker) for each in self._callbacks):
+                    self._callbacks.append(tracker())
         self._is_empty = not any(multihost.all_max(len(self._callbacks)))
 
     def add(self, rows: Sequence[Row]) -> None:

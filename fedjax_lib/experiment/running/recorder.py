@@ -1,4 +1,4 @@
-"""One run while it is run: what falls due, what it writes, and when it ends."""
+"""One run in progress: what falls due, what it writes, and when it ends."""
 
 import enum
 import tomllib
@@ -10,6 +10,7 @@ from fedjax_lib.core.evaluation.metrics import forgetting
 from fedjax_lib.core.simulation.program import History
 from fedjax_lib.experiment import multihost
 from fedjax_lib.experiment.building.assemble import Experiment, Scores, summary_scores
+from fedjax_lib.experiment.building.rates import schedule_notes
 from fedjax_lib.experiment.config.validation import to_toml
 from fedjax_lib.experiment.running.callbacks import AnyCallback
 from fedjax_lib.experiment.running.dispatch import CallbackDispatcher
@@ -57,7 +58,9 @@ class Recorder:
         """The latest saved state, or else the first. The folder is wound back to it."""
         folder = self.folder
         experiment = self.experiment
-        start = find_start(folder, self._checkpoints, experiment.init(), self.config)
+        start = find_start(folder, self._checkpoints, experiment)
+        self._warm = start.warm
+        self._run_notes = [*(start.warm.notes if start.warm else ()), *schedule_notes(self.config)]
         self._journals = Journals(folder, experiment.algorithm, start.snapshot)
         self._recall(start.rows)
         self._seconds = max((row["seconds"] for row in start.clock), default=0)
@@ -66,7 +69,7 @@ class Recorder:
         for fault in start.faults:
             warn(self._checkpoints.set_aside(fault))
         folder.write_config(text := to_toml(self.config))
-        record_origin(folder, tomllib.loads(text))
+        record_origin(folder, tomllib.loads(text), start.warm)
         if (encoding := experiment.data.about.encoding) is not None:
             folder.write(folder.encoding, encoding.to_json())
         if self.ending is None:
@@ -76,6 +79,11 @@ class Recorder:
         saved = [round_ for round_ in self._checkpoints.rounds() if round_ <= self.completed]
         self._retention = Retention(self._checkpoints, saved, experiment, self._stopping)
         return start.snapshot.state
+
+    @property
+    def notes(self) -> list[str]:
+        """What to tell the user once the run has begun."""
+        return [*self.experiment.data.about.notes, *self._run_notes]
 
     @property
     def rounds_until_due(self) -> int:
@@ -133,7 +141,7 @@ class Recorder:
             outcome = self._outcome(state, scores)
             save_model(folder, experiment, outcome.kept)
             folder.write_json(folder.clients, describe_clients(experiment, outcome.by_split), indent=None)
-            folder.write_summary(summarise(experiment, outcome))
+            folder.write_summary(summarise(experiment, outcome, self._warm, self._run_notes))
         self._dispatcher.show(self.completed, lambda: state, end=True)
 
     def _recall(self, rows: list[Row]) -> None:
@@ -167,9 +175,8 @@ class Recorder:
     def _is_hopeless(self, state: State) -> bool:
         if self.experiment.algorithm.is_private:  # The round of such an end would come from the data, without noise.
             return False
-        return (
-            self._losses.blow_up(self.completed, state, HOPELESS, partial(self.experiment.evaluate, state)) is not None
-        )
+        scores = partial(self.experiment.evaluate, state)
+        return self._losses.blow_up(self.completed, state, HOPELESS, scores) is not None
 
     def _outcome(self, last: State, scores: Callable[[str], Scores]) -> RunOutcome:
         """Choose the run's model, and judge it."""

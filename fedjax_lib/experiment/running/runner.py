@@ -14,6 +14,7 @@ from fedjax_lib.errors import UsageError
 from fedjax_lib.experiment import multihost
 from fedjax_lib.experiment.backends import start_backends
 from fedjax_lib.experiment.building.assemble import LONGEST_CALL, Experiment, Scores, assemble
+from fedjax_lib.experiment.building.federation import Federations
 from fedjax_lib.experiment.config.request import Tables, flattened
 from fedjax_lib.experiment.config.schema import Config
 from fedjax_lib.experiment.config.validation import validate
@@ -29,6 +30,7 @@ from fedjax_lib.experiment.stored.folder import RunFolder
 from fedjax_lib.experiment.stored.keys import keyed
 from fedjax_lib.experiment.stored.origin import CHANGEABLE
 from fedjax_lib.experiment.stored.scores import headline
+from fedjax_lib.experiment.stored.warm_start import encoding_to_take
 
 _SECONDS_A_CALL = 1.0  # Bounds how long Ctrl-C and the progress bar wait.
 
@@ -43,13 +45,13 @@ def execute(
     """Run until the end, an early stop, a divergence or Ctrl-C, and return which it was. Ctrl-C also sets `stop`."""
     config = _read_config(folder, changes)
     start_jax(config, console, saved=folder.config.exists() and "execution" not in changes)
-    experiment = autotuned(keyed(assemble(config), folder, console.print), config, console.print)
+    experiment = autotuned(prepare(config, folder, console), config, console.print)
     if draws := config.output.report and multihost.is_primary():
         load_report_meanwhile()
     recorder = Recorder(folder, experiment, callbacks)
     executor = SingleExecutor(experiment, recorder.begin(console.print))
     console.print(_introduction(experiment) + (f", from round {recorder.completed}" if recorder.completed else ""))
-    for note in experiment.data.about.notes:
+    for note in recorder.notes:
         console.print(f"Note: {note}")
     with Bar(console, config.rounds, recorder.completed) as bar:
         train([recorder], executor, bar, stop or threading.Event())
@@ -57,6 +59,11 @@ def execute(
         Run(folder.path).write_report()
     assert recorder.ending is not None
     return recorder.ending
+
+
+def prepare(config: Config, folder: RunFolder, console: Console, federations: Federations | None = None) -> Experiment:
+    """The experiment of the run in `folder`, with the encoding of its warm start and its secret key, if it has them."""
+    return keyed(assemble(config, federations, encoding_to_take(config, folder)), folder, console.print)
 
 
 def train(recorders: Sequence[Recorder], executor: Executor, bar: Bar, stop: threading.Event) -> None:

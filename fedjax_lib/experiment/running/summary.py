@@ -13,8 +13,10 @@ from fedjax_lib.core.base.state import State
 from fedjax_lib.datasets import describe
 from fedjax_lib.experiment.building.assemble import Experiment, Scores, sha256, summary_scores
 from fedjax_lib.experiment.config.format import FORMAT
+from fedjax_lib.experiment.stored.caveats import START_OUTSIDE_EPSILON
 from fedjax_lib.experiment.stored.checkpoints import with_plain_table
 from fedjax_lib.experiment.stored.json_files import Row
+from fedjax_lib.experiment.stored.origin import StartRecord
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 _MOST_CLIENTS = 2000
@@ -44,8 +46,8 @@ def final_figures(experiment: Experiment, last: State, kept: State) -> dict[str,
     return experiment.algorithm.report(kept, experiment.data) | spent
 
 
-def summarise(experiment: Experiment, outcome: RunOutcome) -> Row:
-    """The contents of summary.json."""
+def summarise(experiment: Experiment, outcome: RunOutcome, warm: StartRecord | None, notes: list[str]) -> Row:
+    """The contents of summary.json. `notes` are those that say nothing of the data."""
     data = experiment.data
     config = experiment.config
     state = outcome.kept
@@ -64,12 +66,15 @@ def summarise(experiment: Experiment, outcome: RunOutcome) -> Row:
         **({"design": state.design} if state.design else {}),
         "clients": data.num_clients,
         "held_out_clients": data.held_out,
-        **_about_the_data(experiment),
+        **_about_the_data(experiment, notes),
+        **({"start_sha256": warm.sha256, "start_shares_data": warm.shares_data} if warm else {}),
         "personalised": experiment.personalises,
         **({} if accuracy is None else {"accuracy": accuracy, "accuracy_of": "global" if has_global else "personal"}),
         **scores,
         **outcome.figures,
-        **({"private": has_secret_noise} if experiment.algorithm.is_private else {}),
+        **(
+            {"private": has_secret_noise and not (warm and warm.shares_data)} if experiment.algorithm.is_private else {}
+        ),
         **{name: sum(row.get(name) or 0 for row in rows) for name in totals},
         "troubles": outcome.troubles,
         "params_sha256": sha256(
@@ -84,17 +89,17 @@ def summarise(experiment: Experiment, outcome: RunOutcome) -> Row:
     }
 
 
-def _about_the_data(experiment: Experiment) -> Row:
+def _about_the_data(experiment: Experiment, notes: list[str]) -> Row:
     """None of this has noise. Even the hash would confirm a guess at one row to someone who knows the others."""
     if experiment.algorithm.is_private:
-        return {"notes": []}
+        return {"notes": [*notes, START_OUTSIDE_EPSILON] if experiment.config.model.start_from else notes}
     data = experiment.data
     return {
         "train_examples": data.train.num_examples,
         "validation_examples": data.validation.num_examples if data.validation else 0,
         "test_examples": data.test.num_examples if data.test else 0,
         "data_sha256": experiment.data_sha256,
-        "notes": list(data.about.notes),
+        "notes": [*data.about.notes, *notes],
     }
 
 

@@ -4,19 +4,27 @@ from collections.abc import Mapping, Sequence
 
 from fedjax_lib.experiment.stored.runs import StoredRun
 
+START_OUTSIDE_EPSILON = (
+    "Epsilon counts only this run's rounds. Whatever the weights of model.start_from hold of these clients' data is "
+    "outside it."
+)
 _MOST_LISTED = 20
 
 
 def of_run(run: StoredRun) -> list[str]:
     """Its troubles, and whether its epsilon guarantees nothing."""
     reason = why_not_private(run)
-    return [f"This run is NOT private: {reason}.", *troubles_of(run)] if reason else troubles_of(run)
+    if reason:
+        return [f"This run is NOT private: {reason}.", *troubles_of(run)]
+    return [START_OUTSIDE_EPSILON, *troubles_of(run)] if _has_uncounted_start(run) else troubles_of(run)
 
 
 def of_groups(groups: Mapping[str, Sequence[StoredRun]]) -> list[str]:
     """The same for groups of seeds. Of many troubled runs, every group's first is listed before any second."""
     reasons = dict.fromkeys(why_not_private(run) for runs in groups.values() for run in runs)
     lines = [f"Some of these runs are NOT private: {reason}." for reason in reasons if reason]
+    if any(_has_uncounted_start(run) for runs in groups.values() for run in runs):
+        lines.append(START_OUTSIDE_EPSILON)
     troubled = [
         (place, f"{label}, seed {run.config.get('seed', 0)}: {' '.join(troubles_of(run))}")
         for label, runs in groups.items()
@@ -54,4 +62,16 @@ def why_not_private(run: StoredRun) -> str | None:
         return None
     if from_seed:
         return "the noise came from the seed, so anyone who has the config can draw it again and subtract it"
+    if run.summary.get("start_shares_data"):
+        return "it started from a model that was trained on the same data, which epsilon does not count"
     return "epsilon is infinite"
+
+
+def has_secret_cohorts(run: StoredRun) -> bool:
+    """Whether its epsilon counts on nobody knowing who was in a round. A warm start does not give that up."""
+    is_secret = not run.config.get("repeatable", True) and run.summary.get("start_shares_data", False)
+    return has_epsilon(run) and (is_secret or not why_not_private(run))
+
+
+def _has_uncounted_start(run: StoredRun) -> bool:
+    return "start_from" in run.config.get("model", {}) and has_epsilon(run)

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from fedjax_lib.errors import UsageError
 from fedjax_lib.experiment.config.fingerprints import fingerprints
@@ -17,10 +18,41 @@ CHANGEABLE = ("rounds", "checkpoint", "evaluation", "execution", "stopping", "ou
 # These files may move, because their contents are checked: the data by each checkpoint, and the edges here.
 _PLACES = ("data.path", "data.paths", "data.test", "data.public")
 _EDGES = "algorithm.edges"
+_START = "model.start_from"
 
 
-def record_origin(folder: RunFolder, tables: Tables) -> None:
-    folder.write_json(folder.origin, {"settings": _settings(tables), "code": _code(tables), "edges": _edges(tables)})
+class StartRecord(NamedTuple):
+    """Of a warm start: a digest of its weights, whether they were trained on this data, and notes for a reader."""
+
+    sha256: str
+    shares_data: bool
+    notes: list[str]
+
+
+def record_origin(folder: RunFolder, tables: Tables, start: StartRecord | None) -> None:
+    origin = {"settings": _settings(tables), "code": _code(tables), "edges": _edges(tables)}
+    folder.write_json(folder.origin, origin | {"start": start._asdict()} if start else origin)
+
+
+def recorded_start(folder: RunFolder) -> StartRecord | None:
+    if (stored := read_json(folder.origin).get("start")) is None:
+        return None
+    try:
+        return StartRecord(stored["sha256"], bool(stored["shares_data"]), list(map(str, stored["notes"])))
+    except (KeyError, TypeError):
+        raise damaged(folder.origin, "it lacks a part of the run's start") from None
+
+
+def weights_sha256(path: Path) -> str | None:
+    """Of a file, or of a run's model and encoding. None if there is neither."""
+    if path.is_file():
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    folder = RunFolder(path)
+    if not (summary := folder.read_summary()):
+        return None
+    model = weights_sha256(folder.model) or summary.get("params_sha256")
+    return hashlib.sha256(json.dumps([model, read_json(folder.encoding)], sort_keys=True).encode()).hexdigest()
 
 
 def require_unedited(folder: RunFolder, used: Tables | None = None) -> None:
@@ -51,9 +83,14 @@ def require_unedited(folder: RunFolder, used: Tables | None = None) -> None:
 
 
 def digests_of(tables: Tables) -> dict[str, str]:
-    """By name, those of the user's own code and of the graph's file that a config names."""
-    edges = _edges(tables)
-    return _code(tables) | ({flattened(tables)[_EDGES]: edges} if edges else {})
+    """By name, those of the user's own code, of the graph's file and of the first weights that a config names."""
+    settings = flattened(tables)
+    digests = _code(tables)
+    if edges := _edges(tables):
+        digests[settings[_EDGES]] = edges
+    if isinstance(path := settings.get(_START), str) and (weights := weights_sha256(Path(path))):
+        digests[path] = weights
+    return digests
 
 
 def _settings(tables: Tables) -> dict[str, str]:
@@ -62,8 +99,12 @@ def _settings(tables: Tables) -> dict[str, str]:
             return False
         return key == "evaluation.split" or key.partition(".")[0] not in CHANGEABLE
 
-    settings = flattened(tables).items()
-    return {key: json.dumps(value, sort_keys=True, default=str) for key, value in settings if is_fixed(key, value)}
+    settings = flattened(tables)
+    if _START in settings:  # It may move too, but not come or go.
+        settings[_START] = "a path"
+    return {
+        key: json.dumps(value, sort_keys=True, default=str) for key, value in settings.items() if is_fixed(key, value)
+    }
 
 
 def _code(tables: Tables) -> dict[str, str]:

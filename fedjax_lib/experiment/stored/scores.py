@@ -1,5 +1,6 @@
 """Which score matters, and which way is up. This module must not import JAX."""
 
+import re
 from collections.abc import Collection
 
 from fedjax_lib.experiment.stored.json_files import Row
@@ -8,6 +9,9 @@ _MAIN_METRICS = {"accuracy": ".1%", "return": ".4g", "loss": ".4g"}
 _LOWER_IS_BETTER = {
     "loss", "error", "mse", "rmse", "mae", "perplexity", "success", "std", "gap", "forgetting", "epsilon", "distance",
 }  # fmt: skip
+_SHOWN_IF_PRIVATE = re.compile(
+    r"(global|personal|held_out)_(?!train_loss).+|forgetting|epsilon|clip_bound|noise_multiplier"
+)
 
 
 def main_score_among(names: Collection[str], personalised: bool) -> str:
@@ -19,6 +23,11 @@ def main_score_among(names: Collection[str], personalised: bool) -> str:
 
 def higher_is_better(score: str) -> bool:
     return _LOWER_IS_BETTER.isdisjoint(score.split("_"))
+
+
+def is_shown_if_private(name: str) -> bool:
+    """Whether a private run's metric may leave its folder round by round. The others show who was in a round."""
+    return _SHOWN_IF_PRIVATE.fullmatch(name) is not None
 
 
 def headline(scores: Row) -> str:

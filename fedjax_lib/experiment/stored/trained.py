@@ -70,10 +70,10 @@ class Trained:
     @cached_property
     def restored(self) -> tuple[Experiment, State]:
         """The experiment, and the state that its summary describes."""
-        self._require_sound()
+        self.require_sound()
         config = self._validated(self._tables)
         config.execution.devices = min(config.execution.devices or 1, jax.device_count())
-        experiment = assemble(config)
+        experiment = assemble(config, encoding=self.encoding if config.model.start_from else None)
         checkpoints = Checkpoints(self._folder.checkpoints, experiment)
         if (round_ := self._summary.get("best_round", self._summary["rounds"])) not in checkpoints.rounds():
             raise UsageError(
@@ -113,23 +113,29 @@ class Trained:
     def module(self) -> Any:
         return build_module(self._config_for("model"), self._source)
 
+    def global_model(self) -> PyTree:
+        """None if there is none."""
+        self._folder.require_ended()
+        if not (path := self._folder.model).is_file():
+            experiment, state = self.restored
+            return experiment.algorithm.global_model(state)
+        try:
+            return serialization.msgpack_restore(path.read_bytes())
+        except (ValueError, TypeError):
+            raise UsageError(
+                f"{path} is damaged. Restore it, or write it again: fedjax-lib resume {self._folder.path}"
+            ) from None
+
     def model(self, client: int | str | None) -> PyTree:
-        if client is None and self._summary and (path := self._folder.model).is_file():
-            try:
-                return serialization.msgpack_restore(path.read_bytes())
-            except (ValueError, TypeError):
-                raise UsageError(
-                    f"{path} is damaged. Restore it, or write it again: fedjax-lib resume {self._folder.path}"
-                ) from None
+        if client is None and (model := self.global_model()) is not None:
+            return model
         experiment, state = self.restored
         algorithm = experiment.algorithm
         data = experiment.plain_data
-        if client is not None:
-            return algorithm.client_model(state, _id_of(client, data), jax.device_put(data), experiment.key)
-        if (model := algorithm.global_model(state)) is None:
+        if client is None:
             example = data.about.clients[0] if data.about.clients else 0
             raise UsageError(f"{algorithm.name} has no global model. Name a client, as in client={example!r}.")
-        return model
+        return algorithm.client_model(state, _id_of(client, data), jax.device_put(data), experiment.key)
 
     def batch(self, rows: object, decimal: str | None) -> Batch:
         """New rows as a batch that the task reads. All fields but "x" are zeros."""
@@ -147,7 +153,7 @@ class Trained:
 
     def outputs(self, rows: object, client: int | str | None, decimal: str | None) -> np.ndarray:
         """One logit a class, or amounts in the units of the label."""
-        self._require_sound()
+        self.require_sound()
         task = self.task
         model = self.model(client)
         batch = self.batch(rows, decimal)
@@ -205,7 +211,7 @@ class Trained:
         require_unedited(self._folder, tables)
         return validate(Request(tables, {}))
 
-    def _require_sound(self) -> None:
+    def require_sound(self) -> None:
         if self._summary["status"] == "diverged":
             raise UsageError(f"Training diverged in {self._folder.path}, so it has no model to use. Train it again.")
 

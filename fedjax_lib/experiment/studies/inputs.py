@@ -10,14 +10,15 @@ from fedjax_lib.datasets.parties import files_in
 from fedjax_lib.errors import UsageError
 from fedjax_lib.experiment.building.assemble import sha256
 from fedjax_lib.experiment.config.request import Request, Tables, flattened, nested
+from fedjax_lib.experiment.config.schema import Config
 from fedjax_lib.experiment.config.validation import validate
 from fedjax_lib.experiment.stored.checkpoints import saved_data_sha256
 from fedjax_lib.experiment.stored.folder import RunFolder
-from fedjax_lib.experiment.stored.origin import digests_of
+from fedjax_lib.experiment.stored.origin import digests_of, weights_sha256
 from fedjax_lib.experiment.stored.plans import StudyPlan, Variant
 from fedjax_lib.experiment.studies.builder import Builder
 
-_PATH_KEYS = ("data.path", "data.test", "data.public", "algorithm.edges")
+_PATH_KEYS = ("data.path", "data.test", "data.public", "algorithm.edges", "model.start_from")
 _ADVICE = "Restore it, or start a new study. The runs that were completed stay as they are."
 
 
@@ -35,6 +36,8 @@ def pinned(plan: StudyPlan, builder: Builder, algorithms: Iterable[Algorithm]) -
             hashed = data
             data_sha256 = sha256(data.splits())
         groups.append(dataclasses.replace(group, settings=settings, trials=trials, data_sha256=data_sha256))
+    for group in groups:
+        builder.check_start(request.overridden(group.settings))
     plan = dataclasses.replace(plan, request=request, groups=groups)
     return dataclasses.replace(plan, digests=_digests(plan), is_private=any(each.is_private for each in algorithms))
 
@@ -47,6 +50,13 @@ def refuse_if_changed(path: Path, plan: StudyPlan, builder: Builder) -> None:
     for before, request in (planned if all(planned) else _as_its_runs_found_it(path)).items():
         if sha256(builder.federation(request)[1].splits()) != before:
             raise UsageError(f"The data of {validate(request).data_title} has changed since {path} began. {_ADVICE}")
+
+
+def refuse_changed_start(config: Config, digests: dict[str, str]) -> None:
+    """Each run reads its first weights when it begins, which may be long after the study did."""
+    path = config.model.start_from
+    if path in digests and weights_sha256(Path(path)) not in (None, digests[path]):
+        raise UsageError(f"{path} has changed since the study began. {_ADVICE}")
 
 
 def _as_its_runs_found_it(path: Path) -> dict[str, Request]:

@@ -13,7 +13,7 @@ from fedjax_lib.core.base.state import State
 from fedjax_lib.core.placement.chunk_width import client_footprint
 from fedjax_lib.core.placement.memory import device_memory
 from fedjax_lib.errors import UsageError
-from fedjax_lib.experiment.building.assemble import Experiment, assemble
+from fedjax_lib.experiment.building.assemble import Experiment
 from fedjax_lib.experiment.building.federation import Federations
 from fedjax_lib.experiment.config.request import Request, Tables
 from fedjax_lib.experiment.config.validation import validate
@@ -21,14 +21,13 @@ from fedjax_lib.experiment.results import Study
 from fedjax_lib.experiment.running.callbacks import AnyCallback
 from fedjax_lib.experiment.running.executors import can_share, executors_for, program_key, uses_vmap
 from fedjax_lib.experiment.running.progress import Bar
-from fedjax_lib.experiment.running.runner import start_jax
+from fedjax_lib.experiment.running.runner import prepare, start_jax
 from fedjax_lib.experiment.stored.folder import Folder, RunFolder
 from fedjax_lib.experiment.stored.halving import survivors
-from fedjax_lib.experiment.stored.keys import keyed
 from fedjax_lib.experiment.stored.plans import STUDY_FILE, StudyPlan
 from fedjax_lib.experiment.studies.batches import PausableRun, RunBatch
 from fedjax_lib.experiment.studies.builder import Builder
-from fedjax_lib.experiment.studies.inputs import refuse_if_changed
+from fedjax_lib.experiment.studies.inputs import refuse_changed_start, refuse_if_changed
 
 _LARGEST_BATCH = 64
 _SHARE_OF_MEMORY = 1 / 8  # States are held one by one, stacked, and as a call's results.
@@ -41,7 +40,7 @@ def run_study(
     path: Path, plan: StudyPlan, console: Console, callbacks: Sequence[AnyCallback] = (), *, resumes: bool = False
 ) -> list[str]:
     """Run whatever has not ended, tuning first. Returns why any run was refused; Ctrl-C saves and is raised."""
-    study = _Scheduler(console, callbacks)
+    study = _Scheduler(console, callbacks, plan.digests)
     if resumes and not _is_over(path, plan):
         refuse_if_changed(path, plan, Builder(study.federations))
     study.run(path, plan)
@@ -49,7 +48,8 @@ def run_study(
 
 
 class _Scheduler:
-    def __init__(self, console: Console, callbacks: Sequence[AnyCallback]) -> None:
+    def __init__(self, console: Console, callbacks: Sequence[AnyCallback], digests: dict[str, str]) -> None:
+        self._digests = digests
         self._console = console
         self._callbacks = callbacks
         self._stop = threading.Event()
@@ -120,15 +120,16 @@ class _Scheduler:
             with _noting(self.refusals, folder):
                 config = validate(request)
                 start_jax(config, self._console, saved=folder.config.exists())
-                experiment = assemble(config, self.federations)
+                if not folder.is_begun:
+                    refuse_changed_start(config, self._digests)
                 folder.path.mkdir(parents=True, exist_ok=True)
                 held.enter_context(folder.locked())
-                member = PausableRun(folder, keyed(experiment, folder, self._console.print), self._callbacks)
+                member = PausableRun(folder, prepare(config, folder, self._console, self.federations), self._callbacks)
                 held.callback(member.release)
                 states.append(member.begin(self._console.print))
                 share += _share_of_memory(member.experiment, states[-1], [each.experiment for each in members])
                 members.append(member)
-                self._show_notes(member.experiment)
+                self._show_notes(member.notes)
         executors = executors_for([each.experiment for each in members], states)
         return [RunBatch([members[index] for index in indices], executor) for indices, executor in executors]
 
@@ -139,8 +140,8 @@ class _Scheduler:
             if self._stop.is_set():
                 raise KeyboardInterrupt
 
-    def _show_notes(self, experiment: Experiment) -> None:
-        for note in experiment.data.about.notes:
+    def _show_notes(self, notes: list[str]) -> None:
+        for note in notes:
             if note not in self._noted:
                 self._noted.add(note)
                 self._console.print(f"Note: {note}")

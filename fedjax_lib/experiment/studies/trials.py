@@ -161,11 +161,17 @@ def _rungs(trials: Sequence[tuple[Config, Algorithm]]) -> list[int]:
     """Only the last round, where the early ones do not tell how a trial will end."""
     config = trials[0][0]
     lengths = {each.rounds for each, _ in trials}
-    changes_course = config.drift.name != "none" or getattr(config.algorithm, "decay_steps", None)
+    changes_course = any(_changes_course(each) for each, _ in trials)
     if changes_course or len(lengths) > 1 or config.evaluation.every is None:
         return [max(lengths)]
     last_stage_begins = max(sum(stage.rounds for stage in algorithm.stages[:-1]) for _, algorithm in trials)
     return rungs_for(config.rounds, config.evaluation.every, last_stage_begins)
+
+
+def _changes_course(config: Config) -> bool:
+    schedules = [getattr(config, section) for section in catalogue.SCHEDULED_RATES]
+    is_scheduled = any(keys.name != "constant" or keys.warmup_rounds for keys in schedules)
+    return is_scheduled or config.drift.name != "none" or bool(getattr(config.algorithm, "decay_steps", None))
 
 
 def _distinct(trials: list[Tables]) -> list[Tables]:

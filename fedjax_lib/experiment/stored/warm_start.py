@@ -1,0 +1,126 @@
+"""The run or the file that `model.start_from` names. It is read only while a run has no checkpoint of its own."""
+
+from functools import cached_property
+from pathlib import Path
+
+import jax
+
+from fedjax_lib.core.base import trees
+from fedjax_lib.core.base.types import PyTree
+from fedjax_lib.core.data import FederatedData
+from fedjax_lib.core.round.algorithm import Algorithm
+from fedjax_lib.datasets import Encoding
+from fedjax_lib.datasets.source import Pixels
+from fedjax_lib.errors import UsageError
+from fedjax_lib.experiment.building.reencoding import mismatch
+from fedjax_lib.experiment.config.request import Tables, read_toml
+from fedjax_lib.experiment.config.schema import Config
+from fedjax_lib.experiment.stored.folder import RunFolder
+from fedjax_lib.experiment.stored.origin import StartRecord, weights_sha256
+from fedjax_lib.experiment.stored.signature import read_signature
+from fedjax_lib.experiment.stored.trained import Trained
+from fedjax_lib.experiment.stored.weights import Weights, by_path, fitted, read_weights
+
+
+class WarmStart:
+    """Weights to start from. A run also says what their inputs and outputs stand for, which a file does not."""
+
+    def __init__(self, path: str) -> None:
+        self._path = Path(path)
+        self._folder = RunFolder(self._path)
+        if not self._path.exists():
+            raise UsageError(f"model.start_from={path} does not exist. If it has moved, give its new path.")
+        if self._path.is_dir() and not self._folder.is_begun:
+            raise UsageError(
+                f"model.start_from={path} is no run folder. Of a sweep or a comparison, name one in runs/."
+            )
+        self._run = Trained(self._folder) if self._path.is_dir() else None
+
+    @property
+    def encoding(self) -> Encoding | None:
+        return self._run.encoding if self._run else None
+
+    def params_for(self, algorithm: Algorithm, data: FederatedData) -> PyTree:
+        """The weights as `Algorithm.init` takes them: a whole model, or only its parameters."""
+        first = algorithm.stages[0].algorithm if algorithm.stages else algorithm
+        task = (first.method or first).task  # A method may be scored by another task than it trains.
+
+        def templates() -> tuple[PyTree, PyTree]:
+            params, model_state = task.layout.split(task.init(jax.random.key(0), data.sample()))
+            return task.layout.join(trees.widen(params), model_state), trees.widen(params)
+
+        weights = self._weights
+        if self._run is not None:
+            self._require_same_meaning(data)
+        return fitted(weights, jax.eval_shape(templates), self._path)
+
+    def record(self, config: Config, data: FederatedData) -> StartRecord:
+        """What the run must remember of its start."""
+        digest = weights_sha256(self._path) or ""
+        if self._run is None:
+            note = f"{self._path.name} does not say what its inputs and classes were, so only its shapes are checked."
+            return StartRecord(digest, False, [note])
+        theirs = read_toml(self._folder.config)
+        ours = config.model_dump(serialize_as_any=True, exclude_none=True)
+        shares_data = _data_of(theirs) == _data_of(ours)
+        notes = []
+        holds_out = config.partition.test or config.partition.validation or config.partition.held_out
+        if shares_data and holds_out and _division_of(theirs) != _division_of(ours):
+            notes.append(
+                "The run of model.start_from divided this data otherwise, so it may have trained on rows that are held "
+                "out here, and their scores may be too good. Give both runs one partition and partition.split_seed."
+            )
+        pixels = read_signature(self._folder).pixels
+        if (pixels and Pixels(pixels["mean"], pixels["deviation"])) != _pixels_of(data):
+            notes.append(
+                "The run of model.start_from scaled its images otherwise, so its weights get other inputs here."
+            )
+        return StartRecord(digest, shares_data, notes)
+
+    @cached_property
+    def _weights(self) -> Weights:
+        if self._run is None:
+            return read_weights(self._path)
+        self._run.require_sound()
+        if (model := self._run.global_model()) is None:
+            raise UsageError(f"model.start_from={self._path} has no global model: its clients each have their own.")
+        return by_path(model)
+
+    def _require_same_meaning(self, data: FederatedData) -> None:
+        classes = read_signature(self._folder).classes or []
+        if classes != list(data.about.classes or ()):
+            raise mismatch("classes", classes, list(data.about.classes or ()))
+        theirs = _input_names(self.encoding)
+        ours = _input_names(data.about.encoding)
+        if theirs != ours:
+            raise mismatch("inputs", theirs, ours, "Give both runs one encoding, with data.public")
+
+
+def encoding_to_take(config: Config, folder: RunFolder) -> Encoding | None:
+    """Of a warm start. A run that has begun has its own copy."""
+    if (path := config.model.start_from) is None:
+        return None
+    if folder.encoding.is_file():
+        return Trained(folder).encoding
+    is_needless = any(folder.checkpoints.glob("*")) and not Path(path).exists()
+    return None if is_needless else WarmStart(path).encoding
+
+
+def _input_names(encoding: Encoding | None) -> list[str]:
+    """The columns, words or symbols behind the inputs. Plain arrays have none."""
+    inputs = encoding.inputs if encoding else {}
+    if "mean" in inputs and (inputs["mean"], inputs["deviation"]) != (0, 1):
+        return ["standardised arrays"]
+    return [*(each["name"] for each in inputs.get("columns", ())), *inputs.get("words", ()), *inputs.get("symbols", ())]
+
+
+def _pixels_of(data: FederatedData) -> Pixels | None:
+    return data.preprocess if isinstance(data.preprocess, Pixels) else None
+
+
+def _data_of(config: Tables) -> list[object]:
+    return [config["data"].get(key) for key in ("name", "path", "paths", "seed")]
+
+
+def _division_of(config: Tables) -> Tables:
+    return {"split_seed": config.get("seed", 0)} | config["partition"]
