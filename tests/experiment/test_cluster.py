@@ -312,7 +312,7 @@ def test_a_colon_alone_makes_no_url(path):
 def test_a_study_is_not_resumed_by_several_processes(tmp_path):
     (tmp_path / "study.json").write_text("{}")
     assert "one process" in cli("resume", tmp_path, "--distributed", status=2).stderr
-    assert not launch.has_partners()
+    assert not launch.is_distributed()
 
 
 def test_a_signal_in_the_last_round_still_ends_the_calling_program(tmp_path):

@@ -141,6 +141,7 @@ def test_crops_are_padded_as_asked(fill):
         ("server_schedule.name=cosine algorithm.name=local", "local has no server_learning_rate"),
         ("terms.name=proximal terms.strength=-1", "terms.strength must be"),
         ("terms.name=proximal algorithm.name=pfedhn", "pfedhn takes no loss terms"),
+        ("terms.name=prototype_contrastive algorithm.name=fedproc", "fedproc has that term"),
         ("augment.fill=reflect", "Set augment.crop"),
     ],
 )

@@ -12,6 +12,8 @@ from commands import assert_same_run, cli
 from flax import nnx, serialization, traverse_util
 
 import fedjax_lib as fj
+from fedjax_lib.datasets.encoding import Words, encode
+from fedjax_lib.datasets.records import Categories, Records
 
 SMALL = {"model.name": "linear", "partition.clients": 4, "execution.devices": 1, "rounds": 2, "output.report": False}
 STILL = {"algorithm.learning_rate": 0.0, "rounds": 1}
@@ -179,6 +181,25 @@ def test_other_columns_or_classes_are_refused(tmp_path, changes, message):
     with pytest.raises(fj.UsageError) as refusal:
         run(tmp_path / "warm", visits(tmp_path / "b.csv", 1, **changes), {"model.start_from": source.path})
     assert message in str(refusal.value)
+
+
+def sentences(animal):
+    return [f"the {animal} sat", f"a zebra saw the {animal}"] * 20
+
+
+def texts(animal: str = "cat"):
+    return encode(Records(Words(sentences(animal), 6), Categories(np.arange(40) % 2, ("p", "q")), 40))
+
+
+def test_other_text_is_read_with_the_sources_words(tmp_path):
+    source = run(tmp_path / "source", {"data.name": texts, "model.name": "text"})
+    other = {"data.name": texts, "data.animal": "yak", "model.name": "text", "partition.validation": 0.2}
+    seen = []
+    warm = run(tmp_path / "warm", other, STILL, {"model.start_from": source.path}, callbacks=[seen.append])
+    assert_same_model(warm.model(), source.model())
+    expected = np.unique(source.inputs(sentences("yak")), axis=0)
+    np.testing.assert_array_equal(np.unique(seen[0].data.train.examples["x"], axis=0), expected)
+    assert "did not know 1 of the words" in warm.summary["notes"][0]
 
 
 def test_a_source_that_may_have_seen_the_test_rows_is_noted(tmp_path):

@@ -47,6 +47,8 @@ def build_method(config: Config, source: datasets.Source, data: FederatedData | 
     if (terms := build(config, "terms")) is not None:
         if "terms" not in arguments_of(factory):
             raise UsageError(f"{config.algorithm.name} takes no loss terms, so terms.name must be 'none'.")
+        if (config.algorithm.name, config.terms.name) == ("fedproc", "prototype_contrastive"):
+            raise UsageError("fedproc has that term, and twice it would reward the task's loss. Set algorithm.alpha.")
         arguments["terms"] = terms if isinstance(terms, list | tuple) else [terms]
     if (aggregator := build(config, "aggregator")) is not None:
         if "aggregator" not in arguments_of(factory):

@@ -14,7 +14,7 @@ _UNSCALED = {"mean": 0.0, "deviation": 1.0}
 
 
 def reencoded(source: Source, earlier: Encoding | None) -> Source:
-    """`source` with the columns, categories and scales of `earlier`. What cannot be read that way is refused."""
+    """`source` with the columns, categories, words and scales of `earlier`. What cannot be read that way is refused."""
     own = source.encoding
     if earlier is None or own is None:
         return source
@@ -28,6 +28,14 @@ def reencoded(source: Source, earlier: Encoding | None) -> Source:
     if inputs["kind"] == "columns":
         inputs = inputs | {"columns": _columns_like(inputs["columns"], earlier.inputs["columns"])}
         notes += _unread_categories(own.inputs["columns"], inputs["columns"])
+    elif inputs["kind"] == "words":
+        inputs = inputs | {"words": earlier.inputs["words"]}
+        if unknown := len(set(own.inputs["words"]) - set(inputs["words"])):
+            notes += (f"The run of model.start_from did not know {unknown:,} of the words, so they count as unknown.",)
+        # A fit on fewer rows would only lose words that the earlier run knows.
+        source = dataclasses.replace(
+            source, refit=None, vocabulary=max(source.vocabulary or 0, len(inputs["words"]) + 2)
+        )
     elif inputs["kind"] == "array" and inputs["shape"] == earlier.inputs["shape"]:
         inputs = _scaled_like(inputs, earlier.inputs)
     are_amounts = "mean" in own.target and "mean" in earlier.target
@@ -42,9 +50,7 @@ def reencoded(source: Source, earlier: Encoding | None) -> Source:
     return dataclasses.replace(source, train=converted(source.train), test=test, encoding=taken, notes=notes)
 
 
-def mismatch(
-    what: str, theirs: list[str], ours: list[str], advice: str = "Train on data like that run's"
-) -> UsageError:
+def mismatch(what: str, theirs: list[str], ours: list[str]) -> UsageError:
     """The error for lists of names that must be equal, with those that only one of them has."""
     only_theirs = sorted(set(theirs) - set(ours))
     only_ours = sorted(set(ours) - set(theirs))
@@ -53,7 +59,7 @@ def mismatch(
         difference = f"that run has them in the order {theirs!r:.200}, and this one {ours!r:.200}"
     return UsageError(
         f"model.start_from names a run with other {what}: {difference}.\n"
-        f"{advice}, or name its model.msgpack to take the weights whatever they stand for."
+        "Train on data like that run's, or name its model.msgpack to take the weights whatever they stand for."
     )
 
 
@@ -96,6 +102,9 @@ def _rescaled(values: np.ndarray, own: Fit, taken: Fit) -> np.ndarray:
 
 
 def _inputs_as(x: np.ndarray, own: Encoding, taken: Encoding) -> np.ndarray:
+    if own.inputs["kind"] == "words":  # Ids 0 and 1 are padding and an unknown word.
+        ids = {word: index + 2 for index, word in enumerate(taken.inputs["words"])}
+        return np.array([0, 1, *(ids.get(word, 1) for word in own.inputs["words"])], x.dtype)[x]
     if own.inputs["kind"] != "columns":
         return _rescaled(x, own.inputs, taken.inputs)
     spans = own.columns()

@@ -40,12 +40,15 @@ def validate(request: Request) -> Config:
     require_readable("This config", top.get("format"))
     tables = {section: _merge(section, request) for section in SECTIONS}
     _complete_data(tables)
+    if type(start := tables["model"].get("start_from")) is int:  # A folder named 2024.
+        tables["model"]["start_from"] = str(start)
     for section, key in (("algorithm", "edges"), ("model", "start_from")):
-        path = _as_meant(tables[section].get(key), str | None)
-        if isinstance(path, str) and "://" in path:
+        path = tables[section].get(key)
+        if not isinstance(path, str) or path in ("", "none", "None"):
+            continue
+        if "://" in path:
             raise UsageError(f"{section}.{key}={path} is a URL. Download it, and give its path.")
-        if isinstance(path, str) and path:
-            tables[section][key] = str(Path(path).expanduser().absolute())  # As for the data's paths.
+        tables[section][key] = str(Path(path).expanduser().absolute())  # As for the data's paths.
     for section, name in _DEFAULT_NAMES.items():
         tables[section].setdefault("name", name)
     if not request.is_new:

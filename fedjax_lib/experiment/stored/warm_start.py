@@ -93,7 +93,7 @@ class WarmStart:
         theirs = _input_names(self.encoding)
         ours = _input_names(data.about.encoding)
         if theirs != ours:
-            raise mismatch("inputs", theirs, ours, "Give both runs one encoding, with data.public")
+            raise mismatch("inputs", theirs, ours)
 
 
 def encoding_to_take(config: Config, folder: RunFolder) -> Encoding | None:
