@@ -2,13 +2,13 @@
 
 import dataclasses
 import weakref
-from typing import Any
 
 from fedjax_lib import datasets
 from fedjax_lib.core.data import FederatedData
 from fedjax_lib.datasets.undeclared import Undeclared
 from fedjax_lib.errors import UsageError
 from fedjax_lib.experiment.building.factories import blaming, build
+from fedjax_lib.experiment.building.reencoding import reencoded
 from fedjax_lib.experiment.config.schema import Config
 from fedjax_lib.experiment.config.validation import suit
 
@@ -26,16 +26,19 @@ class Federations:
         self._sources: dict[str, datasets.Source] = {}
         self._built = weakref.WeakValueDictionary[str, FederatedData]()
 
-    def of(self, config: Config) -> tuple[datasets.Source, FederatedData]:
-        """Load, divide and shift the data. The defaults of `config` that depend on the data are filled in."""
-        if (name := config.data.model_dump_json()) not in self._sources:
-            self._sources = {name: _as_source(config, build(config, "data"))}
+    def of(self, config: Config, encoding: datasets.Encoding | None = None) -> tuple[datasets.Source, FederatedData]:
+        """Load, divide and shift the data. The defaults of `config` that depend on the data are filled in.
+
+        A warm start gives the `encoding` that its weights were trained with.
+        """
+        if (name := config.data.model_dump_json() + repr(encoding)) not in self._sources:
+            self._sources = {name: reencoded(_as_source(config, build(config, "data")), encoding)}
         source = self._sources[name]
         suit(config, source)
         if (keys := config.partition).test is None:
             strangers = keys.name == "natural" and source.test_clients is not None and source.test_clients.max() < 0
             keys.test = _USUAL_TEST_SHARE if source.test is None or strangers else 0.0
-        name = config.model_dump_json(include=_DIVIDING, serialize_as_any=True)
+        name = config.model_dump_json(include=_DIVIDING, serialize_as_any=True) + repr(encoding)
         if (data := self._built.get(name)) is None:
             data = self._built[name] = _divided(config, source)
         return source, data
@@ -45,10 +48,12 @@ def build_federation(config: Config) -> tuple[datasets.Source, FederatedData]:
     return Federations().of(config)
 
 
-def _as_source(config: Config, made: Any) -> datasets.Source:
+def _as_source(config: Config, made: object) -> datasets.Source:
     """A user's factory may return a ready federation, whose clients are then the natural ones."""
     if isinstance(made, FederatedData) and made.validation is None:
-        train, test, names = made.train, made.test, made.about.clients
+        train = made.train
+        test = made.test
+        names = made.about.clients
         labels = [split.examples["y"] for split in made.splits().values() if "y" in split.examples]
         classes = 1 + max(int(y.max()) for y in labels) if labels and labels[0].dtype.kind in "iub" else None
         examples, owners = (None, None) if test is None else (test.examples, test.owners)
@@ -66,7 +71,8 @@ def _as_source(config: Config, made: Any) -> datasets.Source:
 
 
 def _divided(config: Config, source: datasets.Source) -> FederatedData:
-    keys, partition = config.partition, build(config, "partition")
+    keys = config.partition
+    partition = build(config, "partition")
     # A new config's encoding is checked with its method, and a stored run goes on as it began.
     source = dataclasses.replace(source, undeclared=None)
     with blaming(config, "partition"):
@@ -82,7 +88,8 @@ def _divided(config: Config, source: datasets.Source) -> FederatedData:
 
 
 def _shifted(config: Config, data: FederatedData) -> FederatedData:
-    keys, seed = config.shift, config.seed
+    keys = config.shift
+    seed = config.seed
     shifts = {
         "rotate": lambda data: datasets.rotate(data, keys.groups, None if keys.rotate is True else keys.rotate),
         "noise": lambda data: datasets.add_noise(data, keys.noise, seed=seed),

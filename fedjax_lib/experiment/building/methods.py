@@ -1,7 +1,5 @@
 """The algorithm of a config, with the arguments that no TOML value can fill."""
 
-from typing import Any
-
 from fedjax_lib import attacks, datasets, networks
 from fedjax_lib.core.data import FederatedData
 from fedjax_lib.core.round.algorithm import Algorithm
@@ -11,15 +9,17 @@ from fedjax_lib.core.transforms.finetuning import finetuned
 from fedjax_lib.core.transforms.quantised_weights import quantised
 from fedjax_lib.errors import UsageError
 from fedjax_lib.experiment.building.factories import blaming, build
+from fedjax_lib.experiment.building.rates import scheduled_rates
 from fedjax_lib.experiment.building.step_size import suit_step_size
 from fedjax_lib.experiment.building.tasks import build_task
 from fedjax_lib.experiment.config import catalogue
-from fedjax_lib.experiment.config.request import Request
+from fedjax_lib.experiment.config.request import Request, Tables
 from fedjax_lib.experiment.config.schema import Config
 from fedjax_lib.experiment.config.settings import arguments_of
 from fedjax_lib.experiment.config.validation import validate
 
-METHOD_SECTIONS = ("algorithm", "aggregator", *catalogue.UPLINK_SECTIONS, "network", "finetune")
+METHOD_SECTIONS: tuple[str, ...] = ("algorithm", "terms", "aggregator", "network", "finetune")
+METHOD_SECTIONS += (*catalogue.SCHEDULED_RATES, *catalogue.UPLINK_SECTIONS)
 """The sections whose real-valued settings may be traced, and so swept within one compiled program."""
 
 
@@ -27,7 +27,7 @@ def build_algorithm(config: Config, source: datasets.Source, data: FederatedData
     """The method, with all that a config puts around it. A new config gets the defaults that depend on the data."""
     if config._is_new:
         _settle(config, source, data)
-    algorithm = build_method(config, source)
+    algorithm = build_method(config, source, data)
     if (attack := build(config, "attack")) is not None:
         with blaming(config, "attack"):
             algorithm = attack.subvert(algorithm, data)
@@ -40,20 +40,28 @@ def build_algorithm(config: Config, source: datasets.Source, data: FederatedData
     return measuring_drift(algorithm) if config.metrics.client_drift else algorithm
 
 
-def build_method(config: Config, source: datasets.Source) -> Algorithm:
-    factory, arguments = catalogue.find("algorithm", config.algorithm.name), config.algorithm.arguments()
+def build_method(config: Config, source: datasets.Source, data: FederatedData | None = None) -> Algorithm:
+    factory = catalogue.find("algorithm", config.algorithm.name)
+    arguments = config.algorithm.arguments()
+    arguments |= scheduled_rates(config, data)
+    if (terms := build(config, "terms")) is not None:
+        if "terms" not in arguments_of(factory):
+            raise UsageError(f"{config.algorithm.name} takes no loss terms, so terms.name must be 'none'.")
+        if (config.algorithm.name, config.terms.name) == ("fedproc", "prototype_contrastive"):
+            raise UsageError("fedproc has that term, and twice it would reward the task's loss. Set algorithm.alpha.")
+        arguments["terms"] = terms if isinstance(terms, list | tuple) else [terms]
     if (aggregator := build(config, "aggregator")) is not None:
         if "aggregator" not in arguments_of(factory):
             raise UsageError(f"{config.algorithm.name} averages no replies, so aggregator.name must be 'mean'.")
         arguments["aggregator"] = aggregator
-    stages = {section: stage for section in catalogue.UPLINK_SECTIONS if (stage := build(config, section))}
+    transforms = {section: transform for section in catalogue.UPLINK_SECTIONS if (transform := build(config, section))}
     if (network := build(config, "network")) and network.link:
-        stages["network"] = network.link
-    if stages:
+        transforms["network"] = network.link
+    if transforms:
         if "uplink" not in arguments_of(factory):
-            section = next(iter(stages))
-            raise UsageError(f"{config.algorithm.name} takes no uplink stages, so {section}.name must be 'none'.")
-        arguments["uplink"] = list(stages.values())
+            section = next(iter(transforms))
+            raise UsageError(f"{config.algorithm.name} takes no uplink transforms, so {section}.name must be 'none'.")
+        arguments["uplink"] = list(transforms.values())
     tasks = [_build_architecture(config, source, changes) for changes in arguments.pop("architectures", ())]
     task = tasks or build_task(config, source)
     with blaming(config, "algorithm"):
@@ -88,10 +96,11 @@ def _require_clients_apart(config: Config, source: datasets.Source) -> None:
         )
 
 
-def _build_architecture(config: Config, source: datasets.Source, changes: dict[str, Any]) -> Task:
+def _build_architecture(config: Config, source: datasets.Source, changes: Tables) -> Task:
     """The task of one entry of `algorithm.architectures`. Another model starts from its own defaults."""
     model = dict(changes)
-    bits, compute_dtype = model.pop("bits", None), model.pop("compute_dtype", config.execution.compute_dtype)
+    bits = model.pop("bits", None)
+    compute_dtype = model.pop("compute_dtype", config.execution.compute_dtype)
     if model.get("name", config.model.name) == config.model.name:
         model = config.model.model_dump() | model
     execution = config.execution.model_dump() | {"compute_dtype": compute_dtype}

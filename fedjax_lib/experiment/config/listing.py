@@ -6,13 +6,15 @@ from typing import Any
 from fedjax_lib.errors import unknown
 from fedjax_lib.experiment.config.catalogue import FACTORIES
 from fedjax_lib.experiment.config.request import recipes
-from fedjax_lib.experiment.config.schema import SECTIONS, Section, TopKeys
+from fedjax_lib.experiment.config.schema import SECTIONS, ConfigSection, TopKeys
 from fedjax_lib.experiment.config.settings import summary_of
 from fedjax_lib.experiment.config.validation import section_model
 
 Entry = dict[str, Any]
 _SECTION_OF = {
     "algorithms": "algorithm",
+    "schedules": "schedule",
+    "terms": "terms",
     "aggregators": "aggregator",
     "attacks": "attack",
     "compression": "compression",
@@ -45,7 +47,7 @@ def entries(kind: str) -> list[Entry]:
     ]
 
 
-def _keys(prefix: str, model: type[Section]) -> list[Entry]:
+def _keys(prefix: str, model: type[ConfigSection]) -> list[Entry]:
     return [
         {
             "name": prefix + key,

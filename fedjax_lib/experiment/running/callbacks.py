@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from fedjax_lib.errors import UsageError, from_extra
-from fedjax_lib.experiment.stored.folder import Row
+from fedjax_lib.errors import UsageError
+from fedjax_lib.experiment.stored.json_files import Row
 
 if TYPE_CHECKING:
     from fedjax_lib.core.base.state import State
@@ -21,7 +21,7 @@ class Progress:
 
     Attributes:
         path: The run's folder, which tells the runs of a sweep apart.
-        round: The number of rounds played.
+        round: The number of rounds completed.
         rows: The rows of metrics since the last call. At an evaluation, the last has the scores.
         algorithm: The method.
         data: The federation. With several processes it is whole, and not sharded.
@@ -60,31 +60,7 @@ class Callback:
 AnyCallback = Callback | Callable[[Progress], object]
 
 
-class TensorBoard(Callback):
-    """Writes every metric to the folder `tensorboard` of each run. It needs the extra "tensorboard"."""
-
-    def __init__(self) -> None:
-        self._library, self._writers = from_extra("tensorboardX", "tensorboard"), dict[Path, Any]()
-
-    def on_evaluation(self, progress: Progress) -> None:
-        if not progress.rows:
-            return
-        if progress.path not in self._writers:
-            # Purging hides the rounds that a resumed run plays a second time.
-            folder, first = str(progress.path / "tensorboard"), progress.rows[0]["round"]
-            self._writers[progress.path] = self._library.SummaryWriter(folder, purge_step=first, flush_secs=10)
-        for row in progress.rows:
-            for name, value in row.items():
-                if name != "round" and value is not None:
-                    self._writers[progress.path].add_scalar(name, float(value), row["round"])
-
-    def on_end(self, progress: Progress) -> None:
-        self.on_evaluation(progress)
-        if (writer := self._writers.pop(progress.path, None)) is not None:
-            writer.close()
-
-
-def as_callbacks(given: Sequence[Any]) -> list[Any]:
+def as_callbacks(given: Sequence[AnyCallback | type]) -> list[AnyCallback]:
     """Callbacks and functions as they are, and an instance of each class."""
     if isinstance(given, list | tuple):
         callbacks = [each() if isinstance(each, type) else each for each in given]
