@@ -62,4 +62,4 @@ def __dir__() -> list[str]:
 
 
 def _exporters() -> Iterator[ModuleType]:
-    return (importlib.import_module(f"{__name__}.{layer}.public") for layer in ("experiment", "core"))
+    return (importlib.import_module(f"{__name__}.{layer}.public") for layer in ("core", "experiment"))

@@ -283,7 +283,7 @@ def test_every_real_hyperparameter_can_be_traced(method):
 
 
 def test_gradients_match_finite_differences(method):
-    """In 64 bits, where a step can be so small that it crosses no ReLU's kink. Settings only shrink, as 1 may be a limit."""
+    """In 64 bits, where a step can be too small to cross a ReLU's kink. Settings only shrink, as 1 may be a limit."""
     names = [*real_defaults(method.factory), "start"]
     with jax.enable_x64():
         weights = jax.jit(jax.value_and_grad(functools.partial(weights_after_two_rounds, method, dtype=np.float64)))
@@ -328,8 +328,9 @@ def test_a_frozen_part_exists_once_and_never_changes(method):
         algorithm = briefly(method.factory(fj.freeze(method.task, "~/" + path_of(path))))
         start = algorithm.init(KEY, method.data)
     except fj.UsageError as refusal:
-        assert "frozen" in str(refusal)
-        return
+        if "frozen" not in str(refusal):
+            raise
+        pytest.skip(str(refusal))
     (array,) = start.frozen.values()
     # Another array in its place shows that no program has the first as a constant.
     ends = [

@@ -60,7 +60,7 @@ def with_values(tree: PyTree, arrays: Arrays | None) -> PyTree:
     """`tree` with these values in its frozen places, or with none."""
 
     def fill(node: PyTree) -> PyTree:
-        return Frozen(node.name, arrays and arrays[node.name]) if is_frozen(node) else node
+        return Frozen(node.name, arrays[node.name] if arrays else None) if is_frozen(node) else node
 
     return jax.tree.map(fill, tree, is_leaf=is_frozen) if places(tree) else tree
 

@@ -83,7 +83,7 @@ def clip(tree: PyTree, max_norm: Scalar) -> PyTree:
     return scale(tree, max_norm / jnp.sqrt(jnp.maximum(dot(tree, tree), max_norm**2)))
 
 
-def select(condition: jax.Array, chosen: PyTree, otherwise: PyTree) -> PyTree:
+def select(condition: jax.Array | bool, chosen: PyTree, otherwise: PyTree) -> PyTree:
     """`chosen` if `condition` holds. Leaves that both trees share pass through at no cost."""
     return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), chosen, otherwise)
 

@@ -19,7 +19,7 @@ from fedjax_lib.core.base.types import Key, PyTree
 from fedjax_lib.core.data import FederatedData, Split
 from fedjax_lib.core.evaluation.groups import CRITERIA, count_groups, disparity_scores, group_scores
 from fedjax_lib.core.evaluation.metrics import Extra, class_scores, gradient_dissimilarity
-from fedjax_lib.core.evaluation.passes import BATCH_ROWS, Pass, Totals, total_clients, total_rows
+from fedjax_lib.core.evaluation.passes import BATCH_ROWS, ScoringPass, Totals, total_clients, total_rows
 from fedjax_lib.core.exchange.sampling import Sampling
 from fedjax_lib.core.placement.devices import Devices, Execution, devices_of, place_data, place_state, resolve_execution
 from fedjax_lib.core.placement.prefetch import Windows
@@ -52,10 +52,10 @@ class Scoring:
             checks.choice("extra score", extra, get_args(Extra))
         return cls(split, clients, extras)
 
-    def pass_over(self, data: FederatedData, personal: bool) -> Pass:
+    def pass_over(self, data: FederatedData, personal: bool) -> ScoringPass:
         by_group = [extra for extra in self.extras if extra in _BY_GROUP]
         groups = count_groups(data, f"The score {by_group[0]}") if by_group else 0
-        return Pass(self.split, personal, classes=not _BY_CLASS.isdisjoint(self.extras), groups=groups)
+        return ScoringPass(self.split, personal, classes=not _BY_CLASS.isdisjoint(self.extras), groups=groups)
 
     def sample(self, data: FederatedData, key: Key) -> jax.Array | None:
         if self.clients is None or self.clients >= data.num_clients or data.split(self.split).largest == 0:
@@ -141,7 +141,7 @@ def score(
 ) -> Scores:
     """`evaluate`, for use inside a compiled program."""
 
-    def total(what: Pass, clients: jax.Array | None) -> Totals:
+    def total(what: ScoringPass, clients: jax.Array | None) -> Totals:
         if clients is None and not (what.personal or what.gradients):
             return total_rows(algorithm, what, execution, state, _as_last_played(data, state), key)
         clients = jnp.arange(data.num_clients) if clients is None else clients
@@ -161,13 +161,13 @@ def training_losses(sampling: Sampling, clients: jax.Array) -> jax.Array:
         )
     if data.storage == "host":
         raise UsageError("This sampler scores clients before they are streamed. Keep the data on the devices.")
-    what = Pass("train", personal=algorithm.global_model(state) is None)
+    what = ScoringPass("train", personal=algorithm.global_model(state) is None)
     total = total_clients(algorithm, what, sampling.execution, state, data, sampling.key, clients)
     return trees.safe_divide(*total.by_client["loss"])
 
 
 def _score(
-    total: Callable[[Pass, Any], Totals],
+    total: Callable[[ScoringPass, Any], Totals],
     algorithm: Algorithm,
     scoring: Scoring,
     state: State,
@@ -199,7 +199,9 @@ def _score(
     if "gradient_dissimilarity" in scoring.extras:
         if not has_global:
             raise UsageError(f"{algorithm.name} has no global model at which to measure gradient dissimilarity.")
-        scores["gradient_dissimilarity"] = gradient_dissimilarity(total(Pass("train", gradients=True), sample).summed)
+        scores["gradient_dissimilarity"] = gradient_dissimilarity(
+            total(ScoringPass("train", gradients=True), sample).summed
+        )
     return scores
 
 
@@ -237,13 +239,25 @@ def _as_last_played(data: FederatedData, state: State) -> FederatedData:
 
 
 def _total_last_played(
-    algorithm: Algorithm, what: Pass, execution: Execution, state: State, data: FederatedData, key: Key, clients: Any
+    algorithm: Algorithm,
+    what: ScoringPass,
+    execution: Execution,
+    state: State,
+    data: FederatedData,
+    key: Key,
+    clients: Any,
 ) -> Totals:
     return total_clients(algorithm, what, execution, state, _as_last_played(data, state), key, clients)
 
 
 def _total_from_host(
-    algorithm: Algorithm, execution: Execution, state: State, data: FederatedData, key: Key, what: Pass, sample: Any
+    algorithm: Algorithm,
+    execution: Execution,
+    state: State,
+    data: FederatedData,
+    key: Key,
+    what: ScoringPass,
+    sample: Any,
 ) -> Totals:
     """A pass, window by window."""
     state = state if what.personal else state.replace(clients={})

@@ -40,7 +40,7 @@ class Totals(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Pass:
+class ScoringPass:
     """One pass: over which split, with the clients' own models or the global one, and what it adds up.
 
     `groups` is the number of sensitive groups that it tells apart, if any.
@@ -54,7 +54,7 @@ class Pass:
 
 
 def total_rows(
-    algorithm: Scorable, what: Pass, execution: Execution, state: State, data: FederatedData, key: Key
+    algorithm: Scorable, what: ScoringPass, execution: Execution, state: State, data: FederatedData, key: Key
 ) -> Totals:
     """The global model on every row, in full batches, totalled by owner. The last entry is for rows without one."""
     task = algorithm.task
@@ -90,7 +90,13 @@ def total_rows(
 
 
 def total_clients(
-    algorithm: Scorable, what: Pass, execution: Execution, state: State, data: FederatedData, key: Key, clients: Any
+    algorithm: Scorable,
+    what: ScoringPass,
+    execution: Execution,
+    state: State,
+    data: FederatedData,
+    key: Key,
+    clients: Any,
 ) -> Totals:
     """Each of `clients` on its own rows. An id of `NOBODY` is skipped."""
     task = algorithm.task
@@ -139,7 +145,7 @@ def _by_owner(values: jax.Array, split: Split) -> jax.Array:
     return jnp.concatenate([owned, jnp.sum(values, axis=0, where=(rows >= offsets[-1])[:, None], keepdims=True)])
 
 
-def _optional_sums(what: Pass, task: Task, model: PyTree, batch: Batch, scores: dict[str, Weighted]) -> PyTree:
+def _optional_sums(what: ScoringPass, task: Task, model: PyTree, batch: Batch, scores: dict[str, Weighted]) -> PyTree:
     """One row a group, or else a single row."""
     rows: dict[str, PyTree] = {"classes": class_outcomes(task, model, batch)} if what.classes else {}
     if not what.groups:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from fedjax_lib.core.base import shapes, trees
 from fedjax_lib.core.base.loops import costly
 from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import Count, PyTree
+from fedjax_lib.core.base.types import Count, PyTree, unset
 from fedjax_lib.core.data import FederatedData
 from fedjax_lib.core.exchange.cohort import Cohort, Participation
 from fedjax_lib.core.exchange.messages import Channel, Reply
@@ -46,16 +46,16 @@ class Sums(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """What is kept of each member's upload. `size` is None where all have the same, and `steps` if they are as asked."""
+    """What is kept of each member's upload. `steps` is None if they are those that were asked for."""
 
     weight: jax.Array
     cluster_weights: jax.Array | None
     heaviest: jax.Array | None
     finite: jax.Array
-    lost: jax.Array | None
+    lost: jax.Array
     payload: PyTree
     notes: PyTree
-    size: jax.Array | None = None
+    size: jax.Array = unset()
     steps: jax.Array | None = None
     records: dict[str, jax.Array] | None = None
     heard: jax.Array | None = None  # Only where it does not follow from the weight.
@@ -95,7 +95,7 @@ def collect(state: State, cohort: Cohort, members: Participation, request: Reque
         size = upload.wire_bytes
         seen.update(payload=reply.payload(), down=trees.size_in_bytes(message), up=size)
         row = row._replace(
-            size=None if isinstance(size, int) else jnp.uint32(size),
+            size=unset() if isinstance(size, int) else jnp.uint32(size),  # A fixed size need not be collected.
             steps=None if reply.steps is None else jnp.int32(reply.steps),
             records=_records(reply, upload, row.usable) if cohort.records_members else None,
         )
@@ -165,7 +165,7 @@ def _contribution(
         cluster_weights=None if within is None else weight * within,
         heaviest=jnp.asarray(upload.heaviest, float) if channel.uplink else None,
         finite=finite,
-        lost=None if upload.lost is None else jnp.where(upload.lost, jnp.asarray(upload.weight, float), 0),
+        lost=unset() if upload.lost is None else jnp.where(upload.lost, jnp.asarray(upload.weight, float), 0),
         payload=_to_stack(payload, client, channel),
         notes=notes if any(transform.needs_rows for transform in channel.uplink) else None,
     )

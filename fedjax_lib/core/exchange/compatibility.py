@@ -2,7 +2,7 @@
 
 import enum
 import itertools
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from fedjax_lib.errors import UsageError
@@ -125,5 +125,5 @@ def refuse_conflicts(parties: Iterable[Party]) -> None:
                 raise UsageError(reason.format(first.name, second.name))
 
 
-def traits_that_hold(conditions: dict[Trait, object]) -> set[Trait]:
+def traits_that_hold(conditions: Mapping[Trait, object]) -> set[Trait]:
     return {trait for trait, holds in conditions.items() if holds}

@@ -31,7 +31,7 @@ def combine(state: State, cohort: Cohort, members: Participation, collection: Co
         sums=sums.payload,
         notes=sums.notes,
         weight=rows.weight.sum(),
-        heaviest=None if rows.heaviest is None else rows.heaviest.max(),
+        heaviest=jnp.ones(()) if rows.heaviest is None else rows.heaviest.max(),
         share=_share(rows, cohort, channel),
         accepted=rows.usable.sum() >= _replies_needed(cohort, channel),
         note_rows=rows.notes,

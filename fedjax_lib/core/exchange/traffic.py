@@ -8,6 +8,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from fedjax_lib.core.base.checks import is_traced
+from fedjax_lib.core.base.types import PyTree
 
 _WORD = 2**32
 
@@ -19,8 +20,8 @@ class ByteCount(NamedTuple):
     the last digits, so counts add leaf by leaf and stay exact up to petabytes.
     """
 
-    rounded: jax.Array
-    low_bits: jax.Array
+    rounded: PyTree
+    low_bits: PyTree
 
     @classmethod
     def of(cls, messages: ArrayLike, bytes_each: ArrayLike) -> Self:

@@ -104,7 +104,7 @@ class Arrivals(Record):
     sums: Payload
     notes: dict[str, PyTree]
     weight: jax.Array
-    heaviest: jax.Array | None
+    heaviest: jax.Array
     share: jax.Array
     accepted: jax.Array
     note_rows: dict[str, PyTree] | None
@@ -115,7 +115,7 @@ class Arrivals(Record):
     members: Participation
     aborted: jax.Array | bool = False
     rounding: Scalar = 0.0
-    lost: jax.Array | None = None
+    lost: jax.Array = unset()
     key: jax.Array = unset()
     server: PyTree = None
     secret: bool = static(default=False)

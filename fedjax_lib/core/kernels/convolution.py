@@ -87,7 +87,8 @@ def _by_patches(inputs: jax.Array, kernel: jax.Array, geometry: Geometry, precis
         return lax.slice_in_dim(array, start, start + (lengths[axis] - 1) * stride + 1, stride, axis + 1)
 
     if channels == 1 and geometry.groups > 1:  # Depthwise: there are no channels to multiply over.
-        inputs, total = jnp.repeat(inputs, features // geometry.groups, axis=-1), jnp.zeros((), inputs.dtype)
+        inputs = jnp.repeat(inputs, features // geometry.groups, axis=-1)
+        total = jnp.zeros((), inputs.dtype)
         for offsets in itertools.product(*map(range, window)):
             view = inputs
             for axis, offset in enumerate(offsets):

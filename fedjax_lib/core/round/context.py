@@ -242,10 +242,9 @@ class Round:
             return kept, summary, jax.tree.map(jnp.add, so_far[2], addend)
 
         kept = accounts.table, accounts.uplink, carry
-        nothing = trees.zeros_like(jax.eval_shape(take_turn, jnp.zeros((), jnp.int32), kept)[1:])
-        (accounts.table, accounts.uplink, carry), summary, total = loops.repeat(
-            times, bound, add_turn, (kept, *nothing)
-        )
+        summary, total = trees.zeros_like(jax.eval_shape(take_turn, jnp.zeros((), jnp.int32), kept)[1:])
+        start: tuple[PyTree, Summary, PyTree] = kept, summary, total
+        (accounts.table, accounts.uplink, carry), summary, total = loops.repeat(times, bound, add_turn, start)
         accounts.add(summary if required else summary.replace(accepted=True))
         return carry, total
 
@@ -270,7 +269,7 @@ class Round:
         """Add to some of the round's metrics, which start from zero and are kept even if it does not count."""
         self._accounts.add(Summary(counts=metrics))
 
-    def require(self, condition: jax.Array) -> None:
+    def require(self, condition: jax.Array | bool) -> None:
         """Let the round count only if `condition` holds."""
         self._accounts.add(Summary(accepted=condition))
 

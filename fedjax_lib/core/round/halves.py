@@ -156,7 +156,8 @@ def _held_by(client: jax.Array, population: FederatedData, examples: Batch) -> F
     expected, given = ({name: x.shape[1:] for name, x in each.items()} for each in (population.example, columns))
     if given != expected:
         raise UsageError(f"examples must have one row an example, of the shapes {expected}; got {given}.")
-    size = rows = count_rows(columns, "A client's examples")
+    rows = count_rows(columns, "A client's examples")
+    size = jnp.int32(rows)
     if "mask" in examples:
         mask = jnp.asarray(examples["mask"], bool)
         columns = trees.take(columns, jnp.argsort(~mask, stable=True))

@@ -125,7 +125,7 @@ def choose_sampler(
 ) -> tuple[Sampler, int]:
     """The sampler for cohorts of `size`, and their places.
 
-    It is the method's own or the given one, which must not conflict; else that of an uplink transform, or the uniform one.
+    It is the method's own or the given one, which must not conflict; else that of the uplink, or the uniform one.
     """
     own = algorithm.sampler
     if not isinstance(given, Sampler | None):

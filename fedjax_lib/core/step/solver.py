@@ -287,6 +287,6 @@ def local_solver(
 
 def _client_rates(learning_rate: Rate) -> jax.Array:
     rates = jnp.asarray(learning_rate, float)
-    if rates.ndim != 1 or not (checks.is_traced(learning_rate) or np.all(np.greater_equal(learning_rate, 0))):
+    if rates.ndim != 1 or not (checks.is_traced(learning_rate) or np.all(np.asarray(learning_rate) >= 0)):
         raise UsageError(f"learning_rate must hold one step size a client, none negative; got {learning_rate!r:.60}.")
     return rates

@@ -6,14 +6,14 @@ import jax
 from jax.extend.core import get_opaque_trace_state
 
 from fedjax_lib.core.base.types import Key, PyTree
-from fedjax_lib.core.tasks.network import Network, Visit
+from fedjax_lib.core.tasks.network import Adapter, Visit
 from fedjax_lib.errors import UsageError, unknown
 
 
 class Cut:
     """A network, cut before the layer named `head`: by default one called "head", or else the last dense layer."""
 
-    def __init__(self, network: Network, head: str | None) -> None:
+    def __init__(self, network: Adapter, head: str | None) -> None:
         self._network = network
         self._given = head
         self._layers: dict[str, bool] | None = None

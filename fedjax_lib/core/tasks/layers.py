@@ -29,7 +29,7 @@ class Leaf(NamedTuple):
         return not self.trained and parameter.owner in (self.owner, self.owner.partition("/")[2])
 
 
-class Layer(NamedTuple):
+class TracedLayer(NamedTuple):
     """A stretch of a traced model: its arrays, its operations, and their results that depend on model and data."""
 
     leaves: set[Leaf]
@@ -70,7 +70,7 @@ class Anatomy:
 
         return [layer.leaves for layer in self.divide(jax.make_jaxpr(loss)(self.model, self.sample).jaxpr)]
 
-    def divide(self, jaxpr: Any) -> list[Layer]:
+    def divide(self, jaxpr: Any) -> list[TracedLayer]:
         """Cut a traced function of `(model, sample)` into layers.
 
         A layer begins where a matrix or a kernel first meets the data, and has the vectors that follow it, such as its
@@ -79,7 +79,7 @@ class Anatomy:
         made_of = {variable: {leaf} for variable, leaf in zip(jaxpr.invars, self.leaves, strict=False)}
         from_data = set(jaxpr.invars[len(self.leaves) :])
         unmet = set(self.leaves)
-        layers = [Layer(set(), [], set())]
+        layers = [TracedLayer(set(), [], set())]
         activations = set[Var]()
         for equation in jaxpr.eqns:
             inputs = [atom for atom in equation.invars if isinstance(atom, Var)]
@@ -88,7 +88,7 @@ class Anatomy:
                 made_of |= dict.fromkeys(equation.outvars, read)
             else:
                 if _has_matrix(read & unmet) and _has_matrix(layers[-1].leaves):
-                    layers.append(Layer(set(), [], set()))
+                    layers.append(TracedLayer(set(), [], set()))
                 if read or not activations.isdisjoint(inputs):
                     activations.update(equation.outvars)
                     layers[-1].activations.update(equation.outvars)

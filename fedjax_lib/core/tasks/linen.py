@@ -11,11 +11,11 @@ from jax.extend.core import get_opaque_trace_state
 
 from fedjax_lib.core.base.types import Key, PyTree
 from fedjax_lib.core.tasks.batch_norm import is_frozen, normalised, without_padding
-from fedjax_lib.core.tasks.network import Network, Visit, Watch, in_types, mode_flags, narrow_types, refuse_sown_loss
+from fedjax_lib.core.tasks.network import Adapter, Visit, Watch, in_types, mode_flags, narrow_types, refuse_sown_loss
 from fedjax_lib.core.tasks.task import Layout
 
 
-def linen_network(module: nn.Module) -> Network:
+def linen_network(module: nn.Module) -> Adapter:
     needs: _Needs | None = None
 
     def in_mode(training: bool) -> tuple[nn.Module, dict[str, Any]]:
@@ -47,7 +47,7 @@ def linen_network(module: nn.Module) -> Network:
             outputs, state = variant.apply(variables, x, rngs=rngs, mutable=list(state or ()), **flags)
         return outputs, state or None
 
-    return Network(init, apply, Layout(_split, _join))
+    return Adapter(init, apply, Layout(_split, _join))
 
 
 class _Needs:

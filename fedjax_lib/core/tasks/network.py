@@ -34,7 +34,7 @@ Watch = Callable[[Visit], Any]
 """Sees each layer's inputs, and returns those that the layer is to get."""
 
 
-class Network(NamedTuple):
+class Adapter(NamedTuple):
     """`init(key, x) -> model`, and `apply(model, x, mask, key, watch) -> (outputs, model_state)`.
 
     `apply` trains when it has a key, and infers when the key is None.

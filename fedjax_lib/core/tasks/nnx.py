@@ -14,7 +14,7 @@ from fedjax_lib.core.base.types import Key, PyTree
 from fedjax_lib.core.tasks.batch_norm import is_frozen, normalised
 from fedjax_lib.core.tasks.network import (
     MODE_FLAGS,
-    Network,
+    Adapter,
     Visit,
     Watch,
     in_types,
@@ -29,7 +29,7 @@ _running: contextvars.ContextVar[tuple[jax.Array | None, Watch]] = contextvars.C
 _DENSE = (nnx.Linear, nnx.LinearGeneral)
 
 
-def nnx_network(module: nnx.Module, head: str | None) -> Network:
+def nnx_network(module: nnx.Module, head: str | None) -> Adapter:
     """An nnx module already has weights, so they are the initial model whatever the key."""
     module = nnx.clone(module)
     for path, layer in list(nnx.iter_graph(module)):
@@ -61,7 +61,7 @@ def nnx_network(module: nnx.Module, head: str | None) -> Network:
                 refuse_sown_loss(type(node).__name__)
         return outputs, nnx.state(copy, lambda path, _: path in state_paths) if state_paths else None
 
-    return Network(init, apply, Layout(_split, _join))
+    return Adapter(init, apply, Layout(_split, _join))
 
 
 def _set_mode(module: nnx.Module, training: bool) -> None:

@@ -25,7 +25,7 @@ from fedjax_lib.core.data import FederatedData
 from fedjax_lib.core.tasks.features import Cut
 from fedjax_lib.core.tasks.linen import linen_network
 from fedjax_lib.core.tasks.logits import require_logits
-from fedjax_lib.core.tasks.network import Network
+from fedjax_lib.core.tasks.network import Adapter
 from fedjax_lib.core.tasks.task import Forward, Task, Weighted, as_logits
 from fedjax_lib.errors import UsageError
 
@@ -143,7 +143,7 @@ def _task(
     return Task(*functions, layout=network.layout, check=check, criterion=criterion, **options)
 
 
-def _network(module: Any, head: str | None) -> Network:
+def _network(module: Any, head: str | None) -> Adapter:
     if isinstance(module, nn.Module):
         return linen_network(module)
     from flax import nnx  # Slow to import, and most users never need it.
