@@ -202,7 +202,7 @@ class Uplink:
 def pack(
     transforms: Sequence[Uplink], upload: Upload, client: Client, memory: dict[str, PyTree], server: dict[str, PyTree]
 ) -> tuple[Upload, dict[str, PyTree], jax.Array]:
-    """The upload as it leaves, the client's next memory for the transforms, and whether all that was masked was finite."""
+    """The upload as it leaves, the client's next memory for the transforms, and whether what was masked was finite."""
     memory = dict(memory)
     finite = jnp.ones((), bool)
     for transform in transforms:
