@@ -1,51 +1,63 @@
-"""SCAFFOLD's pure functions inside a training loop that has its own batches, `vmap`, `scan` and averaging."""
+"""Compressed SCAFFOLD on an Equinox model, in a loop that has its own loader and chooses its own clients."""
 
+import equinox as eqx
 import jax
-import jax.numpy as jnp
+import numpy as np
 import optax
 from sklearn.datasets import load_digits
 
 import fedjax_lib as fj
-from fedjax_lib import algorithms, datasets
+from fedjax_lib import algorithms, compression
 
-CLIENTS, STEPS, BATCH = 10, 5, 30
-
-
-def init(key, batch):
-    return {"weights": jnp.zeros((64, 10)), "bias": jnp.zeros(10)}
+CLIENTS = 10
+COHORT = 4
+EXAMPLES = 150
 
 
-def logits(params, x):
-    return x @ params["weights"] + params["bias"]
+def equinox_task(model):
+    """The model's arrays are what is trained, and the rest of it stays here."""
+    arrays, rest = eqx.partition(model, eqx.is_inexact_array)
+
+    def predict(arrays, batch):
+        return jax.vmap(eqx.combine(arrays, rest))(batch["x"])
+
+    def loss(arrays, batch, key):
+        return optax.softmax_cross_entropy_with_integer_labels(predict(arrays, batch), batch["y"])
+
+    return fj.Task(init=lambda key, batch: arrays, loss=loss, predict=predict)
 
 
-def loss(params, batch, key):
-    return optax.softmax_cross_entropy_with_integer_labels(logits(params, batch["x"]), batch["y"])
-
-
-def main(rounds=30):
+def main(rounds=60):
     x, y = load_digits(return_X_y=True)
-    x, used = jnp.asarray(x / 16), CLIENTS * STEPS * BATCH
-    by_label = jnp.argsort(y[:used]).reshape(CLIENTS, STEPS, BATCH)  # So each client has one or two digits.
-    batches = {"x": x[by_label], "y": jnp.asarray(y)[by_label]}
+    x = (x / 16).astype(np.float32)
+    used = CLIENTS * EXAMPLES
+    rows_of = np.argsort(y[:used]).reshape(CLIENTS, EXAMPLES)  # So each client has one or two digits.
 
-    scaffold, key = algorithms.scaffold(fj.Task(init, loss), learning_rate=0.2), jax.random.key(0)
-    state = scaffold.init(key, datasets.from_clients([{"x": x[:1], "y": y[:1]}] * CLIENTS))  # Only for its shapes.
+    def load(clients):
+        return {"x": x[rows_of[clients]], "y": y[rows_of[clients]]}
 
-    def train(state, client, batches):
-        local = scaffold.local_init(state, client, key)
-        local, _ = jax.lax.scan(lambda local, batch: (scaffold.step(local, batch), None), local, batches)
-        return scaffold.method.reply(local, fj.Client(client, key, state.round, local.memory))
+    key = jax.random.key(0)
+    task = equinox_task(eqx.nn.MLP(64, 10, width_size=32, depth=1, key=key))
+    scaffold = algorithms.scaffold(task, learning_rate=0.1, uplink=[compression.quantise()])
+    halves = fj.halves(scaffold, example=load(0), sizes=[EXAMPLES] * CLIENTS, batch_size=30)
 
-    def play_round(state, _):
-        replies, memory = jax.vmap(train, (None, 0, 0))(state, jnp.arange(CLIENTS), batches)
-        mean = jax.tree.map(lambda rows: rows.mean(axis=0), replies)
-        state = scaffold.method.server_update(state, fj.Inbox(mean, share=1.0))
-        return state.replace(clients=memory, round=state.round + 1), None
+    @jax.jit
+    def play_round(state, clients, examples):
+        cohort = halves.cohort(clients, key)
+        uploads = jax.vmap(halves.client, (None, None, 0, 0))(state, cohort, clients, examples)
+        return halves.server(state, cohort, uploads)
 
-    state, _ = jax.lax.scan(play_round, state, length=rounds)
-    accuracy = float(jnp.mean(logits(state.params, x[used:]).argmax(axis=1) == y[used:]))
-    print(f"Test accuracy after {rounds} rounds: {accuracy:.1%}")
+    state = halves.init(key)
+    rng = np.random.default_rng(0)
+    for _ in range(rounds):
+        clients = rng.choice(CLIENTS, COHORT, replace=False)
+        state = play_round(state, clients, load(clients))
+
+    logits = task.predict(scaffold.global_model(state), {"x": x[used:]})
+    accuracy = float(np.mean(logits.argmax(axis=1) == y[used:]))
+    print(
+        f"Test accuracy after {rounds} rounds: {accuracy:.1%}, with {int(state.metrics['bytes_up']):,} bytes up in each"
+    )
     return accuracy
 
 

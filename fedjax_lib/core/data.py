@@ -1,16 +1,18 @@
 """Federated data: every client's examples in flat arrays, with offsets."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
+from jax.typing import ArrayLike
 
 from fedjax_lib.core.base import checks, trees
-from fedjax_lib.core.base.types import Batch, Record, static
+from fedjax_lib.core.base.types import Array, Batch, Count, Record, aside, static, unset
 from fedjax_lib.errors import UsageError
 
 SplitName = Literal["train", "validation", "test"]
@@ -23,7 +25,7 @@ MOST_GROUPS = 1000
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class About:
-    """What people, and never compiled code, read of a federation. All are equal, so none causes a compilation.
+    """What people, and never compiled code, read of a federation.
 
     Attributes:
         classes: The name of each class, if the targets are labels.
@@ -41,12 +43,6 @@ class About:
     notes: tuple[str, ...] = ()
     undeclared: Any = dataclasses.field(default=None, repr=False)
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, About)
-
-    def __hash__(self) -> int:
-        return 0
-
 
 class Periods(Record):
     """Divides each client's rows among periods of `length` rounds. The last period has no end.
@@ -54,11 +50,11 @@ class Periods(Record):
     In period `p`, client `k` has only its rows from `bounds[k, p]` up to `bounds[k, p + 1]`.
     """
 
-    bounds: Any
+    bounds: Array
     length: int = static()
-    round: Any = 0
+    round: ArrayLike = 0
 
-    def span(self, clients: Any) -> tuple[jax.Array, jax.Array]:
+    def span(self, clients: Count) -> tuple[jax.Array, jax.Array]:
         """Where the rows of `clients` now begin among their own, and how many they are."""
         period = jnp.minimum(self.round // self.length, self.bounds.shape[-1] - 2)
         rows = trees.take(self.bounds, clients)
@@ -80,15 +76,15 @@ class Split(Record):
     """
 
     examples: Batch
-    offsets: Any
+    offsets: Array
     num_examples: int = static()
     largest: int = static()
-    starts: Any = None
+    starts: Array = unset()
     bounds: tuple[int, ...] = static(default=())
     periods: Periods | None = None
 
     @classmethod
-    def of(cls, examples: Mapping[str, Any], sizes: Any) -> "Split":
+    def of(cls, examples: Mapping[str, Any], sizes: Sequence[int] | Array) -> "Split":
         """Give the first `sizes[0]` rows of `examples` to client 0, the next `sizes[1]` to client 1, ..."""
         rows = count_rows(examples, "The examples")
         sizes = np.asarray(sizes, np.int64)
@@ -104,7 +100,7 @@ class Split(Record):
         return cls(dict(examples), offsets, rows, int(sizes.max()))
 
     @property
-    def sizes(self) -> Any:
+    def sizes(self) -> Array:
         """The number of examples of every client."""
         return self.offsets[1:] - self.offsets[:-1]
 
@@ -114,7 +110,7 @@ class Split(Record):
         owners = np.repeat(np.arange(len(self.sizes)), self.sizes)
         return np.pad(owners, (0, self.num_examples - len(owners)), constant_values=-1)
 
-    def size_of(self, clients: Any) -> jax.Array:
+    def size_of(self, clients: Count) -> jax.Array:
         """The sizes of some clients now, at a cost that does not grow with the population."""
         if self.periods is not None:
             return self.periods.span(clients)[1]
@@ -155,12 +151,12 @@ class FederatedData(Record):
     population: int = static()
     preprocess: Callable[[Batch], Batch] | None = static(default=None)
     storage: Storage = static(default="replicated")
-    mesh: Any = static(default=None)
-    resident: Any = None
+    mesh: Mesh | None = static(default=None)
+    resident: Array = unset()
     held_out: int = static(default=0)
-    drift: Callable[[Batch, Any], Batch] | None = static(default=None)
-    round: Any = None
-    about: About = static(default=About())
+    drift: Callable[[Batch, Count], Batch] | None = static(default=None)
+    round: Count | None = None
+    about: About = aside(default=About())
     sensitive_groups: int = static(default=0)
     parties: tuple[tuple[int, ...], ...] = static(default=())
 
@@ -187,7 +183,7 @@ class FederatedData(Record):
         """The number of clients that can be sampled: all but those held out."""
         return self.num_clients - self.held_out
 
-    def at(self, round_index: Any) -> "FederatedData":
+    def at(self, round_index: Count) -> "FederatedData":
         """The data as it is in a round."""
         if self.drift is None:
             return self
@@ -209,13 +205,13 @@ class FederatedData(Record):
     def map_splits(self, change: Callable[[Split], Split]) -> "FederatedData":
         return self.replace(**{name: change(split) for name, split in self.splits().items()})
 
-    def slot(self, clients: Any) -> jax.Array:
+    def slot(self, clients: Count) -> jax.Array:
         """The rows of `clients` in a table with one row for each client that this device holds."""
         if self.resident is None:
             return clients
         return jnp.searchsorted(self.resident, clients, method="scan_unrolled").astype(jnp.int32)
 
-    def first_row(self, split: Split, clients: Any) -> jax.Array:
+    def first_row(self, split: Split, clients: Count) -> jax.Array:
         """Where the examples of `clients` begin, among the rows that this device holds."""
         past = 0 if split.periods is None else split.periods.span(clients)[0]
         if self.resident is None:
@@ -224,7 +220,7 @@ class FederatedData(Record):
 
     def homes(self, clients: jax.Array) -> jax.Array | None:
         """The device that holds each of `clients`; None if every device does."""
-        return clients // (len(self.resident) // self.mesh.size) if self.storage == "sharded" else None
+        return clients // (len(self.resident) // self.mesh.size) if self.mesh else None
 
     def pooled(self) -> "FederatedData":
         """The participants' training examples as one client."""
@@ -258,7 +254,7 @@ class FederatedData(Record):
         return {**(self.preprocess(examples) if self.preprocess else examples), "mask": mask}
 
     @cached_property
-    def placements(self) -> dict[Any, "FederatedData"]:
+    def placements(self) -> dict[Mesh | None, "FederatedData"]:
         """The copies that are already on devices, so that data is moved only once."""
         return {}
 
@@ -272,12 +268,12 @@ def _count_groups(splits: list[Split]) -> int:
     return int(values[-1]) + 1 if np.isin(values, np.arange(MOST_GROUPS)).all() else 0
 
 
-def require_federation(data: Any) -> None:
+def require_federation(data: object) -> None:
     if not isinstance(data, FederatedData):
         raise UsageError(f"data must be a federation, as from datasets.federate; got a {type(data).__name__}.")
 
 
-def require_in_range(field: str, column: Any) -> None:
+def require_in_range(field: str, column: object) -> None:
     """Refuse 64-bit values that JAX's 32 bits would wrap around, or make infinite."""
     if not isinstance(column, np.ndarray) or column.dtype.kind not in "iuf" or not column.size:
         return

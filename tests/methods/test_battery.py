@@ -19,6 +19,7 @@ from problems import KEY, PROBLEMS, assert_close, compilations, distance, learne
 import fedjax_lib as fj
 from fedjax_lib import algorithms
 from fedjax_lib.core.base.shapes import by_path
+from fedjax_lib.core.exchange.server_side import exchange
 from fedjax_lib.core.tasks.layers import path_of
 from fedjax_lib.experiment.building.assemble import Experiment
 from fedjax_lib.experiment.config.request import Request, recipes
@@ -261,7 +262,8 @@ def weights_after_two_rounds(method, factors, dtype=np.float32):
 
     def played(state):
         cohort = method.cohort(state, [0, 1, 2], data)
-        state = with_floats(state.replace(params=fj.trees.scale(state.params, factors["start"])), dtype)
+        state = with_floats(state, dtype)
+        state = state.replace(params=fj.trees.scale(state.params, factors["start"]))
         return learned(jax.lax.scan(lambda state, _: (algorithm.round(state, cohort), None), state, length=2)[0])
 
     leaves = jax.tree.leaves(list(map(played, [algorithm.init(KEY, data), *method.entered[1:]])))
@@ -289,9 +291,22 @@ def test_gradients_match_finite_differences(method):
         weights = jax.jit(jax.value_and_grad(functools.partial(weights_after_two_rounds, method, dtype=np.float64)))
         here, slopes = weights(dict.fromkeys(names, 1.0))
         for name in names:
-            step = 1e-7
+            step = 1e-5
             difference = (here - weights({**dict.fromkeys(names, 1.0), name: 1 - step})[0]) / step
             assert float(slopes[name]) == pytest.approx(float(difference), rel=1e-2, abs=1e-3), name
+
+
+def is_one_exchange(method):
+    requests = []
+
+    def noting(state, cohort, request):
+        requests.append(request)
+        return exchange(state, cohort, request)
+
+    if not method.algorithm.stages:
+        recorded_round = functools.partial(method.algorithm.engine.recorded_round, transport=noting)
+        jax.eval_shape(recorded_round, method.start, method.cohort(method.start, [0]))
+    return requests and all(request.is_plain for request in requests)
 
 
 def test_a_loop_of_the_two_halves_equals_the_round(method):
@@ -315,6 +330,8 @@ def test_a_loop_of_the_two_halves_equals_the_round(method):
         own = halves.cohort(np.asarray(cohort.clients), KEY).replace(present=cohort.present, drawn_by=cohort.drawn_by)
         state = jax.lax.scan(lambda state, _: (by_halves(state, own), None), state, length=2)[0]
     except fj.UsageError as refusal:
+        if is_one_exchange(method):
+            raise
         pytest.skip(str(refusal))
     assert_close(state, method.play(method.play(method.start, [0, 2, 4]), [0, 2, 4]), 1e-4)
 

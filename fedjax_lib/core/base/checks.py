@@ -17,7 +17,7 @@ def is_traced(tree: PyTree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
-def is_exactly(value: Any, number: float) -> bool:
+def is_exactly(value: Rate, number: float) -> bool:
     """Whether `value` is known to equal `number`, so that the work it scales can be left out."""
     return not is_traced(value) and not callable(value) and float(value) == number
 
@@ -42,7 +42,7 @@ def number(
     raise UsageError(f"{name} must be a finite number{wanted and ', ' + wanted}; got {value!r}.")
 
 
-def count(name: str, value: Any, *, at_least: int = 1) -> None:
+def count(name: str, value: object, *, at_least: int = 1) -> None:
     """Require a whole number. Counts decide shapes, so they cannot be traced."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < at_least:
         raise UsageError(f"{name} must be a whole number, at least {at_least}; got {value!r}.")
@@ -54,7 +54,7 @@ def rate(name: str, value: Rate) -> None:
         number(name, value, at_least=0)
 
 
-def choice(name: str, value: Any, choices: Collection[str]) -> None:
+def choice(name: str, value: object, choices: Collection[str]) -> None:
     """Require one of several names."""
     if not isinstance(value, str) or value not in choices:
         raise unknown(name, value, choices)

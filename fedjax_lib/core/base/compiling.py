@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from fedjax_lib.core.base.platforms import code_path, device_of, is_staged, is_transformed, path_for, specialised
+from fedjax_lib.core.base.types import PyTree
 
 DETERMINISTIC = {
     "xla_gpu_deterministic_ops": True,  # No kernel that adds in the order in which its threads arrive.
@@ -36,12 +37,12 @@ class Program:
 
     def __init__(
         self,
-        function: Callable[..., Any],
+        function: Callable[..., PyTree],
         mesh: Mesh | None = None,
         *,
         deterministic: bool = True,
         once: bool = False,
-        leading: tuple[Any, ...] = (),
+        leading: tuple[PyTree, ...] = (),
         **options: Any,
     ) -> None:
         quickly = once and not jax.config.values["jax_disable_most_optimizations"]
@@ -52,25 +53,25 @@ class Program:
         self._leading = leading
         self._analyses: dict[Any, Any] = {}
 
-    def __call__(self, *arguments: Any) -> Any:
+    def __call__(self, *arguments: PyTree) -> PyTree:
         if is_staged():
             return specialised(lambda: self._jitted(None)(*self._leading, *arguments), self._mesh)()
         with self._for(arguments) as jitted:
             return jitted(*self._leading, *arguments)
 
-    def lower(self, *arguments: Any) -> jax.stages.Lowered:
+    def lower(self, *arguments: PyTree) -> jax.stages.Lowered:
         """What a call with these arguments would compile."""
         with self._for(arguments) as jitted:
             return jitted.lower(*self._leading, *arguments)
 
-    def memory(self, *arguments: Any) -> Any:
+    def memory(self, *arguments: PyTree) -> Any:
         """The compiler's analysis of that program, or None."""
         leaves, structure = jax.tree.flatten(arguments)
         if (shapes := (structure, *map(jnp.shape, leaves))) not in self._analyses:
             self._analyses[shapes] = self.compiler(*arguments)().memory_analysis()
         return self._analyses[shapes]
 
-    def compiler(self, *arguments: Any) -> Callable[[], jax.stages.Compiled]:
+    def compiler(self, *arguments: PyTree) -> Callable[[], jax.stages.Compiled]:
         """A function that compiles for a call with these arguments. Any thread may run it."""
         lowered = self.lower(*arguments)
         path = path_for(device_of(self._mesh, arguments))
@@ -82,7 +83,7 @@ class Program:
         return compile_
 
     @contextlib.contextmanager
-    def _for(self, arguments: tuple[Any, ...]) -> Iterator[Any]:
+    def _for(self, arguments: tuple[PyTree, ...]) -> Iterator[Any]:
         device = device_of(self._mesh, arguments)
         with code_path(path_for(device)), without_collecting():
             yield self._jitted(None if is_transformed() else device.platform)

@@ -11,9 +11,10 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import Primitive
 
 from fedjax_lib.core.base import trees
-from fedjax_lib.core.base.types import PyTree, T
+from fedjax_lib.core.base.types import Count, PyTree, T
 
 _COSTLY = "costly"
 _IS_COSTLY = jax.checkpoint_policies.save_only_these_names(_COSTLY)
@@ -28,7 +29,7 @@ def varying(tree: PyTree) -> PyTree:
     """
     axes = jax.sharding.get_abstract_mesh().manual_axes
 
-    def mark(leaf: Any) -> Any:
+    def mark(leaf: jax.Array) -> jax.Array:
         missing = tuple(axis for axis in axes if axis not in jax.typeof(leaf).manual_axis_type.varying)
         return lax.pcast(leaf, missing, to="varying") if missing else leaf
 
@@ -59,7 +60,13 @@ def costly(tree: T) -> T:
 
 
 def repeat(
-    times: Any, bound: int, body: Callable[[jax.Array, T], T], carry: T, *, innermost: bool = False, full: bool = False
+    times: Count,
+    bound: int,
+    body: Callable[[jax.Array, T], T],
+    carry: T,
+    *,
+    innermost: bool = False,
+    full: bool = False,
 ) -> T:
     """Apply `body(index, carry)` for each index below `times`, which is at most `bound`.
 
@@ -73,21 +80,21 @@ def repeat(
     leaves, structure = jax.tree.flatten(varying(carry))
     full = full or (isinstance(times, int) and times == bound)
 
-    def flat_body(index: jax.Array, leaves: list[Any]) -> list[Any]:
+    def flat_body(index: jax.Array, leaves: list[jax.Array]) -> list[jax.Array]:
         return jax.tree.leaves(varying(same_structure(carry, body(index, jax.tree.unflatten(structure, leaves)))))
 
     # A custom derivative cannot see values that the body closes over, so they become arguments.
     traced = jax.make_jaxpr(flat_body)(varying(np.int32(0)), leaves)
     jaxpr = traced.jaxpr
 
-    def iterate(closure: list[Any], index: jax.Array, leaves: list[Any]) -> list[Any]:
+    def iterate(closure: list[jax.Array], index: jax.Array, leaves: list[jax.Array]) -> list[jax.Array]:
         return jax.core.eval_jaxpr(jaxpr, closure, varying(index), *leaves)
 
     @jax.custom_jvp
-    def loop(times: jax.Array, closure: list[Any], leaves: list[Any]) -> list[Any]:
+    def loop(times: jax.Array, closure: list[jax.Array], leaves: list[jax.Array]) -> list[jax.Array]:
         return lax.fori_loop(jnp.zeros_like(times), times, lambda i, now: iterate(closure, i, now), leaves)
 
-    def scan(times: jax.Array, closure: list[Any], leaves: list[Any]) -> list[Any]:
+    def scan(times: jax.Array, closure: list[jax.Array], leaves: list[jax.Array]) -> list[jax.Array]:
         # A `cond` whose condition differs within a `vmap` has no transpose here, so members share one and select.
         longest = most(times)
         inputs = jaxpr.invars[1:]
@@ -95,12 +102,12 @@ def repeat(
         small = max((leaf.size for leaf in changing.values()), default=0) // _MUCH_SMALLER
         policy = partial(_is_cheap_to_keep, small) if innermost else _IS_COSTLY
 
-        def whole(now: dict[int, Any]) -> list[Any]:
+        def whole(now: dict[int, jax.Array]) -> list[jax.Array]:
             return [now.get(i, leaf) for i, leaf in enumerate(leaves)]
 
         @partial(jax.checkpoint, policy=policy, prevent_cse=False)
-        def maybe(now: dict[int, Any], index: jax.Array) -> tuple[dict[int, Any], None]:
-            def turn() -> dict[int, Any]:
+        def maybe(now: dict[int, jax.Array], index: jax.Array) -> tuple[dict[int, jax.Array], None]:
+            def turn() -> dict[int, jax.Array]:
                 after = iterate(closure, index, whole(now))
                 return trees.select(_still_running(index, times), {i: after[i] for i in now}, now)
 
@@ -113,14 +120,14 @@ def repeat(
     return jax.tree.unflatten(structure, loop(jnp.asarray(times, jnp.int32), closure, leaves))
 
 
-def _brought_inside(value: Any) -> Any:
+def _brought_inside(value: jax.Array) -> jax.Array:
     """A value that a `shard_map` closes over keeps the outer mesh in its type, which breaks its derivative."""
     own = jax.typeof(value).sharding.mesh
     current = jax.sharding.get_abstract_mesh()
     return jnp.copy(value) if current.manual_axes and not own.empty and own != current else value
 
 
-def _is_cheap_to_keep(small: int, primitive: Any, *operands: Any, **params: Any) -> bool:
+def _is_cheap_to_keep(small: int, primitive: Primitive, *operands: Any, **params: Any) -> bool:
     if primitive.name == "dot_general":
         return primitive.abstract_eval(*operands, **params)[0].size <= small
     return primitive.name == "gather"
@@ -135,12 +142,12 @@ def same_structure(before: PyTree, after: PyTree) -> PyTree:
     return after
 
 
-def _jvp_where_perturbed(function: Callable[..., Any], primals: Any, tangents: Any) -> Any:
+def _jvp_where_perturbed(function: Callable[..., PyTree], primals: PyTree, tangents: PyTree) -> PyTree:
     """`jax.jvp`, without making tangents for inputs that have none, such as the whole data set."""
     inputs, structure = jax.tree.flatten(primals)
     moving = {i: t for i, t in enumerate(jax.tree.leaves(tangents)) if not isinstance(t, SymbolicZero)}
 
-    def of_moving(values: dict[int, Any]) -> Any:
+    def of_moving(values: dict[int, jax.Array]) -> PyTree:
         return function(*jax.tree.unflatten(structure, [values.get(i, leaf) for i, leaf in enumerate(inputs)]))
 
     return jax.jvp(of_moving, ({i: inputs[i] for i in moving},), (moving,))

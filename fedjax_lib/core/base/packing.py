@@ -1,7 +1,6 @@
 """Many small arrays as a few vectors, so that one kernel or one collective serves them all."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +11,8 @@ from fedjax_lib.core.base.types import PyTree, Record, static
 class Packed(Record):
     """A tree's leaves, with one vector for all those of each dtype. `Packed.of` builds one."""
 
-    vectors: dict[str, Any]
-    structure: Any = static()
+    vectors: dict[str, jax.Array]
+    structure: jax.tree_util.PyTreeDef = static()
     layout: tuple[tuple[str, tuple[int, ...]], ...] = static()
 
     @classmethod

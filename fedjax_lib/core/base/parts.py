@@ -1,7 +1,5 @@
 """A part of a tree is the tree with None for every other leaf."""
 
-from typing import Any
-
 import jax
 
 from fedjax_lib.core.base.types import PyTree
@@ -29,5 +27,5 @@ def filled(part: PyTree, rest: PyTree) -> PyTree:
     return jax.tree.map(lambda own, other: other if own is None else own, part, rest, is_leaf=_is_none)
 
 
-def _is_none(node: Any) -> bool:
+def _is_none(node: object) -> bool:
     return node is None

@@ -15,6 +15,7 @@ from jax.extend.core import get_opaque_trace_state
 from jax.sharding import Mesh
 
 from fedjax_lib.core.base import checks
+from fedjax_lib.core.base.types import PyTree
 
 CodePath = Literal["cpu", "accelerator"]
 FORCED_PATH = "FEDJAX_LIB_CODE_PATH"
@@ -36,11 +37,11 @@ def specialised(function: Function, mesh: Mesh | None = None) -> Function:
     are traced, and lowering keeps one.
     """
 
-    def on(path: CodePath, arguments: tuple[Any, ...]) -> Any:
+    def on(path: CodePath, arguments: tuple[PyTree, ...]) -> PyTree:
         with code_path(path):
             return function(*arguments)
 
-    def call(*arguments: Any) -> Any:
+    def call(*arguments: PyTree) -> PyTree:
         if code_path.value or mesh is not None or os.environ.get(FORCED_PATH) or not is_staged():
             return on(path_for(device_of(mesh, arguments)), arguments)
         on_cpu, elsewhere = (partial(on, path, arguments) for path in get_args(CodePath))
@@ -49,7 +50,7 @@ def specialised(function: Function, mesh: Mesh | None = None) -> Function:
     return cast(Function, call)
 
 
-def path_for(device: Any) -> CodePath:
+def path_for(device: jax.Device) -> CodePath:
     """The code path of a device, unless one is already chosen or the environment forces one."""
     if chosen := code_path.value or os.environ.get(FORCED_PATH):
         checks.choice(FORCED_PATH, chosen, get_args(CodePath))
@@ -57,7 +58,7 @@ def path_for(device: Any) -> CodePath:
     return "cpu" if device.platform == "cpu" else "accelerator"
 
 
-def device_of(mesh: Mesh | None, arguments: Any = ()) -> Any:
+def device_of(mesh: Mesh | None, arguments: PyTree = ()) -> jax.Device:
     """A device on which a call with these arguments runs, by JAX's own rule."""
     if mesh is not None:
         return (mesh.local_devices or [mesh.devices.flat[0]])[0]

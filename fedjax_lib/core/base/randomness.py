@@ -1,11 +1,11 @@
 """Keys by purpose, and permutations that cost only the positions read."""
 
 import enum
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from fedjax_lib.core.base.loops import varying
 from fedjax_lib.core.base.platforms import on_accelerator
@@ -34,7 +34,7 @@ class Purpose(enum.IntEnum):
     PERSONAL = 13
 
 
-def derive(key: Key, purpose: Purpose, *indices: Any) -> Key:
+def derive(key: Key, purpose: Purpose, *indices: ArrayLike) -> Key:
     """The key for one purpose at the given round, client, step or other indices.
 
     It serves as `jax.random.fold_in` does, but fuses with its neighbours, where each `fold_in` is a loop of
@@ -62,7 +62,7 @@ def as_key(key: Key) -> Key:
 
 
 @jax.jit
-def permute(key: Key, positions: jax.Array, size: Any, variant: Any = 0) -> jax.Array:
+def permute(key: Key, positions: jax.Array, size: ArrayLike, variant: ArrayLike = 0) -> jax.Array:
     """Read a random permutation of `range(size)` at `positions`, without building the rest of it.
 
     This is the swap-or-not shuffle of Hoang, Morris and Rogaway. `size` may be traced, and each

@@ -1,11 +1,12 @@
 """Arithmetic on pytrees. A result keeps the dtypes of the first tree."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.custom_derivatives import SymbolicZero
+from jax.typing import ArrayLike
 
 from fedjax_lib.core.base.platforms import on_accelerator
 from fedjax_lib.core.base.types import PyTree, Scalar
@@ -57,7 +58,7 @@ def widen(tree: PyTree) -> PyTree:
 def cast_like(tree: PyTree, template: PyTree) -> PyTree:
     """Give `tree` the dtypes of `template`, rounding where those are whole numbers."""
 
-    def cast(leaf: Any, like: Any) -> jax.Array:
+    def cast(leaf: ArrayLike, like: jax.Array) -> jax.Array:
         leaf = jnp.asarray(leaf)
         if leaf.dtype == like.dtype and not jax.typeof(leaf).weak_type:
             return leaf
@@ -88,18 +89,18 @@ def select(condition: jax.Array | bool, chosen: PyTree, otherwise: PyTree) -> Py
     return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), chosen, otherwise)
 
 
-def take(tree: PyTree, index: Any) -> PyTree:
+def take(tree: PyTree, index: ArrayLike) -> PyTree:
     """Index the leading axis of every leaf."""
     return jax.tree.map(lambda leaf: jnp.asarray(leaf).at[index].get(mode="clip"), tree)
 
 
-def put(tree: PyTree, index: Any, rows: PyTree, *, distinct: bool = False) -> PyTree:
+def put(tree: PyTree, index: jax.Array, rows: PyTree, *, distinct: bool = False) -> PyTree:
     """Write rows of every leaf. A row whose index is past the end is not written.
 
     `distinct` promises that no row is written twice. Without that, a GPU must write them one by one to repeat itself.
     """
 
-    def write(leaf: Any, new: Any) -> jax.Array:
+    def write(leaf: jax.Array, new: ArrayLike) -> jax.Array:
         places = jnp.where(index < len(leaf), index, len(leaf) + jnp.arange(len(index))) if distinct else index
         return jnp.asarray(leaf).at[places].set(new, mode="drop", unique_indices=distinct)
 
@@ -115,7 +116,7 @@ def all_finite(tree: PyTree) -> jax.Array:
     return jnp.isfinite(jnp.concatenate([jnp.zeros(0), *(each.ravel() for each in sums)])).all()
 
 
-def is_float(leaf: Any) -> bool:
+def is_float(leaf: jax.Array | np.ndarray | jax.ShapeDtypeStruct) -> bool:
     return jnp.issubdtype(leaf.dtype, jnp.inexact)
 
 
@@ -123,7 +124,7 @@ def size_in_bytes(tree: PyTree) -> int:
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
-def safe_divide(numerator: Any, denominator: Any) -> jax.Array:
+def safe_divide(numerator: Scalar, denominator: ArrayLike) -> jax.Array:
     """The quotient, taking a denominator of zero as one, so that no NaN reaches a gradient."""
     return numerator / jnp.where(denominator == 0, 1, denominator)
 
@@ -139,7 +140,7 @@ def held(tree: PyTree) -> PyTree:
 
 
 @jax.custom_jvp
-def _held(leaf: Any) -> Any:
+def _held(leaf: PyTree) -> PyTree:
     return leaf
 
 

@@ -5,7 +5,7 @@ import functools
 import operator
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, get_args
+from typing import get_args
 
 import jax
 import jax.numpy as jnp
@@ -119,7 +119,7 @@ def evaluate(
 
 def compile_meanwhile(
     algorithm: Algorithm, scoring: Scoring, state: State, data: FederatedData, key: Key
-) -> Future[Any]:
+) -> Future[jax.stages.Compiled]:
     """Start compiling in another thread what `evaluate` will run, for data that is on the devices."""
     program, arguments = _program(algorithm.at(state), scoring, _execution(state, data, None), state, data, key)
     return ThreadPoolExecutor(1).submit(program.compiler(*arguments))
@@ -131,7 +131,7 @@ def _execution(state: State, data: FederatedData, devices: Devices) -> Execution
 
 def _program(
     algorithm: Algorithm, scoring: Scoring, execution: Execution, state: State, data: FederatedData, key: Key
-) -> tuple[Program, tuple[Any, ...]]:
+) -> tuple[Program, tuple[State, FederatedData, Key]]:
     program = algorithm.program(score, scoring, execution, execution=execution)
     return program, (place_state(state, data, execution), place_data(data, execution), key)
 
@@ -167,7 +167,7 @@ def training_losses(sampling: Sampling, clients: jax.Array) -> jax.Array:
 
 
 def _score(
-    total: Callable[[ScoringPass, Any], Totals],
+    total: Callable[[ScoringPass, jax.Array | None], Totals],
     algorithm: Algorithm,
     scoring: Scoring,
     state: State,
@@ -245,7 +245,7 @@ def _total_last_played(
     state: State,
     data: FederatedData,
     key: Key,
-    clients: Any,
+    clients: jax.Array,
 ) -> Totals:
     return total_clients(algorithm, what, execution, state, _as_last_played(data, state), key, clients)
 
@@ -257,7 +257,7 @@ def _total_from_host(
     data: FederatedData,
     key: Key,
     what: ScoringPass,
-    sample: Any,
+    sample: jax.Array | None,
 ) -> Totals:
     """A pass, window by window."""
     state = state if what.personal else state.replace(clients={})

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -96,7 +96,7 @@ def total_clients(
     state: State,
     data: FederatedData,
     key: Key,
-    clients: Any,
+    clients: jax.Array,
 ) -> Totals:
     """Each of `clients` on its own rows. An id of `NOBODY` is skipped."""
     task = algorithm.task

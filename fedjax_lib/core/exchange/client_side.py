@@ -26,13 +26,16 @@ Respond = Callable[[PyTree, Client], tuple[Reply, Memory]]
 
 
 class Request(NamedTuple):
-    """What an exchange asks of each member: to train, or to answer a question. The fields are a method's hooks."""
+    """What an exchange asks of each member, as a method's hooks.
+
+    It `is_plain` if it is the round's first exchange, trains the cohort, and is in no loop or branch.
+    """
 
     send: Send
     respond: Respond
     channel: Channel
     message_bytes: Callable[[PyTree, Client], Count] | None = None
-    is_training: bool = True
+    is_plain: bool = True
 
 
 class Sums(NamedTuple):

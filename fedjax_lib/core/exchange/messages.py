@@ -37,7 +37,7 @@ class Reply(Record):
     model_state: PyTree = None
     auxiliary: PyTree = None
     statistics: PyTree = None
-    metrics: dict[str, Any] = dataclasses.field(default_factory=dict)
+    metrics: dict[str, Scalar] = dataclasses.field(default_factory=dict)
     wire_bytes: Count | dict[str, Count] | None = None
     steps: Count | None = None
 

@@ -61,7 +61,7 @@ class Upload(Record):
     heaviest: Scalar
     notes: dict[str, PyTree] = dataclasses.field(default_factory=dict)
     sizes: dict[str, Count] = dataclasses.field(default_factory=dict)
-    metrics: dict[str, Any] = dataclasses.field(default_factory=dict)
+    metrics: dict[str, PyTree] = dataclasses.field(default_factory=dict)
     memory: PyTree = None
     server: PyTree = None
     places: Count = 1
@@ -109,7 +109,7 @@ class Arrivals(Record):
     accepted: jax.Array
     note_rows: dict[str, PyTree] | None
     counts: dict[str, Any]
-    metrics: dict[str, Any]
+    metrics: dict[str, PyTree]
     state: State
     cohort: Cohort
     members: Participation

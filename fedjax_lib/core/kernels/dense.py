@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend import core
 
 _FUSED_BATCH = 12
 _FUSED_BATCH_ON_ACCELERATOR = 20
@@ -35,7 +36,7 @@ def accelerator_rule(left: jax.Array, right: jax.Array, **params: Any) -> jax.Ar
     return None
 
 
-def is_weight_gradient(equation: Any) -> bool:
+def is_weight_gradient(equation: core.JaxprEqn) -> bool:
     """Whether an equation is what these rules make of `left.mT @ right`."""
     return equation.primitive.name == "jit" and equation.params["name"] == "_weight_gradient"
 

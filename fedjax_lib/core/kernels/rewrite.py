@@ -41,7 +41,7 @@ class Values(dict[Any, Any]):
     def read(self, atom: Any) -> Any:
         return atom.val if isinstance(atom, core.Literal) else self[atom]
 
-    def run(self, equations: Sequence[Any], rules: Mapping[str, Rule] | None = None) -> None:
+    def run(self, equations: Sequence[core.JaxprEqn], rules: Mapping[str, Rule] | None = None) -> None:
         """Add the results of `equations`."""
         transposed = {id(equation.invars[0]) for equation in equations if equation.primitive.name == "transpose"}
         for equation in equations:
@@ -51,13 +51,13 @@ class Values(dict[Any, Any]):
             self.update(zip(equation.outvars, results, strict=True))
 
 
-def apply(equation: Any, operands: Sequence[Any]) -> Sequence[Any]:
+def apply(equation: core.JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
     """The results of one equation."""
     with equation.ctx.manager:
         return _apply({}, equation, list(operands), then_transposed=False)
 
 
-def needed(equations: Sequence[Any], results: Sequence[Any]) -> list[Any]:
+def needed(equations: Sequence[core.JaxprEqn], results: Sequence[Any]) -> list[Any]:
     """The equations that `results` depend on or that have an effect, in order."""
     read = set(map(id, results))
     found = []
@@ -68,7 +68,7 @@ def needed(equations: Sequence[Any], results: Sequence[Any]) -> list[Any]:
     return found[::-1]
 
 
-def _evaluate(rules: Mapping[str, Rule], jaxpr: Any, constants: Sequence[Any], *arguments: Any) -> list[Any]:
+def _evaluate(rules: Mapping[str, Rule], jaxpr: core.Jaxpr, constants: Sequence[Any], *arguments: Any) -> list[Any]:
     if not mentions(jaxpr, rules):
         return jax.core.eval_jaxpr(jaxpr, constants, *arguments)
     values = Values(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
@@ -76,11 +76,13 @@ def _evaluate(rules: Mapping[str, Rule], jaxpr: Any, constants: Sequence[Any], *
     return [values.read(atom) for atom in jaxpr.outvars]
 
 
-def _apply(rules: Mapping[str, Rule], equation: Any, operands: list[Any], then_transposed: bool) -> Sequence[Any]:
+def _apply(
+    rules: Mapping[str, Rule], equation: core.JaxprEqn, operands: list[Any], then_transposed: bool
+) -> Sequence[Any]:
     primitive = equation.primitive
     params = equation.params
     if primitive.name in rules:
-        types = [result.aval for result in equation.outvars]
+        types: list[Any] = [result.aval for result in equation.outvars]
         result = rules[primitive.name](*operands, **params, results=types, then_transposed=then_transposed)
         if result is not None:
             return result if primitive.multiple_results else [result.astype(types[0].dtype)]
@@ -101,7 +103,7 @@ def _rewrite_parameter(rules: Mapping[str, Rule], value: Any) -> Any:
     return value
 
 
-def mentions(jaxpr: Any, primitives: Collection[str]) -> bool:
+def mentions(jaxpr: core.Jaxpr, primitives: Collection[str]) -> bool:
     """Whether a traced function, or any that it calls, has an operation of one of these names."""
     return any(equation.primitive.name in primitives for equation in jaxpr.eqns) or any(
         mentions(inner, primitives) for inner in core.subjaxprs(jaxpr)

@@ -24,7 +24,7 @@ _MOST_PADDING = 32  # Every member travels at the size of the largest client.
 
 def is_worth_moving(data: FederatedData, members: int) -> bool:
     """Whether so many of the clients lie unevenly on the devices, and are cheap enough to move."""
-    if data.storage != "sharded" or data.mesh.size == 1 or not 1 < members < data.participants:
+    if data.mesh is None or data.mesh.size == 1 or not 1 < members < data.participants:
         return False
     share = -(-members // data.mesh.size)
     rows = sum(split.largest for split in _splits_to_move(data).values())

@@ -1,11 +1,10 @@
 """How many clients should run side by side on a device."""
 
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 from jax.sharding import AbstractMesh, SingleDeviceSharding
 
 from fedjax_lib.core.base import frozen, trees
@@ -48,7 +47,7 @@ def client_footprint(task: Task, data: FederatedData, batch_rows: int) -> int:
     return max(1, _MODEL_COPIES * trees.size_in_bytes(task.layout.split(model)) + batch_rows * activations)
 
 
-def compiled_footprint(task: Task, data: FederatedData, batch_rows: int, device: Any) -> int:
+def compiled_footprint(task: Task, data: FederatedData, batch_rows: int, device: jax.Device) -> int:
     """Those bytes by the compiler's analysis of a gradient, for two clients side by side."""
     model, example, key = _inputs(task, data)
     columns = {name: column for name, column in example.items() if name != "parties"}
@@ -61,7 +60,7 @@ def compiled_footprint(task: Task, data: FederatedData, batch_rows: int, device:
         with frozen.holding(shared):
             return masked_mean(task.forward(task.layout.join(*parts), batch, key).losses, batch)
 
-    def on_device(array: Any) -> jax.ShapeDtypeStruct:
+    def on_device(array: jax.Array) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(jnp.shape(array), jax.typeof(array).dtype, sharding=SingleDeviceSharding(device))
 
     with code_path("accelerator"):  # What the task closes over may be traced, so it becomes arguments.
@@ -88,10 +87,10 @@ def _inputs(task: Task, data: FederatedData) -> tuple[PyTree, Batch, Key]:
     return jax.eval_shape(task.init, key, example), example, key
 
 
-def _computed_bytes(jaxpr: Any) -> int:
+def _computed_bytes(jaxpr: Jaxpr) -> int:
     """The body of a loop counts once for each turn, since the backward pass keeps something of each."""
 
-    def of(equation: Any) -> int:
+    def of(equation: JaxprEqn) -> int:
         inner = sum(map(_computed_bytes, jaxprs_in_params(equation.params)))
         own = trees.size_in_bytes([result.aval for result in equation.outvars])
         return max(own, inner * equation.params.get("length", 1))

@@ -4,7 +4,6 @@ import dataclasses
 import os
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
@@ -19,7 +18,7 @@ from fedjax_lib.errors import UsageError
 DEVICE_AXIS = "fedjax_lib.devices"
 EVERYWHERE = PartitionSpec()
 SHARDED = PartitionSpec(DEVICE_AXIS)
-Devices = int | Sequence[Any] | None
+Devices = int | Sequence[jax.Device] | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,7 +80,7 @@ def resolve_execution(data: FederatedData, devices: Devices, chunk_width: int | 
     return Execution(None if count == 1 else mesh_of(available[:count]), chunk_width)
 
 
-def mesh_of(devices: Sequence[Any]) -> Mesh:
+def mesh_of(devices: Sequence[jax.Device]) -> Mesh:
     checks.count("The number of devices", len(devices))
     return Mesh(list(devices), (DEVICE_AXIS,), axis_types=(AxisType.Auto,))
 
@@ -110,7 +109,7 @@ def replicate(tree: PyTree, execution: Execution) -> PyTree:
     mesh = execution.mesh
     leaves, structure = jax.tree.flatten(tree)
 
-    def should_move(leaf: Any) -> bool:
+    def should_move(leaf: object) -> bool:
         # A tracer stays: moving it would pin its gradient to the device that it came from.
         spans_devices = isinstance(leaf, jax.Array) and not checks.is_traced(leaf) and len(leaf.devices()) > 1
         return spans_devices if mesh is None else not checks.is_traced(leaf)

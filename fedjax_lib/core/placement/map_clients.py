@@ -5,7 +5,7 @@ Only this module and `balancing.py` know of `vmap`, padding places and collectiv
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from fedjax_lib.core.base.loops import repeat
 from fedjax_lib.core.base.packing import Packed
 from fedjax_lib.core.base.platforms import on_accelerator
 from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import PyTree
+from fedjax_lib.core.base.types import Array, Count, PyTree
 from fedjax_lib.core.data import NOBODY, FederatedData
 from fedjax_lib.core.kernels.gram import add_products, summed_products
 from fedjax_lib.core.placement.balancing import moved
@@ -46,7 +46,7 @@ def map_clients(
     visit: Visit,
     members: PyTree,
     costs: jax.Array,
-    homes: Any,
+    homes: Array | None,
     state: State,
     data: FederatedData,
     execution: Execution,
@@ -69,7 +69,9 @@ def map_clients(
     accelerator = on_accelerator()
     every_chunk = accelerator and (chunks == 1 or (mostly_present and homes is None))
 
-    def on_device(device: Any, members: PyTree, costs: Any, places: Any, state: State, data: FederatedData) -> Results:
+    def on_device(
+        device: Count, members: PyTree, costs: jax.Array, places: PyTree, state: State, data: FederatedData
+    ) -> Results:
         queue_of = partial(_queue, costs, None if homes is None else places, devices=devices, places=chunks * width)
         queue = queue_of(device).reshape(chunks, width)
         if movable is not None:
@@ -171,12 +173,14 @@ def _in_order(rows: PyTree, queue: jax.Array, count: int) -> PyTree:
     return jax.tree.map(lambda leaf: _where(places < queue.size, trees.take(_merge_leading_axes(leaf), places)), rows)
 
 
-def _shard_map(function: Callable[..., Any], execution: Execution, in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+def _shard_map(
+    function: Callable[..., PyTree], execution: Execution, in_specs: PyTree, out_specs: PyTree
+) -> Callable[..., PyTree]:
     # With check_vma on, a client's gradient of the replicated model would be summed over devices.
     return jax.shard_map(function, mesh=execution.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
 
 
-def _queue(costs: jax.Array, homes: Any, device: Any, devices: int, places: int) -> jax.Array:
+def _queue(costs: jax.Array, homes: Array | None, device: Count, devices: int, places: int) -> jax.Array:
     """One device's members, the costliest first so that like costs share a chunk. `len(costs)` is an empty place."""
     count = len(costs)
     if homes is not None:

@@ -2,9 +2,8 @@
 
 import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
 from jax.sharding import Mesh
@@ -12,6 +11,7 @@ from jax.sharding import Mesh
 from fedjax_lib.core.base import trees
 from fedjax_lib.core.base.compiling import Program
 from fedjax_lib.core.base.platforms import FORCED_PATH, code_path, device_of, is_transformed
+from fedjax_lib.core.base.types import PyTree
 from fedjax_lib.errors import UsageError
 
 STORE_ELSEWHERE = (
@@ -48,7 +48,7 @@ def require_room(needs: Mapping[str, int], mesh: Mesh | None, fix: str) -> None:
         raise UsageError(f"This needs {parts}, and a device has {available / 1e9:.3g} GB.\n{fix}")
 
 
-def require_room_to_run(program: Program, arguments: Any, mesh: Mesh | None) -> None:
+def require_room_to_run(program: Program, arguments: Sequence[PyTree], mesh: Mesh | None) -> None:
     """Refuse a `program` by the compiler's own count."""
     if not is_transformed() and (usage := program.memory(*arguments)) is not None:
         held = usage.argument_size_in_bytes + usage.output_size_in_bytes - usage.alias_size_in_bytes
@@ -58,7 +58,7 @@ def require_room_to_run(program: Program, arguments: Any, mesh: Mesh | None) -> 
         require_room({"data and state": held, "working memory": working}, mesh, fix)
 
 
-def require_room_to_start(first_state: Program, arguments: Any, mesh: Mesh | None) -> None:
+def require_room_to_start(first_state: Program, arguments: Sequence[PyTree], mesh: Mesh | None) -> None:
     """Refuse a model that could not be trained, before its weights are drawn."""
     if not is_transformed():
         state = first_state.lower(*arguments).out_info

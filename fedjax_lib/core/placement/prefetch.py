@@ -2,8 +2,8 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -59,8 +59,8 @@ class Windows:
         with ThreadPoolExecutor(1) as reader:
             loading = (reader.submit(self._load, *packed) for packed in self._pack(groups))
             stale = np.zeros(0, np.int32)
-            for current, _ in itertools.pairwise(itertools.chain(loading, [None])):
-                window = current.result()  # type: ignore[union-attr]
+            for current, _ in itertools.pairwise(itertools.chain(loading, [Future()])):
+                window = current.result()
                 self._read_again(window, stale)
                 stale = window.clients
                 yield window
@@ -95,10 +95,10 @@ class Windows:
         memory = self._no_memory if self._table is None else self._table.read(clients, self._slots)
         return Window(groups, clients, outline.replace(storage="replicated", resident=resident, **splits), memory)
 
-    def _gather(self, split: Split, name: str, clients: np.ndarray) -> dict[str, Any]:
+    def _gather(self, split: Split, name: str, clients: np.ndarray) -> dict[str, PyTree]:
         sizes = self._sizes[name][clients]
         starts = np.cumsum(sizes) - sizes
-        rows = np.repeat(split.offsets[clients] - starts, sizes) + np.arange(sizes.sum())
+        rows = np.repeat(split.offsets[clients] - starts, sizes) + np.arange(int(sizes.sum()))
 
         def fill(column: np.ndarray) -> np.ndarray:
             buffer = np.zeros((self._rows[name], *column.shape[1:]), column.dtype)

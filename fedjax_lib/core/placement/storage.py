@@ -3,14 +3,13 @@
 import itertools
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from fedjax_lib.core.base import checks, trees
-from fedjax_lib.core.base.types import PyTree
+from fedjax_lib.core.base.types import Array, Count, PyTree
 from fedjax_lib.core.data import FederatedData, Split, require_federation
 from fedjax_lib.core.placement.devices import EVERYWHERE, SHARDED, mesh_of
 from fedjax_lib.core.placement.memory import STORE_ELSEWHERE, require_room
@@ -19,7 +18,7 @@ from fedjax_lib.errors import UsageError
 NOT_TRACEABLE = "Data on the host cannot be streamed under jax.jit, jax.vmap or jax.grad. Keep it on the devices."
 
 
-def shard(data: FederatedData, devices: Sequence[Any] | None = None) -> FederatedData:
+def shard(data: FederatedData, devices: Sequence[jax.Device] | None = None) -> FederatedData:
     """`data` divided among devices by client. By default these are the devices of all processes.
 
     A state made from it has its clients' memory divided likewise, and each client trains on the device that
@@ -65,7 +64,7 @@ class HostTable:
     def visited(self) -> np.ndarray:
         return np.array(sorted(self._rows), np.int32)
 
-    def read(self, clients: Any, places: int | None = None) -> PyTree:
+    def read(self, clients: Sequence[Count] | Array, places: int | None = None) -> PyTree:
         """The rows of `clients`, followed by zeros up to `places`."""
         initial, structure = jax.tree.flatten(self.initial)
         columns = [np.zeros((places or len(clients), *leaf.shape), leaf.dtype) for leaf in initial]
@@ -74,7 +73,7 @@ class HostTable:
                 column[place] = value
         return jax.tree.unflatten(structure, columns)
 
-    def write(self, clients: Any, rows: PyTree) -> None:
+    def write(self, clients: Sequence[Count] | Array, rows: PyTree) -> None:
         columns = [np.asarray(column) for column in jax.tree.leaves(rows)]
         for place, client in enumerate(np.asarray(clients).tolist()):
             self._rows[client] = [np.array(column[place]) for column in columns]
@@ -85,7 +84,7 @@ def memory_of(table: PyTree, client: int | jax.Array) -> PyTree:
     return trees.take(table.read([client]), 0) if isinstance(table, HostTable) else trees.take(table, client)
 
 
-def make_table(row: PyTree, data: FederatedData) -> Any:
+def make_table(row: PyTree, data: FederatedData) -> PyTree:
     """Every client's initial memory, stored the way that `data` is."""
     if not jax.tree.leaves(row):
         return row
@@ -123,8 +122,9 @@ def _shard_split(split: Split, mesh: Mesh, per_device: int) -> Split:
     row_bytes = trees.size_in_bytes(split.examples) // max(split.num_examples, 1)
     require_room({"a share of the data": capacity * row_bytes}, mesh, "Use more devices.")
 
-    def divide(column: Any) -> jax.Array:
-        def share(index: Any) -> np.ndarray:
+    def divide(column: Array) -> jax.Array:
+        def share(index: tuple[slice, ...] | None) -> np.ndarray:
+            assert index is not None
             device = (index[0].start or 0) // capacity
             rows = np.asarray(column[bounds[device] : bounds[device + 1]])
             return np.pad(rows, [(0, capacity - len(rows))] + [(0, 0)] * (rows.ndim - 1))
@@ -141,5 +141,5 @@ def _shard_split(split: Split, mesh: Mesh, per_device: int) -> Split:
     )
 
 
-def _assemble(array: np.ndarray, mesh: Mesh, spec: Any) -> jax.Array:
+def _assemble(array: np.ndarray, mesh: Mesh, spec: jax.sharding.PartitionSpec) -> jax.Array:
     return jax.make_array_from_callback(array.shape, NamedSharding(mesh, spec), lambda index: array[index])

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from fedjax_lib.core.base import trees
 from fedjax_lib.core.base.indexing import add_at
 from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import PyTree, Record, static
+from fedjax_lib.core.base.types import PyTree, Record, Scalar, static
 from fedjax_lib.core.data import NOBODY, FederatedData
 from fedjax_lib.core.exchange.cohort import Cohort
 from fedjax_lib.core.exchange.inbox import Inbox
@@ -32,7 +32,7 @@ class Summary(Record):
     """
 
     counts: dict[str, Any] = dataclasses.field(default_factory=dict)
-    means: dict[str, jax.Array] = dataclasses.field(default_factory=dict)
+    means: dict[str, Scalar] = dataclasses.field(default_factory=dict)
     examples: jax.Array | int = 0
     members: dict[str, jax.Array] = dataclasses.field(default_factory=dict)
     accepted: jax.Array | bool = True

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from fedjax_lib.core.base import branches, loops, shapes, trees
 from fedjax_lib.core.base.state import State
-from fedjax_lib.core.base.types import Count, Key, PyTree, T
+from fedjax_lib.core.base.types import Count, Key, PyTree, Scalar, T
 from fedjax_lib.core.data import FederatedData
 from fedjax_lib.core.exchange.client_side import Request, Respond, Send
 from fedjax_lib.core.exchange.cohort import Cohort, Participation
@@ -92,7 +92,7 @@ class Round:
         return self._accounts.summary.counts
 
     @property
-    def metrics(self) -> dict[str, jax.Array]:
+    def metrics(self) -> dict[str, Scalar]:
         """The means of the replies' metrics so far."""
         return self._accounts.summary.means
 
@@ -155,7 +155,7 @@ class Round:
             send: `(state, client) -> message`.
             required: Whether the round counts only if enough answers are usable.
         """
-        request = Request(send, answer, self.method.channel, is_training=False)
+        request = Request(send, answer, self.method.channel, is_plain=False)
         inbox = self._hold(self._with_memory(state), self.cohort, request)
         positions, memory = inbox.memory
         self._remember(inbox.replace(memory=(positions, {name: memory[name] for name in memory if name != UPLINK})))
@@ -172,7 +172,7 @@ class Round:
         if self.method.client_state:
             raise UsageError(f"Pooled training has no clients to keep {', '.join(self.method.client_state)}.")
         cohort = self.cohort.pooled(self._start.round, data)
-        inbox = self._hold(state.replace(clients={}), cohort, self.method.request)
+        inbox = self._hold(state.replace(clients={}), cohort, self.method.request._replace(is_plain=False))
         positions, memory = inbox.memory
         self.without_traffic()._enter_training(inbox.replace(memory=(positions, {})), inbox.accepted)
         return inbox, trees.take(memory, 0)
@@ -310,8 +310,8 @@ class Round:
             raise UsageError("These clients differ in architecture, so the method must use round.exchanges.")
         accounts = self._accounts
         accounts.exchanges += 1
-        is_usual = accounts.exchanges == 1 and not accounts.is_nested and request == self._built.request
-        if not is_usual:
+        request = request._replace(is_plain=request.is_plain and accounts.exchanges == 1 and not accounts.is_nested)
+        if request != self._built.request:
             self._built.channel.refuse_conflicts(traits=[Trait.HAS_SEVERAL_EXCHANGES])
             request.channel.refuse_conflicts()
         inbox = self._transport(state, cohort, request)

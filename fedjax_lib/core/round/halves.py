@@ -69,11 +69,9 @@ class Halves:
                 raise UsageError("uploads is empty. Leave out a round in which nobody replies.")
             uploads = jax.tree.map(lambda *rows: jnp.stack(rows), *uploads)
         _require_own_uploads(uploads, state, cohort)
-        held = []
 
         def receive(state: State, asked: Cohort, request: Request) -> Inbox:
-            held.append(request)
-            self._require_training(state, asked, request, len(held))
+            self._require_plain(request)
             return _inbox(state, asked, request, uploads)
 
         return self.algorithm.engine.recorded_round(state, cohort, receive)[0]
@@ -81,10 +79,9 @@ class Halves:
     def _upload(self, state: State, cohort: Cohort) -> Contribution:
         """The round is played as far as its exchange, so that the client hears whatever the server would send."""
         (client,) = cohort.data.resident
-        level = jax.extend.core.get_opaque_trace_state()
 
         def respond(state: State, asked: Cohort, request: Request) -> Inbox:
-            self._require_training(state, asked, request, 1 + (jax.extend.core.get_opaque_trace_state() != level))
+            self._require_plain(request)
             if isinstance(request.channel.weighting, str) and request.channel.weighting == "examples":
                 # A loader may give a client only some of its examples in a round.
                 request = request._replace(channel=request.channel.replace(weighting=self._population.train.sizes))
@@ -98,8 +95,8 @@ class Halves:
             return uploaded.args[0]
         raise UsageError(f"{self.algorithm.name} holds no exchange, so it has no client's half.")
 
-    def _require_training(self, state: State, cohort: Cohort, request: Request, exchanges: int) -> None:
-        if exchanges > 1 or cohort.is_pooled or not request.is_training:
+    def _require_plain(self, request: Request) -> None:
+        if not request.is_plain:
             raise UsageError(
                 f"A round of {self.algorithm.name} is not one exchange with its cohort, so it has no two halves. "
                 "Play it with algorithm.round."

@@ -13,6 +13,7 @@ from fedjax_lib.core.base.frozen import Arrays
 from fedjax_lib.core.base.loops import repeat, varying
 from fedjax_lib.core.base.packing import Packed
 from fedjax_lib.core.base.state import State
+from fedjax_lib.core.base.types import Array
 from fedjax_lib.core.evaluation.evaluate import Scoring, score
 from fedjax_lib.core.exchange.cohort import Cohort
 from fedjax_lib.core.exchange.sampling import Sampler
@@ -114,11 +115,11 @@ def join(histories: list[History]) -> History:
         return histories[0]
     xp = jnp if checks.is_traced(histories) else np
 
-    def column(name: str) -> Any:
+    def column(name: str) -> Array:
         shape = max(history[name].shape[1:] for history in histories if name in history)
         filler = _FILLERS.get(name, np.nan)
 
-        def filled(history: History) -> Any:
+        def filled(history: History) -> Array:
             rows = history.get(name, np.full((len(history["round"]), *shape), filler))
             missing = [(0, wanted - given) for wanted, given in zip(shape, rows.shape[1:], strict=True)]
             return xp.pad(rows, [(0, 0), *missing], constant_values=filler) if rows.shape[1:] != shape else rows

@@ -2,8 +2,8 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
 
+import jax
 import numpy as np
 
 from fedjax_lib.core.base import checks
@@ -36,7 +36,7 @@ def simulate(
     batch_size: int | None = None,
     epochs: Amount = None,
     steps: Amount = None,
-    sampler: Sampler | Callable[[Sampling], Any] | None = None,
+    sampler: Sampler | Callable[[Sampling], jax.Array] | None = None,
     faults: Faults | None = None,
     quorum: int = 1,
     eval_every: int | None = None,
@@ -121,7 +121,7 @@ def simulate(
 
 
 def choose_sampler(
-    algorithm: Algorithm, given: Sampler | Callable[[Sampling], Any] | None, size: int | None, clients: int
+    algorithm: Algorithm, given: Sampler | Callable[[Sampling], jax.Array] | None, size: int | None, clients: int
 ) -> tuple[Sampler, int]:
     """The sampler for cohorts of `size`, and their places.
 

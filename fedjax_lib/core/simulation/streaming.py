@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import numpy as np
@@ -73,7 +72,9 @@ def _coming_cohorts(
             yield clients[present]
 
 
-def _draw(algorithm: Algorithm, sampler: Sampler, state: State, cohort: Cohort, rounds: jax.Array) -> Any:
+def _draw(
+    algorithm: Algorithm, sampler: Sampler, state: State, cohort: Cohort, rounds: jax.Array
+) -> tuple[jax.Array, jax.Array]:
     def draw(index: jax.Array) -> tuple[jax.Array, jax.Array]:
         drawn = cohort.redraw(sampler, state.replace(round=index), algorithm)
         return drawn.clients, drawn.present

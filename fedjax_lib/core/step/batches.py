@@ -1,7 +1,7 @@
 """The loop over a client's batches, in the form that suits the platform."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from fedjax_lib.core.base import trees
 from fedjax_lib.core.base.loops import most, repeat
 from fedjax_lib.core.base.platforms import on_accelerator
-from fedjax_lib.core.base.types import Batch, PyTree, T
+from fedjax_lib.core.base.types import Batch, Count, PyTree, T
 from fedjax_lib.core.kernels.gram import GramForm
 
 _SHORTEST_BLOCK = 4
@@ -30,7 +30,7 @@ class Batches(NamedTuple):
 
     locate: Callable[[jax.Array], tuple[jax.Array, jax.Array]]
     read: Callable[[jax.Array, jax.Array], Batch]
-    steps: Any
+    steps: jax.Array
     bound: int
     typical: int
     chunked: bool
@@ -49,7 +49,7 @@ def fold(step: Callable[[T, Batch], T], carry: T, batches: Batches) -> T:
 
     length = batches.bound if alike else min(batches.bound, max(_SHORTEST_BLOCK, batches.typical // 4))
 
-    def play_block(index: Any, carry: T) -> T:
+    def play_block(index: Count, carry: T) -> T:
         return _block(step, carry, batches, index * length, length, length, padded=True, shuffle_once=True)
 
     if length == batches.bound:
@@ -61,8 +61,8 @@ def _block(
     step: Callable[[T, Batch], T],
     carry: T,
     batches: Batches,
-    first: Any,
-    times: Any,
+    first: Count,
+    times: Count,
     bound: int,
     *,
     padded: bool,
@@ -72,7 +72,7 @@ def _block(
     bound = max(bound, 1)
     places = jax.vmap(batches.locate)(first + jnp.arange(bound, dtype=jnp.int32)) if shuffle_once else None
 
-    def batch_at(index: jax.Array) -> tuple[Batch, Any]:
+    def batch_at(index: jax.Array) -> tuple[Batch, jax.Array | None]:
         batch = batches.read(*(batches.locate(first + index) if places is None else trees.take(places, index)))
         return _filled(batch) if padded else (batch, None)
 

@@ -1,6 +1,6 @@
 """What a round needs of an optax transformation, and the refusal of one that cannot give it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -85,7 +85,7 @@ def _parts(state: optax.OptState) -> list[Any]:
     """Every named tuple in a state, at any depth."""
     found = []
 
-    def note(node: Any) -> bool:
+    def note(node: object) -> bool:
         if isinstance(node, tuple) and hasattr(node, "_fields"):
             found.append(node)
         return False
@@ -101,7 +101,7 @@ def _with_slope_of(safe: Callable[..., jax.Array], operation: Callable[..., jax.
     return lambda *operands, **_: marked(*map(jnp.asarray, operands)) if _are_floats(operands) else None
 
 
-def _are_floats(operands: Any) -> bool:
+def _are_floats(operands: Sequence[jax.Array]) -> bool:
     return jnp.issubdtype(jnp.result_type(*operands), jnp.floating)
 
 

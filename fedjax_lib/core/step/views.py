@@ -1,7 +1,6 @@
 """A client that trains on other examples than just its own: a part of them, or more."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -33,7 +32,7 @@ def prepared(client: Client, examples: Batch) -> Batch:
     return client.data.preprocess(examples) if client.data.preprocess else examples
 
 
-def view(client: Client, size: Any, largest: int, read: Callable[[jax.Array], Batch]) -> Client:
+def view(client: Client, size: jax.Array, largest: int, read: Callable[[jax.Array], Batch]) -> Client:
     """`client` with `size` examples, at most `largest`, for its `train` and `visit`. `read(positions)` makes a batch.
 
     A straggler does the same share of the work on these as it would have done on its own.

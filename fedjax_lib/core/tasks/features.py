@@ -1,7 +1,5 @@
 """The cut between a network's body and its head. The features are the input of the head's first layer."""
 
-from typing import Any
-
 import jax
 from jax.extend.core import get_opaque_trace_state
 
@@ -18,12 +16,14 @@ class Cut:
         self._given = head
         self._layers: dict[str, bool] | None = None
 
-    def forward(self, model: PyTree, x: PyTree, mask: jax.Array | None, key: Key | None) -> tuple[Any, PyTree, Any]:
+    def forward(
+        self, model: PyTree, x: PyTree, mask: jax.Array | None, key: Key | None
+    ) -> tuple[PyTree, PyTree, PyTree]:
         """The outputs, the next model state, and the features, which are None if there is no head."""
         head = self._find(model, x)
         features = []
 
-        def record(visit: Visit) -> Any:
+        def record(visit: Visit) -> PyTree:
             if visit.layer == head:
                 features.append(visit.inputs)
             return visit.inputs
@@ -31,11 +31,11 @@ class Cut:
         outputs, model_state = self._network.apply(model, x, mask, key, record)
         return outputs, model_state, features[-1] if features else None
 
-    def features(self, model: PyTree, x: PyTree, mask: jax.Array | None) -> Any:
+    def features(self, model: PyTree, x: PyTree, mask: jax.Array | None) -> PyTree:
         self._require(model, x)
         return self.forward(model, x, mask, None)[2]
 
-    def head(self, model: PyTree, features: Any, x: PyTree) -> Any:
+    def head(self, model: PyTree, features: PyTree, x: PyTree) -> PyTree:
         """The outputs for `features`. The body runs on `x` only while tracing: nothing reads its result."""
         head = self._require(model, x)
         return self._network.apply(model, x, None, None, lambda at: features if at.layer == head else at.inputs)[0]
@@ -63,7 +63,7 @@ class Cut:
         def run(model: PyTree, x: PyTree) -> None:
             outermost = get_opaque_trace_state()
 
-            def note(visit: Visit) -> Any:
+            def note(visit: Visit) -> PyTree:
                 if get_opaque_trace_state() == outermost:  # No value can be taken out of a scan or a remat.
                     layers[visit.layer] = visit.is_dense
                 return visit.inputs

@@ -20,7 +20,7 @@ def intercepted(task: Task, interceptor_for: Callable[[PyTree, Batch], Intercept
     """`task`, with the model run under `interceptor_for(model, batch)` everywhere but in `init`."""
 
     def wrap(function: Callable[..., Any], batch_at: int) -> Callable[..., Any]:
-        def wrapped(*arguments: Any) -> Any:
+        def wrapped(*arguments: PyTree) -> PyTree:
             with nn.intercept_methods(interceptor_for(arguments[0], arguments[batch_at])):
                 return function(*arguments)
 

@@ -1,12 +1,12 @@
 """A model's arrays by their paths, and its layers in the order in which they run."""
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
-from jax.extend.core import Var
+from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from fedjax_lib.core.base.state import Model
 from fedjax_lib.core.base.types import Batch, PyTree
@@ -33,7 +33,7 @@ class TracedLayer(NamedTuple):
     """A stretch of a traced model: its arrays, its operations, and their results that depend on model and data."""
 
     leaves: set[Leaf]
-    equations: list[Any]
+    equations: list[JaxprEqn]
     activations: set[Var]
 
 
@@ -70,7 +70,7 @@ class Anatomy:
 
         return [layer.leaves for layer in self.divide(jax.make_jaxpr(loss)(self.model, self.sample).jaxpr)]
 
-    def divide(self, jaxpr: Any) -> list[TracedLayer]:
+    def divide(self, jaxpr: Jaxpr) -> list[TracedLayer]:
         """Cut a traced function of `(model, sample)` into layers.
 
         A layer begins where a matrix or a kernel first meets the data, and has the vectors that follow it, such as its
@@ -103,7 +103,7 @@ def _has_matrix(leaves: set[Leaf]) -> bool:
     return any(leaf.trained and leaf.ndim > 1 for leaf in leaves)
 
 
-def path_of(keys: Sequence[Any]) -> str:
+def path_of(keys: Sequence[Hashable]) -> str:
     """A path of `jax.tree.leaves_with_path` as text."""
     boxed = keys and isinstance(keys[-1], jax.tree_util.GetAttrKey) and keys[-1].name.endswith("value")  # By nnx.
     return jax.tree_util.keystr(tuple(keys[:-1] if boxed else keys), simple=True, separator="/")

@@ -34,7 +34,7 @@ def linen_network(module: nn.Module) -> Adapter:
         needs = needs or seen
         return {name: tree for name, tree in variables.items() if name not in seen.per_call}
 
-    def apply(model: PyTree, x: PyTree, mask: jax.Array | None, key: Key | None, watch: Watch) -> tuple[Any, PyTree]:
+    def apply(model: PyTree, x: PyTree, mask: jax.Array | None, key: Key | None, watch: Watch) -> tuple[PyTree, PyTree]:
         if needs is None:
             jax.eval_shape(init, jax.random.key(0), x)
         assert needs is not None

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+from jax.typing import DTypeLike
 
 from fedjax_lib.core.base import trees
 from fedjax_lib.core.base.types import Key, PyTree
@@ -27,10 +28,10 @@ class Visit(NamedTuple):
 
     layer: str
     is_dense: bool
-    inputs: Any
+    inputs: PyTree
 
 
-Watch = Callable[[Visit], Any]
+Watch = Callable[[Visit], PyTree]
 """Sees each layer's inputs, and returns those that the layer is to get."""
 
 
@@ -41,7 +42,7 @@ class Adapter(NamedTuple):
     """
 
     init: Callable[[Key, PyTree], PyTree]
-    apply: Callable[[PyTree, PyTree, jax.Array | None, Key | None, Watch], tuple[Any, PyTree]]
+    apply: Callable[[PyTree, PyTree, jax.Array | None, Key | None, Watch], tuple[PyTree, PyTree]]
     layout: Layout
 
 
@@ -51,13 +52,13 @@ def mode_flags(function: Callable[..., Any], training: bool) -> dict[str, Any]:
     return {name: value == training for name, value in MODE_FLAGS.items() if name in parameters}
 
 
-def narrow_types(params: PyTree) -> dict[Any, Any]:
+def narrow_types(params: PyTree) -> dict[jax.tree_util.KeyPath, DTypeLike]:
     """The type of each parameter of fewer than 32 bits, by its path."""
     leaves = jax.tree.leaves_with_path(params)
     return {path: leaf.dtype for path, leaf in leaves if trees.is_float(leaf) and leaf.dtype.itemsize < 4}
 
 
-def in_types(params: PyTree, types: dict[Any, Any]) -> PyTree:
+def in_types(params: PyTree, types: dict[jax.tree_util.KeyPath, DTypeLike]) -> PyTree:
     """`params`, with those whose paths are in `types` converted."""
     return jax.tree.map_with_path(lambda path, leaf: leaf.astype(types[path]) if path in types else leaf, params)
 

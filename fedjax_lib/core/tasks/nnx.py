@@ -43,7 +43,7 @@ def nnx_network(module: nnx.Module, head: str | None) -> Adapter:
     def init(key: Key, x: PyTree) -> PyTree:
         return jax.tree.map(jnp.asarray, initial)
 
-    def apply(model: PyTree, x: PyTree, mask: jax.Array | None, key: Key | None, watch: Watch) -> tuple[Any, PyTree]:
+    def apply(model: PyTree, x: PyTree, mask: jax.Array | None, key: Key | None, watch: Watch) -> tuple[PyTree, PyTree]:
         training = key is not None
         # Without new keys, every client would draw the same dropout masks.
         copy = nnx.merge(graph, in_types(model, types), streams if key is None else _reseeded(streams, key), copy=True)

@@ -10,17 +10,19 @@ is the features. By default it is the layer called "head", or else the last dens
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, TypedDict, Unpack
+from typing import TypedDict, Unpack, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import linen as nn
+from jax.extend.core import Jaxpr
+from jax.typing import DTypeLike
 
 from fedjax_lib.core import kernels
 from fedjax_lib.core.base import checks, trees
-from fedjax_lib.core.base.types import Batch, Key, PyTree
+from fedjax_lib.core.base.types import Array, Batch, Key, PyTree
 from fedjax_lib.core.data import FederatedData
 from fedjax_lib.core.tasks.features import Cut
 from fedjax_lib.core.tasks.linen import linen_network
@@ -29,7 +31,7 @@ from fedjax_lib.core.tasks.network import Adapter
 from fedjax_lib.core.tasks.task import Forward, Task, Weighted, as_logits
 from fedjax_lib.errors import UsageError
 
-Scores = Callable[[jax.Array, jax.Array], dict[str, Any]]
+Scores = Callable[[jax.Array, jax.Array], dict[str, jax.Array | Weighted]]
 """From outputs and targets to scores by name, among them the "loss" that is trained on."""
 # A prime, which the length of no other axis is likely to be a multiple of.
 _TRIAL_ROWS = 251
@@ -40,10 +42,10 @@ class TaskOptions(TypedDict, total=False):
 
     augment: Callable[[Batch, Key], Batch] | None
     convolution: kernels.Strategy
-    compute_dtype: Any
+    compute_dtype: DTypeLike | None
 
 
-def classification(module: Any, *, head: str | None = None, **options: Unpack[TaskOptions]) -> Task:
+def classification(module: object, *, head: str | None = None, **options: Unpack[TaskOptions]) -> Task:
     """Cross-entropy between the module's logits and integer labels. Scores: "accuracy" and "loss".
 
     A module with a single output is a binary classifier. One that ends in a sigmoid or a softmax is refused.
@@ -51,17 +53,17 @@ def classification(module: Any, *, head: str | None = None, **options: Unpack[Ta
     are averaged over them.
     """
 
-    def scores(logits: jax.Array, labels: jax.Array) -> dict[str, Any]:
+    def scores(logits: jax.Array, labels: jax.Array) -> dict[str, jax.Array | Weighted]:
         losses, hits = _label_scores(logits, labels)
         return {"loss": _mean_per_example(losses), "accuracy": _mean_per_example(hits)}
 
     return _task(module, head, scores, _labels_check(ignored=None), options)
 
 
-def regression(module: Any, *, head: str | None = None, **options: Unpack[TaskOptions]) -> Task:
+def regression(module: object, *, head: str | None = None, **options: Unpack[TaskOptions]) -> Task:
     """Squared error, averaged over the outputs. Scores: "loss" and "absolute_error"."""
 
-    def scores(outputs: jax.Array, targets: jax.Array) -> dict[str, Any]:
+    def scores(outputs: jax.Array, targets: jax.Array) -> dict[str, jax.Array | Weighted]:
         if [n for n in outputs.shape[1:] if n != 1] != [n for n in targets.shape[1:] if n != 1]:
             raise UsageError(f'The model gives shape {outputs.shape} for a batch["y"] of {targets.shape}.')
         errors = outputs - targets.reshape(outputs.shape)
@@ -75,7 +77,7 @@ def regression(module: Any, *, head: str | None = None, **options: Unpack[TaskOp
 
 
 def next_token(
-    module: Any, *, pad_id: int | None = None, head: str | None = None, **options: Unpack[TaskOptions]
+    module: object, *, pad_id: int | None = None, head: str | None = None, **options: Unpack[TaskOptions]
 ) -> Task:
     """Cross-entropy of each next token, for a causal module from (batch, time) ids to logits.
 
@@ -84,7 +86,7 @@ def next_token(
     log of the perplexity) weigh tokens equally.
     """
 
-    def scores(logits: jax.Array, tokens: jax.Array) -> dict[str, Any]:
+    def scores(logits: jax.Array, tokens: jax.Array) -> dict[str, jax.Array | Weighted]:
         counted = jnp.ones(tokens.shape, bool) if pad_id is None else tokens != pad_id
         losses, hits = _label_scores(logits, jnp.where(counted, tokens, 0))
         count = counted.sum(axis=-1)
@@ -101,7 +103,7 @@ def next_token(
 
 
 def _task(
-    module: Any,
+    module: object,
     head: str | None,
     scores: Scores,
     check: Callable[[Task, FederatedData], None],
@@ -133,17 +135,17 @@ def _task(
     def apply_head(model: PyTree, features: jax.Array, batch: Batch) -> jax.Array:
         return cut.head(model, features, batch["x"])
 
-    def metrics(model: PyTree, batch: Batch) -> dict[str, Any]:
+    def metrics(model: PyTree, batch: Batch) -> dict[str, jax.Array | Weighted]:
         return criterion(predict(model, {**batch, "x": unpack(batch)[0]}), batch)
 
-    def criterion(outputs: jax.Array, batch: Batch) -> dict[str, Any]:
+    def criterion(outputs: jax.Array, batch: Batch) -> dict[str, jax.Array | Weighted]:
         return scores(trees.widen(outputs), unpack(batch)[1])
 
     functions = init, loss, predict, features, apply_head, metrics
     return Task(*functions, layout=network.layout, check=check, criterion=criterion, **options)
 
 
-def _network(module: Any, head: str | None) -> Adapter:
+def _network(module: object, head: str | None) -> Adapter:
     if isinstance(module, nn.Module):
         return linen_network(module)
     from flax import nnx  # Slow to import, and most users never need it.
@@ -181,13 +183,13 @@ def _check_fields(task: Task, data: FederatedData, needed: tuple[str, ...]) -> N
         raise UsageError(f"This task reads the fields {list(needed)}, and the data has {sorted(fields)}.")
 
 
-def _traced_outputs(task: Task, data: FederatedData) -> Any:
+def _traced_outputs(task: Task, data: FederatedData) -> Jaxpr:
     """The program of a training pass's outputs. Its batch shows a BatchNorm that has other than examples first."""
 
     def outputs(key: Key, sample: Batch) -> jax.Array:
         rows = {name: field for name, field in sample.items() if name != "parties"}
         batch = {**sample, **jax.tree.map(lambda field: field.repeat(_TRIAL_ROWS, axis=0), rows)}
-        return task.loss(task.init(key, sample), batch, key).outputs  # type: ignore[union-attr]
+        return cast(Forward, task.loss(task.init(key, sample), batch, key)).outputs
 
     return jax.make_jaxpr(outputs)(jax.random.key(0), data.sample()).jaxpr
 
@@ -214,7 +216,7 @@ def _labels_check(ignored: int | None, fallback: str = "y") -> Callable[[Task, F
     return check
 
 
-def _local_values(column: Any) -> np.ndarray:
+def _local_values(column: Array) -> np.ndarray:
     """What this process holds of an array that may be sharded over several."""
     if isinstance(column, jax.Array):
         return np.concatenate([shard.data for shard in column.addressable_shards], axis=None)

@@ -203,7 +203,7 @@ def masked_mean(values: jax.Array, batch: Batch) -> jax.Array:
     return jnp.sum(jnp.where(batch["mask"], values, 0)) / jnp.maximum(jnp.sum(batch["mask"]), 1)
 
 
-def _require_one_value_an_example(what: str, values: Any, batch: Batch) -> None:
+def _require_one_value_an_example(what: str, values: object, batch: Batch) -> None:
     shape = getattr(values, "shape", type(values).__name__)
     if shape != batch["mask"].shape:
         raise UsageError(

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -40,8 +39,8 @@ def quantised(task: Task, bits: int) -> Task:
     if bits > _MOST_BITS:
         raise UsageError(f"bits must be at most {_MOST_BITS}; got {bits}. For full precision, leave it out.")
 
-    def on_rounded(function: Callable[..., Any]) -> Callable[..., Any]:
-        def call(model: PyTree, *arguments: Any) -> Any:
+    def on_rounded(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
+        def call(model: PyTree, *arguments: PyTree) -> PyTree:
             params, model_state = task.layout.split(model)
             fixed = jax.lax.stop_gradient(params)
             straight_through = trees.add(round_weights(fixed, bits), trees.subtract(params, fixed))
