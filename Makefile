@@ -35,7 +35,7 @@ wheel-check: $(READY)
 	PYTHON=$(abspath $(BIN))/python .ci/check-wheel
 
 benchmark: $(READY)
-	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/speed/cpu.py
 
 # XLA's compiler for NVIDIA GPUs, which needs no GPU. It is kept apart, so that JAX does not look for one.
 cuda-compiler: $(VENV)/cuda-compiler

@@ -1,4 +1,4 @@
-"""What a round costs on an H100, by the compiler's own program. benchmarks/census.py says how it is counted."""
+"""What a round costs on an H100, by the compiler's own program. benchmarks/speed/census.py says how it is counted."""
 
 import json
 import os
@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
+BENCHMARKS = Path(__file__).parents[1] / "benchmarks" / "speed"
 RECORDED = json.loads((BENCHMARKS / "census.json").read_text())
 CASES = [*(case for case in RECORDED if "/" not in case), "cifar/bfloat16", "cifar/evaluated", "resnet18/pod 32"]
 GOALS = {

@@ -20,7 +20,7 @@ from matplotlib.figure import Figure
 from workloads import STANDARD, TOLERANCE, WORKLOADS
 
 HERE = Path(__file__).resolve().parent
-OUT = HERE / "out"
+OUT = HERE.parent / "out"
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 THREADS = [{"threads": count} for count in sorted({1, CORES})]
 

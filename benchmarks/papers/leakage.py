@@ -70,4 +70,4 @@ if __name__ == "__main__":
     for name, case in CASES.items():
         ratios, rows[name], spent = attack(x, y, *case)
         print(f"| {name} | {spent:.4g} | {ratios.mean():.1f} ± {ratios.std(ddof=1):.1f} |", flush=True)
-    draw(rows, Path(__file__).parents[1] / "docs/leakage.png")
+    draw(rows, Path(__file__).parents[2] / "docs/leakage.png")

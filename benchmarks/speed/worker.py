@@ -1,4 +1,4 @@
-"""One contender on one workload, in a process of its own. `speed.py` starts it and asks it for timings."""
+"""One contender on one workload, in a process of its own. `cpu.py` starts it and asks it for timings."""
 
 import importlib
 import json

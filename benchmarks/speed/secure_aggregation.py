@@ -98,7 +98,7 @@ def intersection(size=5000):
 
 
 def rounds(turns=5):
-    """The work of benchmarks/methods.py: 10 clients of 600 examples, and an MLP of 199,210 weights."""
+    """The work of methods.py: 10 clients of 600 examples, and an MLP of 199,210 weights."""
     rng, key = np.random.default_rng(0), jax.random.key(0)
     data = datasets.from_flat({"x": rng.random((6000, 784), np.float32), "y": rng.integers(10, size=6000)}, [600] * 10)
     cohort = fj.make_cohort(data, range(10), key=key, batch_size=32)

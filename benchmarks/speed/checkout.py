@@ -4,7 +4,7 @@ import importlib.util
 import sys
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 if importlib.util.find_spec("fedjax_lib") is None:
     sys.path.append(str(ROOT))
     # The checkout keeps `algorithms/` and `datasets/` beside the package.
