@@ -13,7 +13,9 @@ from PIL import Image
 import fedjax_lib as fj
 from fedjax_lib import algorithms, datasets, models, privacy
 
-DIGITS, RATE, KEY = 8, 0.1, jax.random.key(0)
+DIGITS = 8
+RATE = 0.1
+KEY = jax.random.key(0)
 TASK = fj.classification(models.MLP(10, (64,)))
 # The noise multiplier, if there is DP; a client's examples; and its steps, among which they are divided.
 CASES = {
@@ -39,9 +41,11 @@ def attack(x, y, noise, examples, steps):
     data = datasets.from_flat({"x": x, "y": y}, [examples] * (DIGITS // examples))
     stages = [] if noise is None else [privacy.central(clip=0.1, noise_multiplier=noise)]
     algorithm = algorithms.fedavg(TASK, RATE, uplink=stages)
-    state, results = algorithm.init(KEY, data), []
+    state = algorithm.init(KEY, data)
+    results = []
     for client in range(data.num_clients):
-        key, own = jax.random.key(client), data.train.client(client)
+        key = jax.random.key(client)
+        own = data.train.client(client)
         cohort = fj.make_cohort(data, [client], key=key, batch_size=examples // steps)
         gradient = fj.trees.scale(released_change(algorithm, state, cohort), -1)
         labels = own["y"] if examples > 1 else privacy.read_label(gradient["head"]["bias"])[None]
@@ -63,7 +67,8 @@ def draw(rows, path):
 if __name__ == "__main__":
     train = datasets.mnist().train
     chosen = [np.argmax(train["y"] == digit) for digit in range(DIGITS)]
-    x, y = (train["x"][chosen] / 255).astype(np.float32), train["y"][chosen].astype(np.int32)
+    x = (train["x"][chosen] / 255).astype(np.float32)
+    y = train["y"][chosen].astype(np.int32)
     rows = {"The clients' digits": x}
     guess, _ = privacy.psnr(np.broadcast_to(train["x"].mean(axis=0) / 255, x.shape), x)
     print(f"| Case | Epsilon | PSNR (dB) |\n|---|---|---|\n| The mean image | | {guess.mean():.1f} |")

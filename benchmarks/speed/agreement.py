@@ -11,7 +11,8 @@ from fedjax_lib import datasets, samplers
 
 def record(workload):
     """The start, each round's clients and their orders of examples, and the end."""
-    clients, key = workload.clients(), jax.random.key(0)
+    clients = workload.clients()
+    key = jax.random.key(0)
     algorithm, start, data = ours.start(workload, clients)
     end, _ = fj.simulate(
         algorithm, start, data, rounds=workload.rounds, cohort_size=workload.cohort, batch_size=workload.batch, key=key

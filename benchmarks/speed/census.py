@@ -49,9 +49,12 @@ H100 = {
     "memory_bandwidth": 3_352_320_000_000,
     "cuda_compute_capability": "{ major: 9 }",
 }
-POD, POD_CLIENTS = 32, 3200
+POD = 32
+POD_CLIENTS = 3200
 # What a chip is assumed to do in a second, for the share of perfect scaling.
-FLOPS, MEMORY_BYTES, LINK_BYTES = 50e12, 3e12, 50e9
+FLOPS = 50e12
+MEMORY_BYTES = 3e12
+LINK_BYTES = 50e9
 METHODS = {
     "fedprox": algorithms.fedprox,
     "scaffold": algorithms.scaffold,
@@ -92,7 +95,8 @@ def federation(workload, sizes, devices):
 def compiled(workload, variant="", devices=None, sizes=None, cohort=None):
     """Ten rounds of the public `simulate`, with the options that it gives the compiler when it is called by itself."""
     devices = devices or described()
-    data, key = federation(workload, sizes or workload.sizes, devices), jax.random.key(0)
+    data = federation(workload, sizes or workload.sizes, devices)
+    key = jax.random.key(0)
     task = fj.classification(Stock(workload.layers), compute_dtype="bfloat16" if variant == "bfloat16" else None)
     method = METHODS.get(variant, algorithms.fedavg)
     options = {"rounds": 10, "cohort_size": cohort or workload.cohort, "batch_size": workload.batch, "devices": 1}
@@ -140,7 +144,8 @@ def count(case):
 
 def count_on_a_pod(workload, cohort):
     """Each device's program beside that of one device with an even share of the cohort. Neither depends on the draw."""
-    sizes, share = workload.sizes[:1] * POD_CLIENTS, cohort // POD
+    sizes = workload.sizes[:1] * POD_CLIENTS
+    share = cohort // POD
     pod = Module(compiled(workload, "", described(POD // 8, 8), sizes, cohort).as_text()).per_round()
     alone = Module(compiled(workload, cohort=share).as_text()).per_round()
     perfect = max(workload.flops_per_round() / workload.cohort * share / FLOPS, alone["bytes"] / MEMORY_BYTES)

@@ -65,7 +65,9 @@ def python_of(contender):
     if not contender.requirements:
         return sys.executable
     folder = OUT / "environments" / contender.module
-    python, installed, wanted = (folder / "bin" / "python", folder / "installed.txt", " ".join(contender.requirements))
+    python = folder / "bin" / "python"
+    installed = folder / "installed.txt"
+    wanted = " ".join(contender.requirements)
     if not installed.exists() or installed.read_text() != wanted:
         venv.create(folder, clear=True, with_pip=True)
         subprocess.run([python, "-m", "pip", "install", "--quiet", *contender.requirements], check=True)

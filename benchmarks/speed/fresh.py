@@ -53,7 +53,9 @@ def prepare(workload, clients, test, **options):
 
 def published_run(small):
     """pfl-research's benchmark. "In all" runs from NumPy's arrays to the result, with imports and compiling."""
-    arrays, rounds, started = cifar(small), 10 if small else PUBLISHED_ROUNDS, time.perf_counter()
+    arrays = cifar(small)
+    rounds = 10 if small else PUBLISHED_ROUNDS
+    started = time.perf_counter()
     start, play = prepare(*arrays)
     play(start, rounds)
     compiled = time.perf_counter()

@@ -1,7 +1,9 @@
 """The goals on an H100, and the verdict of `gpu.py`'s results on them. What was not timed meets no goal."""
 
-SECONDS_ONCE_COMPILED, SECONDS_IN_ALL = 10, 30
-OVER_THE_LOOP, OVER_THE_BEST_PEER = 10, 2
+SECONDS_ONCE_COMPILED = 10
+SECONDS_IN_ALL = 30
+OVER_THE_LOOP = 10
+OVER_THE_BEST_PEER = 2
 
 
 def verdict(results, peers):
@@ -28,12 +30,15 @@ def verdict(results, peers):
 
 def _lead(results, workload, peers, factor, goal):
     """A lead over only some peers settles nothing, but a loss to one does."""
-    goal, ours = f"{workload}: {goal}", _seconds(results, f"{workload}/fedjax_lib")
+    goal = f"{workload}: {goal}"
+    ours = _seconds(results, f"{workload}/fedjax_lib")
     timed = {job: seconds for job in peers if (seconds := _seconds(results, job))}
     if not (ours and timed):
         return _line(None, goal, "not timed")
-    best, missing = min(timed, key=timed.get), [_contender(job) for job in peers if job not in timed]
-    detail, met = f"{timed[best] / ours:.2f}x {_contender(best)}", timed[best] / ours > factor
+    best = min(timed, key=timed.get)
+    missing = [_contender(job) for job in peers if job not in timed]
+    detail = f"{timed[best] / ours:.2f}x {_contender(best)}"
+    met = timed[best] / ours > factor
     if missing:
         return _line(None if met else False, goal, f"{detail}; not timed: {'; '.join(missing)}")
     return _line(met, goal, detail)

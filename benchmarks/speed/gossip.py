@@ -17,21 +17,27 @@ import fedjax_lib as fj
 from fedjax_lib import algorithms, datasets, models
 
 ROWS = "fedavg:10000", "ring:1000", "ring:10000", "ring:100000", "star:10000", "erdos_renyi:10000"
-ROUNDS, TURNS, EXAMPLES = 3, 3, 10
+ROUNDS = 3
+TURNS = 3
+EXAMPLES = 10
 
 
 def measure(graph, nodes):
-    rng, key, task = np.random.default_rng(0), jax.random.key(0), fj.classification(models.Linear(10))
+    rng = np.random.default_rng(0)
+    key = jax.random.key(0)
+    task = fj.classification(models.Linear(10))
     examples = {"x": rng.random((nodes * EXAMPLES, 64), np.float32), "y": rng.integers(10, size=nodes * EXAMPLES)}
     data = datasets.from_flat(examples, [EXAMPLES] * nodes)
     algorithm = algorithms.fedavg(task) if graph == "fedavg" else algorithms.gossip(task, graph=graph)
-    state, seconds = algorithm.init(key, data), []
+    state = algorithm.init(key, data)
+    seconds = []
     for _ in range(1 + TURNS):
         started = time.process_time()
         state, history = fj.simulate(algorithm, state, data, rounds=ROUNDS, key=key, devices=1, donate=True)
         seconds.append(time.process_time() - started)
         assert history["applied"].all()
-    steady, peak = np.median(seconds[1:]), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    steady = np.median(seconds[1:])
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     gigabytes = peak / (1e9 if sys.platform == "darwin" else 1e9 / 1024)
     return f"| `{graph}` | {nodes:,} | {steady / ROUNDS:.3f} | {seconds[0] - steady:.1f} | {gigabytes:.2f} |"
 

@@ -67,7 +67,8 @@ def graph_matches_loop(name, device):
 def settings_agree():
     """SCAFFOLD with dropout on unequal clients: chunk width, convolution, storage and resuming change only rounding."""
     workload = dataclasses.replace(WORKLOADS["cifar"], sizes=(23, 0, 7, 12, 1, 10))
-    data, key = datasets.from_clients(workload.clients()), jax.random.key(0)
+    data = datasets.from_clients(workload.clients())
+    key = jax.random.key(0)
 
     def change(data, convolution, width, pieces):
         algorithm = algorithms.scaffold(fj.classification(ours.Stock(workload.layers), convolution=convolution), 0.01)
@@ -83,7 +84,8 @@ def settings_agree():
             ]
         )
 
-    plain, other = change(data, "native", 1, [2]), change(fj.on_host(data), "patches", 4, [1, 1])
+    plain = change(data, "native", 1, [2])
+    other = change(fj.on_host(data), "patches", 4, [1, 1])
     distance = float(np.linalg.norm(other - plain) / np.linalg.norm(plain))
     return {"distance": distance, "passed": distance < TOLERANCE}
 
@@ -106,7 +108,8 @@ def timing(prepare, name, small, **settings):
     started = time.perf_counter()
     play = prepare(workload, clients, **settings)
     play(1)
-    first, rounds = time.perf_counter() - started, int(np.clip(1 / seconds(1), 2, 3 if small else 1000))
+    first = time.perf_counter() - started
+    rounds = int(np.clip(1 / seconds(1), 2, 3 if small else 1000))
     return {"seconds_a_round": seconds(rounds), "first_round_seconds": first}
 
 
@@ -190,7 +193,8 @@ def earlier_results(path, setting):
 
 
 def main():
-    arguments, started = parse_arguments(), time.perf_counter()
+    arguments = parse_arguments()
+    started = time.perf_counter()
     device = "cuda" if torch.cuda.is_available() else "cpu"
     known = dict(jobs(device, arguments.small))
     skipped = matching(known, arguments.skip)

@@ -15,12 +15,15 @@ import numpy as np
 import fedjax_lib as fj
 from fedjax_lib import algorithms, datasets, models
 
-ROUNDS, TURNS = int(sys.argv[1]) if sys.argv[1:] else 200, 5
-CLIENTS, EXAMPLES = 100, 60
+ROUNDS = int(sys.argv[1]) if sys.argv[1:] else 200
+TURNS = 5
+CLIENTS = 100
+EXAMPLES = 60
 
 
 def validation_loss(knobs, data):
-    key, algorithm = jax.random.key(0), algorithms.fedavg(TASK, knobs["rate"], server_learning_rate=knobs["server"])
+    key = jax.random.key(0)
+    algorithm = algorithms.fedavg(TASK, knobs["rate"], server_learning_rate=knobs["server"])
     state = algorithm.init(key, data, params=knobs["start"])
     state, _ = fj.simulate(algorithm, state, data, rounds=ROUNDS, key=key, cohort_size=10, batch_size=10, steps=6)
     return fj.evaluate(algorithm, state, data, key=key, split="validation")["global_loss"]
@@ -34,7 +37,8 @@ def seconds(program, *arguments):
 
 if __name__ == "__main__":
     fj.use_all_cores()
-    rng, TASK = np.random.default_rng(0), fj.classification(models.MLP(10))
+    rng = np.random.default_rng(0)
+    TASK = fj.classification(models.MLP(10))
     clients = [
         {"x": rng.random((EXAMPLES, 784), np.float32), "y": rng.integers(10, size=EXAMPLES)} for _ in range(CLIENTS)
     ]

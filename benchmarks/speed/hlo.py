@@ -85,7 +85,8 @@ class Module:
         return [each for each in self.computations[name].values() if each.opcode == "while"]
 
     def _counts(self, name, steps):
-        body, total = self.computations[name], collections.Counter()
+        body = self.computations[name]
+        total = collections.Counter()
         for each in body.values():
             if each.opcode == "while":
                 turns = each.turns or -(-steps // self._inner_turns(each))
@@ -110,10 +111,8 @@ class Module:
 
     def _kernel(self, kernel, body):
         within = [each for callee in kernel.callees("calls") for each in self.computations[callee].values()] or [kernel]
-        opcodes, read = (
-            {each.opcode.removesuffix("-start") for each in within},
-            [body[x].bytes for x in kernel.operands],
-        )
+        opcodes = {each.opcode.removesuffix("-start") for each in within}
+        read = [body[x].bytes for x in kernel.operands]
         if opcodes & {"gather", "dynamic-slice"}:  # It reads no more of an operand than it writes.
             read = [min(size, kernel.bytes) for size in read]
         trips = max((_TRIPS_OVER_THE_NETWORK.get(opcode, 0) for opcode in opcodes), default=0)

@@ -10,11 +10,13 @@ import pandas as pd
 from fedjax_lib import datasets
 from fedjax_lib.datasets.partitions import PARTITIONS
 
-ROWS, CLIENTS = 1_000_000, 100_000
+ROWS = 1_000_000
+CLIENTS = 100_000
 
 
 def timed(name, function, *arguments, **options):
-    started, result = time.perf_counter(), function(*arguments, **options)
+    started = time.perf_counter()
+    result = function(*arguments, **options)
     print(f"{name}: {time.perf_counter() - started:.1f} s", flush=True)
     return result
 
@@ -22,7 +24,8 @@ def timed(name, function, *arguments, **options):
 def tables(rng):
     frame = pd.DataFrame({f"number {index}": rng.normal(size=ROWS).round(4) for index in range(7)})
     frame["town"] = rng.choice(["Zürich", "Oslo", "Lyon", "Kraków"], ROWS)
-    frame["client"], frame["label"] = rng.integers(CLIENTS, size=ROWS), rng.choice(["yes", "no"], ROWS)
+    frame["client"] = rng.integers(CLIENTS, size=ROWS)
+    frame["label"] = rng.choice(["yes", "no"], ROWS)
     with tempfile.TemporaryDirectory() as folder:
         frame.to_parquet(Path(folder, "table.parquet"))
         frame.to_csv(Path(folder, "plain.csv"), index=False)

@@ -15,7 +15,8 @@ import numpy as np
 import fedjax_lib as fj
 from fedjax_lib import algorithms, datasets, environments, models
 
-ROUNDS, TURNS = 3, 5
+ROUNDS = 3
+TURNS = 5
 FORWARD = 0.45
 """The share of a training step's arithmetic that is inference: this MLP's first layer needs no input gradient."""
 
@@ -84,7 +85,8 @@ CASES = {
 
 def prepare(name, case):
     """The seconds that compiling took, and a function that times a round."""
-    rng, key = np.random.default_rng(0), jax.random.key(0)
+    rng = np.random.default_rng(0)
+    key = jax.random.key(0)
     x = rng.random((rows := 10 * case.examples, 28, 28, 1), np.float32)
     examples = {"x": x, "y": rng.integers(case.model.outputs, size=rows), "sensitive": rng.integers(2, size=rows)}
     data = datasets.from_flat(examples, [case.examples] * 10)
@@ -112,7 +114,8 @@ if __name__ == "__main__":
         case = CASES.get(name, Case())
         if case.model not in baselines:
             baselines[case.model] = prepare("fedavg", case._replace(settings={}))
-        (usual_compiling, usual_round), (compiling, one_round) = baselines[case.model], prepare(name, case)
+        usual_compiling, usual_round = baselines[case.model]
+        compiling, one_round = prepare(name, case)
         ratio = statistics.median(one_round() / usual_round() for _ in range(TURNS))
         cells = ratio, case.arithmetic, ratio / case.arithmetic, compiling / usual_compiling
         print(f"| `{name}` | {' | '.join(f'{cell:.1f}' for cell in cells)} |", flush=True)

@@ -23,16 +23,20 @@ KEY = partial(jax.random.key, 0)
 
 
 def federation(clients, each, features, x=None):
-    rng, rows = np.random.default_rng(0), clients * each
+    rng = np.random.default_rng(0)
+    rows = clients * each
     x = rng.random((rows, features), np.float32) if x is None else x
-    examples, sizes = {"x": x, "y": rng.integers(10, size=rows, dtype=np.int32)}, np.full(clients, each)
+    examples = {"x": x, "y": rng.integers(10, size=rows, dtype=np.int32)}
+    sizes = np.full(clients, each)
     return datasets.from_flat(examples, sizes, test=(examples, sizes))
 
 
 class Run:
     def __init__(self, method, module, data, **options):
-        self.algorithm, self.data = getattr(algorithms, method)(fj.classification(module), 0.05), data
-        self.state, self.options = self.algorithm.init(KEY(), data), {"batch_size": 10, "key": KEY(), **options}
+        self.algorithm = getattr(algorithms, method)(fj.classification(module), 0.05)
+        self.data = data
+        self.state = self.algorithm.init(KEY(), data)
+        self.options = {"batch_size": 10, "key": KEY(), **options}
 
     def seconds(self, rounds):
         """Seconds a round."""
@@ -63,7 +67,8 @@ def population():
             {"eval_every": 1, "eval_clients": 100},
         ),
     }
-    sizes, results = [federation(clients, 4, 16) for clients in (10_000, 1_000_000)], {}
+    sizes = [federation(clients, 4, 16) for clients in (10_000, 1_000_000)]
+    results = {}
     for name, (method, module, options) in cases.items():
         small, large = in_turns([Run(method, module, data, cohort_size=100, **options) for data in sizes], 100)
         results[name] = {
@@ -77,7 +82,8 @@ def population():
 def large_cohort():
     """Peak memory with a cohort of 10,000 on the mlp. The data counts once, though each device has a copy."""
     data = federation(10_000, 10, 784).replace(test=None)
-    run, data_gb = Run("fedavg", models.MLP(10), data, cohort_size=10_000), fj.trees.size_in_bytes(data) / 1e9
+    run = Run("fedavg", models.MLP(10), data, cohort_size=10_000)
+    data_gb = fj.trees.size_in_bytes(data) / 1e9
     run.seconds(1)
     return {"seconds": round(run.seconds(1), 2), "data_gb": round(data_gb, 2), "peak_gb": gigabytes()}
 
@@ -119,7 +125,8 @@ def host_state():
 
 def long_run():
     """Resident memory after each thousand rounds of SCAFFOLD, played ten a call."""
-    run, resident = Run("scaffold", models.MLP(10, (32,)), federation(100, 20, 64), cohort_size=10), []
+    run = Run("scaffold", models.MLP(10, (32,)), federation(100, 20, 64), cohort_size=10)
+    resident = []
     for _ in range(5):
         for _ in range(100):
             run.seconds(10)
@@ -160,7 +167,8 @@ def start_up():
     with tempfile.TemporaryDirectory() as folder:
 
         def timed(*arguments):
-            command, started = [Path(sys.executable).with_name("fedjax-lib"), *arguments], time.perf_counter()
+            command = [Path(sys.executable).with_name("fedjax-lib"), *arguments]
+            started = time.perf_counter()
             subprocess.run(
                 command, cwd=folder, env={**os.environ, "FEDJAX_LIB_CACHE": folder}, check=True, capture_output=True
             )

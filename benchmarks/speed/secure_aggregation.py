@@ -17,7 +17,8 @@ from fedjax_lib import algorithms, datasets, models, secure
 from fedjax_lib.secure.circular import default_group_size
 
 COHORTS = (16, 32, 64, 128, 256)
-LINEAR_MNIST, LINEAR_ADULT = 7850, 218
+LINEAR_MNIST = 7850
+LINEAR_ADULT = 218
 
 
 def row(*cells):
@@ -54,7 +55,8 @@ def aborts(trials=200, chances=(0.1, 0.3, 0.5)):
     """Percentages. Turbo-Aggregate is run; the chance that pairwise masking keeps too few is a binomial tail."""
     header("Clients", *(f"{name}, {chance:.0%}" for name in ("Pairwise", "Turbo") for chance in chances))
     for clients in COHORTS:
-        rng, completed = np.random.default_rng(0), dict.fromkeys(chances, 0)
+        rng = np.random.default_rng(0)
+        completed = dict.fromkeys(chances, 0)
         for chance in chances:
             for trial in range(trials):
                 with contextlib.suppress(secure.Aborted):
@@ -82,7 +84,8 @@ def roles(clients=10):
     for length in (LINEAR_ADULT, 4096):
         for name, (protocol, options) in protocols.items():
             costs = costs_of(protocol, clients, length, 12, **options)
-            client, server = costs.seconds["client"], costs.seconds["server"]
+            client = costs.seconds["client"]
+            server = costs.seconds["server"]
             each = [costs.sent["client"] / 1e3, costs.received["client"] / 1e3, 1e3 * client]
             third = costs.seconds["key holder"] + costs.seconds["contract"]
             cells = [*(value / clients for value in each), costs.sent["server"] / 1e3, 1e3 * server, 1e3 * third]
@@ -99,14 +102,16 @@ def intersection(size=5000):
 
 def rounds(turns=5):
     """The work of methods.py: 10 clients of 600 examples, and an MLP of 199,210 weights."""
-    rng, key = np.random.default_rng(0), jax.random.key(0)
+    rng = np.random.default_rng(0)
+    key = jax.random.key(0)
     data = datasets.from_flat({"x": rng.random((6000, 784), np.float32), "y": rng.integers(10, size=6000)}, [600] * 10)
     cohort = fj.make_cohort(data, range(10), key=key, batch_size=32)
     uplinks = {"none": [], "secagg": [secure.secagg()], "secagg, protocol": [secure.secagg(compiled=False)]}
     header("Stage", "To compile, CPU s", "A round, CPU ms")
     for name, uplink in uplinks.items():
         algorithm = algorithms.fedavg(fj.classification(models.MLP(10)), 0.01, uplink=uplink)
-        state, clock = jax.block_until_ready(algorithm.init(key, data)), [time.process_time()]
+        state = jax.block_until_ready(algorithm.init(key, data))
+        clock = [time.process_time()]
         play = jax.jit(algorithm.round).lower(state, cohort).compile()
         for _ in range(1 + turns):
             clock.append(time.process_time())

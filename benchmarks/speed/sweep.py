@@ -22,12 +22,16 @@ def seconds_of(cache, *arguments):
 
 
 with tempfile.TemporaryDirectory() as temporary:
-    folder, rates = Path(temporary), "algorithm.learning_rate=log:0.003:0.3:32"
+    folder = Path(temporary)
+    rates = "algorithm.learning_rate=log:0.003:0.3:32"
     together = seconds_of(folder / "first cache", "sweep", "--vary", rates, "--out", folder / "sweep")
     print(f"Sweep: {together:.0f} s", flush=True)
-    apart, gaps, same = 0.0, [], 0
+    apart = 0.0
+    gaps = []
+    same = 0
     for (member,) in fj.load(folder / "sweep").runs.values():
-        config, out = member.path / "config.toml", folder / member.path.name
+        config = member.path / "config.toml"
+        out = folder / member.path.name
         apart += seconds_of(folder / "second cache", "run", config, "output.report=false", "--out", out)
         alone = fj.load(out).summary
         gaps.append(abs(alone["validation"]["global_loss"] - member.summary["validation"]["global_loss"]))

@@ -14,7 +14,8 @@ from workloads import WORKLOADS
 import fedjax_lib as fj
 from fedjax_lib import algorithms, compression, datasets, privacy, secure
 
-WORKLOAD, TURNS = WORKLOADS["mlp"], 5
+WORKLOAD = WORKLOADS["mlp"]
+TURNS = 5
 PARTS = {
     "central": lambda: [privacy.central(noise_multiplier=0.01)],
     "adaptive": lambda: [privacy.central(noise_multiplier=0.01, adaptive=True)],
@@ -35,7 +36,8 @@ def prepare(uplink, data):
 
     def seconds():
         nonlocal state
-        clock, processors = time.perf_counter(), time.process_time()
+        clock = time.perf_counter()
+        processors = time.process_time()
         state, history = fj.simulate(algorithm, state, data, key=key, donate=True, **options)
         jax.block_until_ready(state)
         assert history["applied"].all()

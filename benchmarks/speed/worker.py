@@ -17,7 +17,8 @@ def reply(**figures):
 def serve(contender, name, settings):
     """Report the time to the first round, imports included; then time some rounds for each line of input."""
     workload = WORKLOADS[name]
-    clients, started = workload.clients(), time.perf_counter()
+    clients = workload.clients()
+    started = time.perf_counter()
     module = importlib.import_module(f"contenders.{contender}")
     getattr(module, "start_up", lambda: None)()
     play = module.prepare(workload, clients, **json.loads(settings))
@@ -54,7 +55,9 @@ def arithmetic_peak():
     """The best rate of a large float32 matrix product, on all cores."""
     import jax
 
-    matrix, square, best = jax.device_put(np.full((3000, 3000), 0.5, np.float32)), jax.jit(lambda a: a @ a), 0
+    matrix = jax.device_put(np.full((3000, 3000), 0.5, np.float32))
+    square = jax.jit(lambda a: a @ a)
+    best = 0
     for _ in range(8):
         started = time.perf_counter()
         square(matrix).block_until_ready()

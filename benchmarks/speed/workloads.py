@@ -102,7 +102,8 @@ class Workload:
 
     def flops_per_round(self) -> float:
         """The direct method's arithmetic: a forward pass and two backward ones, but one for the first layer."""
-        shape, products = self.input_shape, []
+        shape = self.input_shape
+        products = []
         for layer in self.layers:
             if isinstance(layer, Conv):
                 side = shape[0] if layer.same else shape[0] - layer.size + 1
@@ -116,7 +117,8 @@ class Workload:
             elif isinstance(layer, GlobalAverage):
                 shape = shape[2:]
             elif isinstance(layer, Residual | BasicBlock):
-                side, inputs = shape[0] // layer.stride, shape[2]
+                side = shape[0] // layer.stride
+                inputs = shape[2]
                 products.append(
                     side**2 * layer.channels * (9 * (inputs + layer.channels) + inputs * (layer.stride > 1))
                 )

@@ -34,7 +34,8 @@ def prepare(workload, clients):
         fedjax.optimizers.sgd(1.0),
         fedjax.ShuffleRepeatBatchHParams(batch_size=workload.batch, num_epochs=1),
     )
-    state, rng = algorithm.init(loss.init(jax.random.PRNGKey(0), clients[0])), np.random.default_rng(0)
+    state = algorithm.init(loss.init(jax.random.PRNGKey(0), clients[0]))
+    rng = np.random.default_rng(0)
     data = [fedjax.ClientDataset(client) for client in clients]
     keys = list(jax.random.split(jax.random.PRNGKey(0), workload.cohort))
 

@@ -64,7 +64,8 @@ class Stock(nn.Module):
 
 def start(workload, clients, module=None, task_options=None, test=None):
     task = fj.classification(module or Stock(workload.layers), **task_options or {})
-    algorithm, data = algorithms.fedavg(task, workload.learning_rate), datasets.from_clients(clients, test=test)
+    algorithm = algorithms.fedavg(task, workload.learning_rate)
+    data = datasets.from_clients(clients, test=test)
     return algorithm, algorithm.init(jax.random.key(0), data), data
 
 

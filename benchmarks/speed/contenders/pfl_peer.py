@@ -26,7 +26,8 @@ class Scored(Model):
 
 def prepare(workload, clients, threads):
     torch.set_num_threads(threads)
-    module, tensors = Scored(workload), as_tensors(clients, "cpu")
+    module = Scored(workload)
+    tensors = as_tensors(clients, "cpu")
     model = PyTorchModel(module, torch.optim.SGD, torch.optim.SGD(module.parameters(), 1.0))
     data = FederatedDataset(lambda k: Dataset(tensors[k]), get_user_sampler("random", list(range(len(clients)))))
     backend = SimulatedBackend(data, data)

@@ -35,8 +35,13 @@ class Lane:
     """A stream with its own copy of the model. It trains one client after another, and sums their weighted models."""
 
     def __init__(self, simulator, total):
-        self.workload, self.x, self.y, self.server = simulator.workload, simulator.x, simulator.y, simulator.server
-        self.model, self.total, self.stream = copy.deepcopy(simulator.model), total, simulator.backend.Stream()
+        self.workload = simulator.workload
+        self.x = simulator.x
+        self.y = simulator.y
+        self.server = simulator.server
+        self.model = copy.deepcopy(simulator.model)
+        self.total = total
+        self.stream = simulator.backend.Stream()
         self.weights, self.params = flatten(self.model), list(self.model.parameters())
         self.rows = torch.zeros(simulator.most_rows, dtype=torch.long, device=self.x.device)
         counts = np.unique(simulator.steps).tolist()
@@ -79,8 +84,11 @@ class Simulator:
     """`model` holds the server's weights."""
 
     def __init__(self, workload, clients, model, device, streams):
-        self.workload, self.model, self.backend = workload, model, torch.get_device_module(device)
-        self.sizes, self.server = np.array(workload.sizes), flatten(model)
+        self.workload = workload
+        self.model = model
+        self.backend = torch.get_device_module(device)
+        self.sizes = np.array(workload.sizes)
+        self.server = flatten(model)
         self.starts, self.steps = np.cumsum(self.sizes) - self.sizes, -(-self.sizes // workload.batch)
         self.most_rows = int(self.steps.max()) * workload.batch
         padding = {"x": np.zeros((1, *workload.input_shape), np.float32), "y": np.array([PADDING], np.int64)}
@@ -92,12 +100,14 @@ class Simulator:
 
     def play_round(self, cohort, orders):
         """One round on the clients with these ids, each visiting its examples in its order."""
-        table, main = self.rows_of(cohort, orders), self.backend.current_stream()
+        table = self.rows_of(cohort, orders)
+        main = self.backend.current_stream()
         self.totals.zero_()
         for lane in self.lanes:
             lane.stream.wait_stream(main)
         # The longest client goes first, each to the lane with the fewest steps so far.
-        steps, loads = self.steps[cohort].tolist(), [(0, index) for index in range(len(self.lanes))]
+        steps = self.steps[cohort].tolist()
+        loads = [(0, index) for index in range(len(self.lanes))]
         for place in sorted(range(len(cohort)), key=steps.__getitem__, reverse=True):
             load, index = loads[0]
             heapq.heapreplace(loads, (load + steps[place], index))
@@ -146,9 +156,12 @@ def distance_from_loop(workload, clients, device="cpu", streams=1):
         return torch.cat([p.detach().reshape(-1) for p in model.parameters()])
 
     torch.manual_seed(0)
-    clients, rng = [{**each, "x": each["x"].astype(np.float64)} for each in clients], np.random.default_rng(0)
-    eager, tensors = Model(workload).to(device, torch.float64), torch_loop.as_tensors(clients, device)
-    simulator, start = Simulator(workload, clients, copy.deepcopy(eager), device, streams), weights(eager)
+    clients = [{**each, "x": each["x"].astype(np.float64)} for each in clients]
+    rng = np.random.default_rng(0)
+    eager = Model(workload).to(device, torch.float64)
+    tensors = torch_loop.as_tensors(clients, device)
+    simulator = Simulator(workload, clients, copy.deepcopy(eager), device, streams)
+    start = weights(eager)
     for _ in range(workload.rounds):
         cohort, orders = draw_round(workload, rng)
         simulator.play_round(cohort, orders)

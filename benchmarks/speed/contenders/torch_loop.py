@@ -13,7 +13,8 @@ def as_tensors(clients, device):
 def play_round(model, clients, orders, workload):
     """One round on `clients`, each visiting its examples in its order."""
     params = list(model.parameters())
-    server, change = [p.detach().clone() for p in params], [torch.zeros_like(p) for p in params]
+    server = [p.detach().clone() for p in params]
+    change = [torch.zeros_like(p) for p in params]
     total = sum(len(y) for _, y in clients)
     for (x, y), order in zip(clients, orders, strict=True):
         for inputs, labels in zip(x[order].split(workload.batch), y[order].split(workload.batch), strict=True):
@@ -31,7 +32,8 @@ def prepare(workload, clients, threads=None, device="cpu", channels_last=True):
     if threads:
         torch.set_num_threads(threads)
     model = Model(workload, channels_last).to(device)
-    clients, rng = as_tensors(clients, device), np.random.default_rng(0)
+    clients = as_tensors(clients, device)
+    rng = np.random.default_rng(0)
 
     def play(rounds):
         for _ in range(rounds):
@@ -44,7 +46,8 @@ def prepare(workload, clients, threads=None, device="cpu", channels_last=True):
 
 def replay(workload, clients, record, device="cpu"):
     """The distance from the recorded final weights, relative to how far those moved."""
-    model, clients = Model(workload).to(device), as_tensors(clients, device)
+    model = Model(workload).to(device)
+    clients = as_tensors(clients, device)
 
     def recorded(moment):
         for name, layer in model.layers.items():

@@ -20,7 +20,8 @@ from workloads import (
 class Block(nn.Module):
     def __init__(self, inner, shortcut):
         super().__init__()
-        self.inner, self.shortcut = inner, shortcut
+        self.inner = inner
+        self.shortcut = shortcut
 
     def forward(self, x):
         return torch.relu(self.inner(x) + self.shortcut(x))
@@ -47,7 +48,9 @@ class Model(nn.Module):
 
     def __init__(self, workload, channels_last=True):
         super().__init__()
-        self.convolutional, self.dense, self.layers = nn.Sequential(), nn.Sequential(), {}
+        self.convolutional = nn.Sequential()
+        self.dense = nn.Sequential()
+        self.layers = {}
         self.channels_last, part = channels_last, self.convolutional
         for index, layer in enumerate(workload.layers):
             name = f"layer{index}"
@@ -70,7 +73,8 @@ class Model(nn.Module):
                 case Recurrent(width):
                     self.dense.append(LastOutput(workload.input_shape[-1], width, batch_first=True))
                 case Dense(width):
-                    part, self.layers[name] = self.dense, nn.LazyLinear(width)
+                    part = self.dense
+                    self.layers[name] = nn.LazyLinear(width)
                     part.extend([self.layers[name], nn.ReLU()])
         del self.dense[-1]
         self(torch.zeros(1, *workload.input_shape))

@@ -8,10 +8,12 @@ from contenders.torch_model import Model
 
 
 def prepare(workload, clients, device="cpu"):
-    model, rng = Model(workload).to(device, memory_format=torch.contiguous_format), np.random.default_rng(0)
+    model = Model(workload).to(device, memory_format=torch.contiguous_format)
+    rng = np.random.default_rng(0)
     x, y = (torch.from_numpy(np.concatenate([c[name] for c in clients])).to(device) for name in "xy")
     sizes = np.array(workload.sizes)
-    starts, server = np.cumsum(sizes) - sizes, {name: p.detach() for name, p in model.named_parameters()}
+    starts = np.cumsum(sizes) - sizes
+    server = {name: p.detach() for name, p in model.named_parameters()}
 
     def loss(params, inputs, labels, mask):
         losses = torch.nn.functional.cross_entropy(functional_call(model, params, inputs), labels, reduction="none")
