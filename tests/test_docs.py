@@ -5,10 +5,9 @@ block with `title="NAME"` is saved as that file, and the `fedjax-lib` commands o
 other command, and one that stands inline because it takes long, is only checked to be valid. A synopsis is `text`.
 """
 
-import itertools
+import importlib
 import os
 import re
-import shlex
 import sys
 import tomllib
 
@@ -95,9 +94,9 @@ def check_config(words):
 
 
 def first_choice(setting):
-    """KEY=VALUE from a sweep's list or range, or from a benchmark's grid."""
+    """KEY=VALUE from a sweep's list or range."""
     key, _, values = setting.partition("=")
-    return f"{key}={re.split('[,:/]', re.sub('^(log|linear|whole):', '', values))[0]}" if values else key
+    return f"{key}={re.split('[,:]', re.sub('^(log|linear|whole):', '', values))[0]}" if values else key
 
 
 def check_fedjax_lib(arguments):
@@ -124,9 +123,10 @@ def check_python(arguments):
         return
     source = (ROOT / script).read_text()
     assert [word for word in arguments if word.startswith("--") and word not in source] == []
-    if script == "benchmarks/recipes.py":
-        for run in itertools.takewhile(lambda word: not word.startswith("--"), arguments[1:]):
-            check_config([first_choice(word) if "/" in word else word for word in shlex.split(run)])
+    if script == "benchmarks/papers/reproduce.py":
+        with pytest.MonkeyPatch.context() as patch:
+            patch.syspath_prepend((ROOT / script).parent)
+            importlib.import_module("reproduce").parse(arguments)
 
 
 def check_make(arguments):

@@ -32,11 +32,11 @@ released_change = jax.jit(privacy.released_change, static_argnums=0)
 
 
 @jax.jit
-def invert(model, gradient, labels):
+def invert(model: dict, gradient: dict, labels: jax.Array) -> jax.Array:
     return privacy.invert(TASK, model, gradient, labels, (28, 28, 1), key=KEY)
 
 
-def attack(x, y, noise, examples, steps):
+def attack(x: np.ndarray, y: np.ndarray, noise: float | None, examples: int, steps: int) -> tuple:
     """Each digit's ratio and its recovered image, and the epsilon of one round."""
     data = datasets.from_flat({"x": x, "y": y}, [examples] * (DIGITS // examples))
     stages = [] if noise is None else [privacy.central(clip=0.1, noise_multiplier=noise)]
@@ -54,7 +54,7 @@ def attack(x, y, noise, examples, steps):
     return *map(np.concatenate, zip(*results, strict=True)), spent
 
 
-def draw(rows, path):
+def draw(rows: dict[str, np.ndarray], path: Path) -> None:
     figure = Figure(figsize=(5.6, 0.45 * len(rows)))
     axes = figure.add_axes((0.36, 0, 0.64, 1), frame_on=False, xticks=[])
     axes.imshow(np.vstack([np.hstack(images[..., 0]) for images in rows.values()]), cmap="gray_r", vmin=0, vmax=1)

@@ -42,7 +42,8 @@ class Lane:
         self.model = copy.deepcopy(simulator.model)
         self.total = total
         self.stream = simulator.backend.Stream()
-        self.weights, self.params = flatten(self.model), list(self.model.parameters())
+        self.weights = flatten(self.model)
+        self.params = list(self.model.parameters())
         self.rows = torch.zeros(simulator.most_rows, dtype=torch.long, device=self.x.device)
         counts = np.unique(simulator.steps).tolist()
         self.work = {steps: partial(self.train, steps) for steps in counts}
@@ -89,7 +90,8 @@ class Simulator:
         self.backend = torch.get_device_module(device)
         self.sizes = np.array(workload.sizes)
         self.server = flatten(model)
-        self.starts, self.steps = np.cumsum(self.sizes) - self.sizes, -(-self.sizes // workload.batch)
+        self.starts = np.cumsum(self.sizes) - self.sizes
+        self.steps = -(-self.sizes // workload.batch)
         self.most_rows = int(self.steps.max()) * workload.batch
         padding = {"x": np.zeros((1, *workload.input_shape), np.float32), "y": np.array([PADDING], np.int64)}
         self.x, self.y = (

@@ -51,7 +51,8 @@ class Model(nn.Module):
         self.convolutional = nn.Sequential()
         self.dense = nn.Sequential()
         self.layers = {}
-        self.channels_last, part = channels_last, self.convolutional
+        self.channels_last = channels_last
+        part = self.convolutional
         for index, layer in enumerate(workload.layers):
             name = f"layer{index}"
             match layer:

@@ -1,0 +1,1 @@
+"""The data splits, models and baselines of papers that the library itself has no use for."""
