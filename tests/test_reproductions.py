@@ -62,7 +62,9 @@ def test_the_command_lists_all_reproductions(capsys):
     assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == list(REPRODUCTIONS)
 
 
-@pytest.mark.parametrize("arguments", [["compresion"], ["compression", "--rows", "third"]])
+@pytest.mark.parametrize(
+    "arguments", [["compresion"], ["compression", "--rows", "third"], ["compression", "--rows", "half", "rounds=2"]]
+)
 def test_an_unknown_name_or_row_is_refused(arguments, capsys):
     with pytest.raises(SystemExit):
         reproduce.main(arguments)

@@ -35,6 +35,10 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         options.labels[name] = [label for label in labels if any(fnmatchcase(label, each) for each in options.rows)]
         if not options.labels[name]:
             parser.error(f"--rows matches no row of {name}, which has: {'; '.join(labels)}")
+    chosen = [label for labels in options.labels.values() for label in labels]
+    for pattern in options.rows if chosen else ():
+        if not any(fnmatchcase(label, pattern) for label in chosen):
+            parser.error(f"--rows {pattern} matches no row of {', '.join(options.labels)}. Settings go before --rows.")
     return options
 
 

@@ -6,7 +6,9 @@ from reproduction import Reproduction, rates
 from scores import Score, as_used, of_client
 
 OPPORTUNITY = as_used("equal_opportunity_difference")
-FULL_GRADIENTS = "model.name=setups.qffl:ZeroLinear cohort.batch_size=256 evaluation.every=100 execution.chunk_width=1"
+FULL_GRADIENTS = (
+    "model.name=setups.fairness:ZeroLinear cohort.batch_size=256 evaluation.every=100 execution.chunk_width=1"
+)
 
 
 def qffl_rows(q: float) -> dict[str, str]:
@@ -27,7 +29,7 @@ fairfed = Reproduction(
         "local reweighting": "algorithm.debias=reweight algorithm.beta=0",
         "reweighting": "algorithm.debias=reweight",
     },
-    shared="fairfed model.name=setups.fairfed:logistic evaluation.every=50 execution.chunk_width=1",
+    shared="fairfed model.name=setups.fairness:logistic evaluation.every=50 execution.chunk_width=1",
     scores=[
         "personal_accuracy_pooled",
         OPPORTUNITY,
@@ -68,7 +70,7 @@ client_fairness = Reproduction(
 qffl_adult = Reproduction(
     "q-FFL and AFL lift the holders of a doctorate, at little cost to the rest.",
     rows=qffl_rows(2) | {"afl, slow weights": "algorithm.name=afl algorithm.lam_learning_rate=0.001"},
-    shared=f"{FULL_GRADIENTS} data.name=setups.qffl:doctorates rounds=600 algorithm.learning_rate=0.1",
+    shared=f"{FULL_GRADIENTS} data.name=setups.fairness:doctorates rounds=600 algorithm.learning_rate=0.1",
     scores=["global_accuracy", of_client(0, "Doctorates"), of_client(1, "The rest")],
     seeds=1,
 )
@@ -76,7 +78,7 @@ qffl_adult = Reproduction(
 qffl_fashion = Reproduction(
     "q-FFL and AFL lift the worst of three kinds of clothes.",
     rows=qffl_rows(5),
-    shared=f"{FULL_GRADIENTS} data.name=setups.qffl:three_tops rounds=6000 algorithm.learning_rate=0.001",
+    shared=f"{FULL_GRADIENTS} data.name=setups.fairness:three_tops rounds=6000 algorithm.learning_rate=0.001",
     scores=["global_accuracy", of_client(0, "T-shirts"), of_client(1, "Pullovers"), of_client(2, "Shirts")],
     seeds=1,
 )

@@ -16,7 +16,7 @@ PULLS = {**rates(0.1, 0.3, 1.0, 3.0), "algorithm.alpha": (0.001, 0.01, 0.1)}
 INTRUSION = crossed(
     {
         "skewed": "partition.name=dirichlet_by_client partition.alpha=0.3",
-        "mixed": "partition.name=setups.fedplus:half_skewed partition.alpha=0.3",
+        "mixed": "partition.name=setups.personalisation:half_skewed partition.alpha=0.3",
         "balanced": "partition.name=iid",
     },
     {
@@ -173,7 +173,7 @@ kteps = Reproduction(
 fedhealth = Reproduction(
     "Federated rounds and fine-tuning lift the server's model by 5.3 points (arXiv 1907.09173).",
     rows={
-        "random windows": "data.name=setups.fedhealth:pooled_windows partition.test=0.3",
+        "random windows": "data.name=setups.personalisation:pooled_windows partition.test=0.3",
         "last recording": "",
         "last recording, no CORAL": "algorithm.eta=0",
         "last recording, new users": "partition.held_out=2",

@@ -1,11 +1,11 @@
-"""The q-FFL paper's clients and model."""
+"""The q-FFL paper's clients and model, and FairFed's model."""
 
 import jax
 import numpy as np
 from flax import linen as nn
 
 import fedjax_lib as fj
-from fedjax_lib import datasets
+from fedjax_lib import datasets, models
 
 Examples = dict[str, np.ndarray]
 
@@ -50,3 +50,8 @@ def three_tops() -> fj.FederatedData:
         return [{"x": x.astype(np.float32), "y": np.full(len(x), y)} for y, x in enumerate(images)]
 
     return datasets.from_clients(divide(source.train), test=divide(source.test))
+
+
+def logistic() -> models.Linear:
+    """FairFed's has one logit, where `linear` has one for each class."""
+    return models.Linear(1)
