@@ -87,6 +87,7 @@ class Split(Record):
     def of(cls, examples: Mapping[str, Any], sizes: Sequence[int] | Array) -> "Split":
         """Give the first `sizes[0]` rows of `examples` to client 0, the next `sizes[1]` to client 1, ..."""
         rows = count_rows(examples, "The examples")
+        examples = flat_fields(examples)
         sizes = np.asarray(sizes, np.int64)
         if sizes.min() < 0 or sizes.sum() > rows:
             raise UsageError(f"Client sizes must not be negative or add up to more than the {rows} rows.")
@@ -142,6 +143,7 @@ class FederatedData(Record):
         about: Names and notes.
         sensitive_groups: The number of groups in the examples' field "sensitive"; 0 without such a field.
         parties: Where parties hold different columns of "x": the places of each one's inputs, the active party first.
+        target_scale: Where a regression's targets were standardised: what 1 is in each label's own units.
     """
 
     train: Split
@@ -159,6 +161,7 @@ class FederatedData(Record):
     about: About = aside(default=About())
     sensitive_groups: int = static(default=0)
     parties: tuple[tuple[int, ...], ...] = static(default=())
+    target_scale: Array | None = None
 
     @classmethod
     def of(
@@ -251,7 +254,7 @@ class FederatedData(Record):
         return {**batch, "parties": tuple(np.array(own, np.int32) for own in self.parties)} if self.parties else batch
 
     def _finish(self, examples: Batch, mask: jax.Array) -> Batch:
-        return {**(self.preprocess(examples) if self.preprocess else examples), "mask": mask}
+        return {**nested_fields(self.preprocess(examples) if self.preprocess else examples), "mask": mask}
 
     @cached_property
     def placements(self) -> dict[Mesh | None, "FederatedData"]:
@@ -288,13 +291,32 @@ def require_in_range(field: str, column: object) -> None:
             )
 
 
+def flat_fields(examples: Mapping[str, Any]) -> Batch:
+    """Examples as they are stored: inputs that are a dict become the fields "x/NAME", so each field is an array."""
+    inputs = examples.get("x")
+    if not isinstance(inputs, Mapping):
+        return dict(examples)
+    if not inputs or not all(isinstance(name, str) and not isinstance(x, Mapping) for name, x in inputs.items()):
+        raise UsageError(f'The inputs "x" must be an array, or a dict of arrays by name; got {inputs!r:.60}.')
+    others = {name: column for name, column in examples.items() if name != "x"}
+    return {**{f"x/{name}": column for name, column in inputs.items()}, **others}
+
+
+def nested_fields(examples: Batch) -> Batch:
+    """The inverse of `flat_fields`, as a task sees a batch."""
+    inputs = {name.removeprefix("x/"): column for name, column in examples.items() if name.startswith("x/")}
+    if not inputs or "x" in examples:
+        return examples
+    return {"x": inputs, **{name: column for name, column in examples.items() if not name.startswith("x/")}}
+
+
 def count_rows(examples: Mapping[str, Any], owner: str) -> int:
     """The number of examples in a mapping of arrays, after checking that it is one."""
     if not isinstance(examples, Mapping) or not examples:
         raise UsageError(f'{owner} must be a dict of arrays such as {{"x": x, "y": y}}; got {examples!r:.60}.')
     if "mask" in examples:
         raise UsageError(f'{owner} has a field "mask", a name that is reserved for padding. Rename it.')
-    lengths = {name: np.shape(column)[0] if np.ndim(column) else None for name, column in examples.items()}
+    lengths = {name: np.shape(x)[0] if np.ndim(x) else None for name, x in flat_fields(examples).items()}
     rows, *others = set(lengths.values())
     if others or rows is None:
         raise UsageError(f"{owner} must have one row an example in every field; the lengths are {lengths}.")

@@ -49,7 +49,8 @@ class State(Record):
         stage: Which stage of a method of several this state belongs to.
         design: What the stage before chose for this one's structure, as text. A checkpoint is restored by entering
             the stage from a state that already has it.
-        frozen: The part of the model that `freeze` has frozen, by name, or None.
+        frozen: What never changes, by name, or None: the part of the model that `freeze` has frozen, and what the
+            task has measured of the data.
     """
 
     params: PyTree

@@ -20,6 +20,7 @@ from fedjax_lib.core.data import FederatedData, Split
 from fedjax_lib.core.evaluation.groups import CRITERIA, count_groups, disparity_scores, group_scores
 from fedjax_lib.core.evaluation.metrics import Extra, class_scores, gradient_dissimilarity
 from fedjax_lib.core.evaluation.passes import BATCH_ROWS, ScoringPass, Totals, total_clients, total_rows
+from fedjax_lib.core.evaluation.predictions import RANKING, REGRESSION, prediction_scores
 from fedjax_lib.core.exchange.sampling import Sampling
 from fedjax_lib.core.placement.devices import Devices, Execution, devices_of, place_data, place_state, resolve_execution
 from fedjax_lib.core.placement.prefetch import Windows
@@ -28,7 +29,7 @@ from fedjax_lib.core.round.algorithm import Algorithm
 from fedjax_lib.errors import UsageError
 
 _HOST_GROUP = 16
-_HIGHER_IS_WORSE = ("loss", "error", "success")
+_HIGHER_IS_WORSE = ("loss", "error", "success", "rmse", "mae")
 _BY_CLASS = {"recall", "macro_f1", *CRITERIA}
 _BY_GROUP = {"worst_group", *CRITERIA}
 
@@ -50,12 +51,22 @@ class Scoring:
         extras = (extras,) if isinstance(extras, str) else tuple(extras)
         for extra in extras:
             checks.choice("extra score", extra, get_args(Extra))
+        if not (set(extras).isdisjoint(RANKING) or set(extras).isdisjoint(REGRESSION)):
+            raise UsageError(f"The extra scores are partly a classifier's and partly a regression's; got {extras}.")
         return cls(split, clients, extras)
+
+    @property
+    def of_predictions(self) -> list[str]:
+        """The extra scores that need the predictions one by one."""
+        return [extra for extra in self.extras if extra in (*RANKING, *REGRESSION)]
 
     def pass_over(self, data: FederatedData, personal: bool) -> ScoringPass:
         by_group = [extra for extra in self.extras if extra in _BY_GROUP]
         groups = count_groups(data, f"The score {by_group[0]}") if by_group else 0
-        return ScoringPass(self.split, personal, classes=not _BY_CLASS.isdisjoint(self.extras), groups=groups)
+        what = ScoringPass(self.split, personal, classes=not _BY_CLASS.isdisjoint(self.extras), groups=groups)
+        if not self.of_predictions:
+            return what
+        return dataclasses.replace(what, predictions="ranking" if self.of_predictions[0] in RANKING else "regression")
 
     def sample(self, data: FederatedData, key: Key) -> jax.Array | None:
         if self.clients is None or self.clients >= data.num_clients or data.split(self.split).largest == 0:
@@ -97,7 +108,10 @@ def evaluate(
         split: "test", "validation" or "train".
         clients: Scores only a random sample of this many clients, at a cost that does not grow with the
             population. One key gives the same sample in every round, and `client_ids` lists it.
-        extras: Optional scores. "recall" adds `global_recall_0` and so on, one a class, and `global_worst_recall`.
+        extras: Optional scores. "auc" and "average_precision" of a classifier, and "r2", "rmse" and "mae" of a
+            regression, are exact and come in all the forms above. They are means over the classes or outputs, and NaN
+            for a client of one class. "rmse" and "mae" are in the label's own units.
+            "recall" adds `global_recall_0` and so on, one a class, and `global_worst_recall`.
             "macro_f1" adds `global_macro_f1`. "equal_opportunity" and "statistical_parity" compare the groups in
             the field "sensitive": `global_equal_opportunity_difference` is the rate of group 0 less that of the
             rest, and `global_equal_opportunity_gap` the highest rate less the lowest. "worst_group" adds
@@ -194,6 +208,8 @@ def _score(
             scores |= _over_clients(f"personal_{name}", sums, weights, ids < data.participants)
             if data.held_out:
                 scores |= _over_clients(f"held_out_{name}", sums, weights, ids >= data.participants)
+    if scoring.of_predictions:
+        scores |= _of_predictions(scoring.of_predictions, passes, data, sample, split.largest > 0)
     for model, counted in passes.items():
         scores |= {f"{model}_{name}": value for name, value in _extra_scores(counted.summed, scoring.extras).items()}
     if "gradient_dissimilarity" in scoring.extras:
@@ -202,6 +218,32 @@ def _score(
         scores["gradient_dissimilarity"] = gradient_dissimilarity(
             total(ScoringPass("train", gradients=True), sample).summed
         )
+    return scores
+
+
+def _of_predictions(
+    names: list[str], passes: dict[str, Totals], data: FederatedData, sample: jax.Array | None, by_client: bool
+) -> Scores:
+    def scores_of(totals: Totals, group_of_owner: jax.Array, groups: int) -> Scores:
+        """Rows without a client come after the last, and get its group only if `group_of_owner` goes on."""
+        own = group_of_owner.at[totals.owners].get(mode="fill", fill_value=groups)
+        return prediction_scores(tuple(names), totals.predictions, own, groups, data.target_scale)
+
+    ids = jnp.arange(data.num_clients) if sample is None else sample
+    scores: Scores = {}
+    if "global" in passes:
+        everything = jnp.zeros(1 + jnp.size(next(iter(passes["global"].by_client.values()))[0]), jnp.int32)
+        scores |= {f"global_{name}": value[0] for name, value in scores_of(passes["global"], everything, 1).items()}
+    if by_client:
+        totals = passes.get("personal") or passes["global"]
+        is_held_out = ids >= data.participants
+        pooled = scores_of(totals, is_held_out.astype(jnp.int32), 2)
+        for name, values in scores_of(totals, jnp.arange(len(ids)), len(ids)).items():
+            scores[f"client_{name}"] = values
+            for index, prefix in enumerate(["personal", "held_out"][: 1 + bool(data.held_out)]):
+                among = is_held_out == index
+                scores |= _over_clients(f"{prefix}_{name}", jnp.nan_to_num(values), 1.0 * ~jnp.isnan(values), among)
+                scores[f"{prefix}_{name}_pooled"] = pooled[name][index]
     return scores
 
 
@@ -263,7 +305,9 @@ def _total_from_host(
     state = state if what.personal else state.replace(clients={})
     split = data.split(what.split)
     rows = []
+    kept = []
     summed = None
+    seen = 0
     parts = [(data, what, np.arange(data.num_clients) if sample is None else np.asarray(sample))]
     if sample is None and not what.personal and split.offsets[-1] < split.num_examples:
         unowned = _unowned_rows_as_clients(data, split)
@@ -276,7 +320,12 @@ def _total_from_host(
             total = jax.device_get(program(placed, window.data, key, window.data.resident))
             rows.append(jax.tree.map(operator.itemgetter(slice(len(window.clients))), total.by_client))
             summed = total.summed if summed is None else trees.add(summed, total.summed)
-    return Totals(jax.tree.map(lambda *columns: np.concatenate(columns), *rows), jax.tree.map(jnp.asarray, summed))
+            if total.predictions is not None:
+                real = total.predictions.counted.any(axis=(1, 2))
+                kept.append(jax.tree.map(operator.itemgetter(real), (total.predictions, seen + total.owners)))
+            seen += len(window.clients)
+    by_client, kept = (jax.tree.map(lambda *pieces: np.concatenate(pieces), *each or [()]) for each in (rows, kept))
+    return Totals(by_client, *jax.tree.map(jnp.asarray, (summed, *kept)))
 
 
 def _unowned_rows_as_clients(data: FederatedData, split: Split) -> FederatedData:

@@ -14,22 +14,28 @@ from fedjax_lib.core.tasks.task import Task, as_logits
 from fedjax_lib.errors import UsageError
 
 Extra = Literal[
-    "recall", "macro_f1", "equal_opportunity", "statistical_parity", "worst_group", "gradient_dissimilarity"
-]
+    "auc", "average_precision", "recall", "macro_f1", "r2", "rmse", "mae",
+    "equal_opportunity", "statistical_parity", "worst_group", "gradient_dissimilarity",
+]  # fmt: skip
 
 
 def class_outcomes(task: Task, model: PyTree, batch: Batch) -> jax.Array:
     """For each example, three rows with one count a class: its labels, the predictions of it, and the right ones."""
-    logits = as_logits(task.infer("predict", model, batch))
-    labels = batch.get("y")
-    if labels is None or trees.is_float(labels) or labels.size != logits[..., 0].size:
-        raise UsageError('Scores by class need a classifier, and whole-number labels in batch["y"].')
-    true, said = (
-        jax.nn.one_hot(each.reshape(len(labels), -1).astype(jnp.int32), logits.shape[-1], dtype=jnp.int32)
-        for each in (labels, logits.argmax(axis=-1))
-    )
-    counted = batch["mask"][:, None] & task.counted(labels).reshape(len(labels), -1)
-    return jnp.sum(jnp.stack([true, said, true * said], 1), 2, jnp.int32, where=counted[:, None, :, None])
+    outputs = task.infer("predict", model, batch)
+    if "y" not in batch:
+        raise UsageError('Scores by class need a classifier, and its labels in batch["y"].')
+    if task.kind == "multilabel":
+        true = batch["y"] > 0.5
+        said = outputs > 0
+        counted = task.counted(batch["y"])
+    else:
+        logits = as_logits(outputs)
+        classes, counted = task.classes_in(batch["y"], logits)
+        true, said = (jax.nn.one_hot(each, logits.shape[-1], dtype=bool) for each in (classes, logits.argmax(axis=-1)))
+        counted = counted[..., None]
+    outcomes = jnp.stack([true & counted, said & counted, true & said & counted], axis=1)
+    outcomes = outcomes.reshape(len(outcomes), 3, -1, outcomes.shape[-1])
+    return jnp.sum(outcomes, 2, jnp.int32, where=batch["mask"][:, None, None, None])
 
 
 def class_scores(counts: jax.Array, extras: tuple[str, ...]) -> dict[str, jax.Array]:

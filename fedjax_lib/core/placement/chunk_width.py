@@ -51,7 +51,7 @@ def compiled_footprint(task: Task, data: FederatedData, batch_rows: int, device:
     """Those bytes by the compiler's analysis of a gradient, for two clients side by side."""
     model, example, key = _inputs(task, data)
     columns = {name: column for name, column in example.items() if name != "parties"}
-    batch = {name: jax.ShapeDtypeStruct((batch_rows, *x.shape[1:]), x.dtype) for name, x in columns.items()}
+    batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((batch_rows, *x.shape[1:]), x.dtype), columns)
     pair = jax.tree.map(lambda x: jax.ShapeDtypeStruct((2, *x.shape), x.dtype), (task.layout.split(model), batch, key))
 
     shared = task.split(model).frozen

@@ -62,7 +62,13 @@ class Engine:
             task.check(task, data)
         if data.about.undeclared and self._is_private:
             raise UsageError(str(data.about.undeclared))
-        arguments = as_key(key), without_host_rows(data), jax.tree.map(jnp.array, params)
+        if task.measure is not None and self._is_private:
+            raise UsageError(
+                'class_weight="balanced" counts the clients\' labels, which differential privacy would not cover. Give '
+                "one weight a class."
+            )
+        measured = task.measure(task, data) if task.measure else {}
+        arguments = as_key(key), without_host_rows(data), jax.tree.map(jnp.array, params), measured
         require_room_to_start(self._first_state, arguments, data.mesh)
         state = self._first_state(*arguments)
         with frozen.holding(state.frozen):

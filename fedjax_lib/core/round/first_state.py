@@ -21,9 +21,10 @@ from fedjax_lib.core.tasks.task import Task
 from fedjax_lib.errors import UsageError
 
 
-def first_state(method: Hooks, key: Key, data: FederatedData, given: PyTree) -> State:
+def first_state(method: Hooks, key: Key, data: FederatedData, given: PyTree, measured: frozen.Arrays) -> State:
     """The first state, with one client's memory in place of the table. `given` is a model to start from, or None."""
     model = _initial_model(method.task, derive(key, Purpose.MODEL), data.sample(), given)
+    model = model.replace(frozen={**(model.frozen or {}), **measured} or None)
     setup = Setup(derive(key, Purpose.METHOD), data, model.params, model.model_state)
     with frozen.holding(model.frozen):
         state = State(

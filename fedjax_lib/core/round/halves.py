@@ -12,7 +12,7 @@ from fedjax_lib.core.base import checks, frozen, trees
 from fedjax_lib.core.base.platforms import specialised
 from fedjax_lib.core.base.state import State
 from fedjax_lib.core.base.types import Batch, Key, PyTree, Record
-from fedjax_lib.core.data import NOBODY, FederatedData, Split, count_rows
+from fedjax_lib.core.data import NOBODY, FederatedData, Split, count_rows, flat_fields
 from fedjax_lib.core.exchange.client_side import Collection, Request, collect
 from fedjax_lib.core.exchange.cohort import Cohort, make_cohort
 from fedjax_lib.core.exchange.inbox import Inbox
@@ -144,7 +144,7 @@ def halves(
 def _columns(examples: Batch) -> Batch:
     columns = {name: x for name, x in examples.items() if name != "mask"} if isinstance(examples, Mapping) else examples
     count_rows(columns, "A client's examples")
-    return columns
+    return flat_fields(columns)
 
 
 def _held_by(client: jax.Array, population: FederatedData, examples: Batch) -> FederatedData:

@@ -10,6 +10,7 @@ from fedjax_lib.core.base import trees
 from fedjax_lib.core.base.loops import most, repeat
 from fedjax_lib.core.base.platforms import on_accelerator
 from fedjax_lib.core.base.types import Batch, Count, PyTree, T
+from fedjax_lib.core.data import nested_fields
 from fedjax_lib.core.kernels.gram import GramForm
 
 _SHORTEST_BLOCK = 4
@@ -88,6 +89,7 @@ def skipping_padding(step: Callable[[T, Batch], T]) -> Callable[[T, Batch], T]:
     """Make `step` change nothing on a batch that is all padding."""
 
     def guarded(carry: T, batch: Batch) -> T:
+        batch = nested_fields(batch)
         if "mask" not in batch:
             return step(carry, {**batch, "mask": jnp.ones(len(jax.tree.leaves(batch)[0]), bool)})
         batch, real = _filled(batch)

@@ -20,10 +20,13 @@ _SQUASHING = {"logistic": "a sigmoid", "hard_sigmoid": "a sigmoid", "exp": "an e
 _ONE_SIDED = {name: f"a {name}" for name in ("log_sigmoid", "log_softmax", "relu", "softplus")}
 
 
-def require_logits(jaxpr: Any) -> None:
-    """Refuse a traced classifier whose outputs are probabilities, or can only ever choose one class."""
+def require_logits(jaxpr: Any, each_alone: bool = False) -> None:
+    """Refuse a traced classifier whose outputs are probabilities, or can only ever choose one class.
+
+    With `each_alone`, every output is the logit of a label of its own.
+    """
     (outputs,) = jaxpr.outvars
-    single = outputs.aval.ndim < 2 or outputs.aval.shape[-1] == 1
+    single = each_alone or outputs.aval.ndim < 2 or outputs.aval.shape[-1] == 1
     if ending := _Value.last(jaxpr, 0).ending(_SQUASHING | _ONE_SIDED if single else _SQUASHING):
         raise UsageError(
             f"The model ends in {ending}, and its outputs are read as logits, to which the sigmoid or the softmax is "

@@ -79,10 +79,12 @@ def mixed_task(tasks: Sequence[Task]) -> Task:
             if task.check is not None:
                 task.check(task, data)
 
+    measure = tasks[0].measure
     # Each task has already chosen its own kernels.
     return MixedTask(
         init, loss, predict, metrics=metrics, layout=Layout(split, join), check=check, convolution="native",
-        pad_id=tasks[0].pad_id, each=tuple(tasks),
+        pad_id=tasks[0].pad_id, kind=tasks[0].kind, measure=measure and (lambda _, data: measure(tasks[0], data)),
+        each=tuple(tasks),
     )  # fmt: skip
 
 

@@ -1,4 +1,4 @@
-"""Classification, regression and next-token prediction with any Flax module.
+"""Classification, multi-label classification, regression and next-token prediction with any Flax module.
 
 The module is called on `batch["x"]`, and `batch["y"]` is the target. It learns its mode from an argument
 or a field named `train`, `training`, `is_training`, `deterministic` or `use_running_average`. Its Dropout
@@ -9,7 +9,8 @@ is the features. By default it is the layer called "head", or else the last dens
 """
 
 import dataclasses
-from collections.abc import Callable
+import numbers
+from collections.abc import Callable, Iterator
 from typing import TypedDict, Unpack, cast
 
 import jax
@@ -22,17 +23,30 @@ from jax.typing import DTypeLike
 
 from fedjax_lib.core import kernels
 from fedjax_lib.core.base import checks, trees
-from fedjax_lib.core.base.types import Array, Batch, Key, PyTree
+from fedjax_lib.core.base.types import Batch, Key, PyTree
 from fedjax_lib.core.data import FederatedData
 from fedjax_lib.core.tasks.features import Cut
+from fedjax_lib.core.tasks.labels import (
+    CLASS_COUNTS,
+    ClassWeight,
+    balancing_weights,
+    by_example,
+    check_class_weight,
+    count_classes,
+    count_tags,
+    cross_entropies,
+    given_weights,
+    require_classes,
+    require_tags,
+)
 from fedjax_lib.core.tasks.linen import linen_network
 from fedjax_lib.core.tasks.logits import require_logits
 from fedjax_lib.core.tasks.network import Adapter
 from fedjax_lib.core.tasks.task import Forward, Task, Weighted, as_logits
 from fedjax_lib.errors import UsageError
 
-Scores = Callable[[jax.Array, jax.Array], dict[str, jax.Array | Weighted]]
-"""From outputs and targets to scores by name, among them the "loss" that is trained on."""
+Scores = dict[str, jax.Array | Weighted]
+"""Scores by name, among them the "loss"."""
 # A prime, which the length of no other axis is likely to be a multiple of.
 _TRIAL_ROWS = 251
 
@@ -45,35 +59,132 @@ class TaskOptions(TypedDict, total=False):
     compute_dtype: DTypeLike | None
 
 
-def classification(module: object, *, head: str | None = None, **options: Unpack[TaskOptions]) -> Task:
-    """Cross-entropy between the module's logits and integer labels. Scores: "accuracy" and "loss".
+def classification(
+    module: object,
+    *,
+    head: str | None = None,
+    ignore: int | None = None,
+    class_weight: ClassWeight = None,
+    **options: Unpack[TaskOptions],
+) -> Task:
+    """Cross-entropy between the module's logits and whole-number or one-hot labels. Scores: "accuracy" and "loss".
 
     A module with a single output is a binary classifier. One that ends in a sigmoid or a softmax is refused.
-    Labels with further axes, as in segmentation,
-    are averaged over them.
+    Labels with further axes, as in segmentation, are averaged over them.
+
+    Args:
+        module: A Flax module.
+        head: The first layer of its head.
+        ignore: A label that counts in no loss and no score, such as 255 for unlabelled pixels.
+        class_weight: Multiplies each label's loss in training: one weight a class, a dict of some, or "balanced",
+            which is `n / (classes n_c)` over all clients' training labels. Scores are not weighted.
+        options: See `Task`.
     """
+    check_class_weight(class_weight)
+    _check_ignore(ignore)
 
-    def scores(logits: jax.Array, labels: jax.Array) -> dict[str, jax.Array | Weighted]:
-        losses, hits = _label_scores(logits, labels)
-        return {"loss": _mean_per_example(losses), "accuracy": _mean_per_example(hits)}
+    def scores(logits: jax.Array, labels: jax.Array) -> Scores:
+        losses, classes, counted = cross_entropies(logits, labels, ignore)
+        may_skip = ignore is not None or labels.shape == logits.shape != (len(logits), 1)
+        return _label_scores(losses, as_logits(logits).argmax(axis=-1) == classes, counted if may_skip else None)
 
-    return _task(module, head, scores, _labels_check(ignored=None), options)
+    def weighted_loss(logits: jax.Array, labels: jax.Array) -> jax.Array | Weighted:
+        losses, classes, counted = cross_entropies(logits, labels, ignore)
+        count = as_logits(logits).shape[-1]
+        weights = balancing_weights() if isinstance(class_weight, str | None) else given_weights(class_weight, count)
+        return by_example(losses if weights is None else losses * weights[classes], counted)
+
+    def measure(task: Task, data: FederatedData) -> dict[str, jax.Array]:
+        logits = _logits_shape(_traced_outputs(task, data))
+        return {CLASS_COUNTS: count_classes(data, logits[-1], len(logits))}
+
+    weighs = class_weight is not None
+    task = _task(module, head, scores, _labels_check(ignore), options, training_loss=weighted_loss if weighs else None)
+    return dataclasses.replace(
+        task,
+        kind="classification",
+        pad_id=ignore,
+        weighs_classes=weighs,
+        measure=measure if isinstance(class_weight, str) else None,
+    )
+
+
+def multilabel(
+    module: object,
+    *,
+    head: str | None = None,
+    ignore: int | None = None,
+    class_weight: ClassWeight = None,
+    **options: Unpack[TaskOptions],
+) -> Task:
+    """Binary cross-entropy for any number of labels an example, averaged over them. Scores: "accuracy" and "loss".
+
+    The module has one logit a label, and `batch["y"]` a 0 or a 1 for each. "accuracy" is the share of those that it
+    gets right.
+
+    Args:
+        module: A Flax module.
+        head: The first layer of its head.
+        ignore: A value that marks a label as unknown, such as -1.
+        class_weight: Multiplies the loss of each label where it is present: one weight a label, or a dict of some.
+            "balanced" weighs each label's presence and absence by the inverse of their frequencies.
+        options: See `Task`.
+    """
+    check_class_weight(class_weight)
+    _check_ignore(ignore)
+
+    def compared(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array | None]:
+        if labels.shape != logits.shape or logits.ndim < 2:
+            raise UsageError(
+                f'The model needs one output a label. It gives {logits.shape}, and batch["y"] is {labels.shape}.'
+            )
+        counted = None if ignore is None else labels != ignore
+        labels = (labels if counted is None else labels * counted).astype(logits.dtype)
+        return optax.sigmoid_binary_cross_entropy(logits, labels), labels > 0.5, counted
+
+    def scores(logits: jax.Array, labels: jax.Array) -> Scores:
+        losses, present, counted = compared(logits, labels)
+        return _label_scores(losses, (logits > 0) == present, counted)
+
+    def weighted_loss(logits: jax.Array, labels: jax.Array) -> jax.Array | Weighted:
+        losses, present, counted = compared(logits, labels)
+        if not isinstance(class_weight, str | None):
+            losses *= jnp.where(present, given_weights(class_weight, logits.shape[-1]), 1)
+        elif (weights := balancing_weights()) is not None:
+            losses *= jnp.where(present, weights[:, 1], weights[:, 0])
+        return by_example(losses, counted)
+
+    def check(task: Task, data: FederatedData) -> None:
+        _check_fields(task, data, ("x", "y"))
+        require_logits(_traced_outputs(task, data), each_alone=True)
+        for name, labels in _stored(data, "y"):
+            require_tags(name, labels, ignore)
+
+    weighs = class_weight is not None
+    task = _task(module, head, scores, check, options, training_loss=weighted_loss if weighs else None)
+    return dataclasses.replace(
+        task,
+        kind="multilabel",
+        pad_id=ignore,
+        weighs_classes=weighs,
+        measure=(lambda _, data: {CLASS_COUNTS: count_tags(data)}) if isinstance(class_weight, str) else None,
+    )
 
 
 def regression(module: object, *, head: str | None = None, **options: Unpack[TaskOptions]) -> Task:
     """Squared error, averaged over the outputs. Scores: "loss" and "absolute_error"."""
 
-    def scores(outputs: jax.Array, targets: jax.Array) -> dict[str, jax.Array | Weighted]:
+    def scores(outputs: jax.Array, targets: jax.Array) -> Scores:
         if [n for n in outputs.shape[1:] if n != 1] != [n for n in targets.shape[1:] if n != 1]:
             raise UsageError(f'The model gives shape {outputs.shape} for a batch["y"] of {targets.shape}.')
         errors = outputs - targets.reshape(outputs.shape)
-        return {"loss": _mean_per_example(errors**2), "absolute_error": _mean_per_example(jnp.abs(errors))}
+        return {"loss": by_example(errors**2), "absolute_error": by_example(jnp.abs(errors))}
 
     def check(task: Task, data: FederatedData) -> None:
         _check_fields(task, data, ("x", "y"))
         _traced_outputs(task, data)
 
-    return _task(module, head, scores, check, options)
+    return dataclasses.replace(_task(module, head, scores, check, options), kind="regression")
 
 
 def next_token(
@@ -86,29 +197,25 @@ def next_token(
     log of the perplexity) weigh tokens equally.
     """
 
-    def scores(logits: jax.Array, tokens: jax.Array) -> dict[str, jax.Array | Weighted]:
-        counted = jnp.ones(tokens.shape, bool) if pad_id is None else tokens != pad_id
-        losses, hits = _label_scores(logits, jnp.where(counted, tokens, 0))
-        count = counted.sum(axis=-1)
-        return {
-            name: Weighted(trees.safe_divide(jnp.sum(values, axis=-1, where=counted), count), count)
-            for name, values in {"loss": losses, "accuracy": hits}.items()
-        }
+    def scores(logits: jax.Array, tokens: jax.Array) -> Scores:
+        losses, classes, counted = cross_entropies(logits, tokens, pad_id)
+        return _label_scores(losses, logits.argmax(axis=-1) == classes, counted)
 
     def shifted(batch: Batch) -> tuple[PyTree, jax.Array]:
         return (batch["x"], batch["y"]) if "y" in batch else (batch["x"][:, :-1], batch["x"][:, 1:])
 
     task = _task(module, head, scores, _labels_check(pad_id, fallback="x"), options, shifted)
-    return dataclasses.replace(task, pad_id=pad_id)
+    return dataclasses.replace(task, kind="classification", pad_id=pad_id)
 
 
 def _task(
     module: object,
     head: str | None,
-    scores: Scores,
+    scores: Callable[[jax.Array, jax.Array], Scores],
     check: Callable[[Task, FederatedData], None],
     options: TaskOptions,
     unpack: Callable[[Batch], tuple[PyTree, jax.Array]] = lambda batch: (batch["x"], batch["y"]),
+    training_loss: Callable[[jax.Array, jax.Array], jax.Array | Weighted] | None = None,
 ) -> Task:
     network = _network(module, head)
     cut = Cut(network, head)
@@ -123,7 +230,8 @@ def _task(
             raise UsageError(
                 f"The module must return one array; got a {type(outputs).__name__}. Wrap it, or use fj.Task."
             )
-        losses = scores(trees.widen(outputs), y)["loss"]
+        wide = trees.widen(outputs)
+        losses = training_loss(wide, y) if training_loss else scores(wide, y)["loss"]
         return Forward(losses.values if isinstance(losses, Weighted) else losses, model_state, outputs, features)
 
     def predict(model: PyTree, batch: Batch) -> jax.Array:
@@ -135,10 +243,10 @@ def _task(
     def apply_head(model: PyTree, features: jax.Array, batch: Batch) -> jax.Array:
         return cut.head(model, features, batch["x"])
 
-    def metrics(model: PyTree, batch: Batch) -> dict[str, jax.Array | Weighted]:
+    def metrics(model: PyTree, batch: Batch) -> Scores:
         return criterion(predict(model, {**batch, "x": unpack(batch)[0]}), batch)
 
-    def criterion(outputs: jax.Array, batch: Batch) -> dict[str, jax.Array | Weighted]:
+    def criterion(outputs: jax.Array, batch: Batch) -> Scores:
         return scores(trees.widen(outputs), unpack(batch)[1])
 
     functions = init, loss, predict, features, apply_head, metrics
@@ -160,21 +268,13 @@ def _network(module: object, head: str | None) -> Adapter:
     return nnx_network(module, head)
 
 
-def _label_scores(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The cross-entropy of each label, and whether it has the highest logit."""
-    logits = as_logits(logits)
-    if labels.shape not in (logits.shape[:-1], (*logits.shape[:-1], 1)):
-        raise UsageError(
-            f"Logits of shape {logits.shape} need integer labels of shape {logits.shape[:-1]}; got "
-            f"{labels.shape}. If the labels are one-hot, take their argmax."
-        )
-    labels = labels.reshape(logits.shape[:-1]).astype(jnp.int32)
-    losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
-    return losses, (logits.argmax(axis=-1) == labels).astype(logits.dtype)
+def _label_scores(losses: jax.Array, hits: jax.Array, counted: jax.Array | None) -> Scores:
+    return {"loss": by_example(losses, counted), "accuracy": by_example(hits.astype(losses.dtype), counted)}
 
 
-def _mean_per_example(values: jax.Array) -> jax.Array:
-    return values.reshape(len(values), -1).mean(axis=1)
+def _check_ignore(ignore: int | None) -> None:
+    if isinstance(ignore, bool) or not isinstance(ignore, numbers.Integral | None):
+        raise UsageError(f"ignore must be a whole number, such as 255 or -1; got {ignore!r}.")
 
 
 def _check_fields(task: Task, data: FederatedData, needed: tuple[str, ...]) -> None:
@@ -194,30 +294,26 @@ def _traced_outputs(task: Task, data: FederatedData) -> Jaxpr:
     return jax.make_jaxpr(outputs)(jax.random.key(0), data.sample()).jaxpr
 
 
-def _labels_check(ignored: int | None, fallback: str = "y") -> Callable[[Task, FederatedData], None]:
-    """A label out of range would not fail on the device. It would quietly spoil training."""
+def _logits_shape(traced: Jaxpr) -> tuple[int, ...]:
+    return jax.eval_shape(as_logits, traced.outvars[0].aval).shape
 
+
+def _labels_check(ignored: int | None, fallback: str = "y") -> Callable[[Task, FederatedData], None]:
     def check(task: Task, data: FederatedData) -> None:
         _check_fields(task, data, ("x", fallback))
-        field = "y" if "y" in data.train.examples else fallback
         require_logits(traced := _traced_outputs(task, data))
-        classes = jax.eval_shape(as_logits, traced.outvars[0].aval).shape[-1]
-        for name, split in data.splits().items():
-            if field not in split.examples or checks.is_traced(split.examples[field]):
-                continue
-            labels = _local_values(split.examples[field])
-            wrong = labels[((labels < 0) | (labels >= classes) | (labels % 1 != 0)) & (labels != ignored)]
-            if wrong.size:
-                raise UsageError(
-                    f"The {name} data has the label {wrong.flat[0]}, but the model's labels are the whole numbers "
-                    f"from 0 to {classes - 1}. Give it one output a class, and number the classes from 0."
-                )
+        logits = _logits_shape(traced)
+        for name, labels in _stored(data, "y" if "y" in data.example else fallback):
+            require_classes(name, labels, logits[-1], len(logits), ignored)
 
     return check
 
 
-def _local_values(column: Array) -> np.ndarray:
-    """What this process holds of an array that may be sharded over several."""
-    if isinstance(column, jax.Array):
-        return np.concatenate([shard.data for shard in column.addressable_shards], axis=None)
-    return np.asarray(column)
+def _stored(data: FederatedData, field: str) -> Iterator[tuple[str, np.ndarray]]:
+    """What this process holds of a field in each split, which may be sharded over several."""
+    for name, split in data.splits().items():
+        column = split.examples.get(field)
+        if isinstance(column, np.ndarray):
+            yield name, column
+        elif column is not None and not checks.is_traced(column):
+            yield name, np.concatenate([shard.data for shard in column.addressable_shards])

@@ -75,7 +75,10 @@ class Task:
         compute_dtype: A narrower type, such as "bfloat16", in which the functions see the parameters and
             `batch["x"]`. The weights, their updates, the untrained state and all sums keep their own types.
         criterion: `(outputs, batch) ->` the scores of `metrics`, "loss" among them, for outputs made elsewhere.
-        pad_id: A label in `batch["y"]` that marks padding within an example, and so is no class.
+        pad_id: A label in `batch["y"]` that marks padding or what is unknown, and so is no class.
+        kind: What the outputs are, if that is known: classes' logits, a logit for each of several labels, or amounts.
+        weighs_classes: Whether its loss does. A method that brings a loss of its own then refuses it.
+        measure: `(task, data) ->` arrays that the loss needs of the federation, by name. They join `state.frozen`.
         has_frozen_part: Whether `freeze` made it.
     """
 
@@ -92,6 +95,9 @@ class Task:
     compute_dtype: DTypeLike | None = None
     criterion: Callable[[PyTree, Batch], dict[str, Any]] | None = None
     pad_id: int | None = None
+    kind: Literal["classification", "multilabel", "regression"] | None = None
+    weighs_classes: bool = False
+    measure: Callable[["Task", FederatedData], dict[str, jax.Array]] | None = None
     has_frozen_part: bool = False
 
     def __post_init__(self) -> None:
@@ -164,6 +170,23 @@ class Task:
         """Which of `labels` are no padding."""
         return jnp.ones(labels.shape, bool) if self.pad_id is None else labels != self.pad_id
 
+    def classes_in(self, labels: jax.Array, logits: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The class that each of a classifier's outputs should choose, and whether that counts."""
+        are_amounts = self.kind == "regression" or (self.kind is None and trees.is_float(labels))
+        if are_amounts or (labels.shape != logits.shape and labels.size != logits[..., 0].size):
+            raise UsageError('Scores by class need a classifier, and its labels in batch["y"].')
+        if labels.shape == logits.shape:
+            return labels.argmax(axis=-1), labels.any(axis=-1)
+        labels = labels.reshape(logits.shape[:-1])
+        return labels.astype(jnp.int32), self.counted(labels)
+
+    def refuse_special_labels(self, method: str) -> None:
+        """For a method that computes a loss of its own from one class an example."""
+        if self.weighs_classes or self.kind == "multilabel" or self.pad_id is not None:
+            raise UsageError(
+                f"{method} has a loss of its own, which takes no class weights, ignored labels or several labels."
+            )
+
     def require(self, *parts: str) -> None:
         """Refuse a task that lacks some optional functions."""
         if missing := [part for part in parts if getattr(self, part) is None]:
@@ -217,7 +240,10 @@ def labels_of(batch: Batch, shape: tuple[int, ...] | None = None) -> jax.Array:
     found = jnp.shape(batch["y"]) if "y" in batch else None
     shape = shape or (found or ())[:1]
     if found not in (shape, (*shape, 1)):
-        raise UsageError(f'This needs class labels in batch["y"], of shape {shape}; got {found}. Use a classifier.')
+        raise UsageError(
+            f'This needs class labels in batch["y"], of shape {shape}; got {found}. Use a classifier with one label an '
+            "example, and give one-hot labels as their argmax."
+        )
     return batch["y"].reshape(shape).astype(jnp.int32)
 
 
