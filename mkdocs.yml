@@ -47,9 +47,24 @@ nav:
   - Coming from other tools: coming-from.md
   - Methods:
       - choosing.md
-      - methods.md
       - own-method.md
       - personalisation.md
+  - Catalogue:
+      - Overview: methods.md
+      - methods/baselines.md
+      - methods/optimisation.md
+      - methods/personalisation.md
+      - methods/clustering.md
+      - methods/distillation.md
+      - methods/continual.md
+      - methods/fairness.md
+      - methods/matching.md
+      - methods/nas.md
+      - methods/networks.md
+      - methods/privacy.md
+      - methods/reinforcement.md
+      - methods/splitting.md
+      - methods/topologies.md
   - Experiments:
       - command-line.md
       - workbench.md
@@ -75,7 +90,7 @@ nav:
       - Optimisation: results/optimisation.md
       - Distillation: results/distillation.md
       - Matching: results/matching.md
-      - Structure: results/structure.md
+      - FedNAS and GLFC: results/nas_continual.md
       - Private parts: results/private.md
       - Ditto and pFedHN: results/ditto_pfedhn.md
       - Personal models: results/personal.md

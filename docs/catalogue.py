@@ -1,4 +1,4 @@
-"""Write docs/methods.md, and the tables that end docs/choosing.md, from the methods themselves. `make docs` runs it."""
+"""Write the catalogue, and the tables that end docs/choosing.md, from the methods themselves. `make docs` runs it."""
 
 import html
 import inspect
@@ -23,9 +23,9 @@ PARTS: dict[str, dict[str, Any]] = {
     "[Secure sum](secure.md)": {"uplink": [secure.secagg()]},
     "[Central DP](privacy.md)": {"uplink": [privacy.central()]},
 }
-INTRODUCTION = """<!-- `make docs` writes this page from the methods' docstrings and signatures. -->
-
-# Catalogue of methods
+TITLES = {"nas": "Architecture search", "continual": "Continual learning"}
+GENERATED = "<!-- `make docs` writes this page from the methods' docstrings and signatures. -->"
+INTRODUCTION = """# Catalogue of methods
 
 Each method is a function of `fedjax_lib.algorithms`, and has a recipe of its name: `fedjax-lib run NAME`.
 [Choosing a method](choosing.md) sets them side by side, and [Results](results.md) says which claims show.
@@ -39,6 +39,18 @@ def factory_of(name: str) -> Callable[..., fj.Algorithm]:
     return getattr(algorithms, name)
 
 
+def family_of(name: str) -> str:
+    return factory_of(name).__module__.split(".")[2]
+
+
+def title_of(family: str) -> str:
+    return TITLES.get(family, family.capitalize())
+
+
+def link_to(name: str) -> str:
+    return f"[`{name}`](methods/{family_of(name)}.md#{name})"
+
+
 def read(name: str) -> tuple[str, dict[str, str]]:
     """A method's docstring as its rule and its entries."""
     text = (inspect.getdoc(factory_of(name)) or "").partition("\nArgs:")[0]
@@ -50,8 +62,7 @@ def read(name: str) -> tuple[str, dict[str, str]]:
 
 def built(name: str, **parts: Any) -> fj.Algorithm:
     """The method with its defaults and these parts."""
-    acts = factory_of(name).__module__.split(".")[2] == "reinforcement"
-    task = fj.environments.cartpole().task if acts else fj.classification
+    task = fj.environments.cartpole().task if family_of(name) == "reinforcement" else fj.classification
     return factory_of(name)(task(models.MLP(2)), **parts)
 
 
@@ -69,8 +80,8 @@ def accepts(name: str, part: dict[str, Any]) -> bool:
 def families() -> dict[str, list[str]]:
     """The methods in each folder of `algorithms/`."""
     found: dict[str, list[str]] = {family: [] for family in FIRST_FAMILIES}
-    for name in sorted(algorithms.__all__, key=lambda name: (factory_of(name).__module__.split(".")[2], name)):
-        found.setdefault(factory_of(name).__module__.split(".")[2], []).append(name)
+    for name in sorted(algorithms.__all__, key=lambda name: (family_of(name), name)):
+        found.setdefault(family_of(name), []).append(name)
     return found
 
 
@@ -78,7 +89,7 @@ def grouped(row_of: Callable[[str], tuple[str, ...]], names: Iterable[str]) -> l
     """One row for all the methods of which `row_of` says the same."""
     alike = defaultdict(list)
     for name in names:
-        alike[row_of(name)].append(f"[`{name}`](methods.md#{name})")
+        alike[row_of(name)].append(link_to(name))
     return [(", ".join(links), *row) for row, links in alike.items()]
 
 
@@ -103,28 +114,34 @@ def settings_table(settings: dict[str, Setting]) -> str:
 def method_section(name: str, shared: dict[str, Setting]) -> list[str]:
     (rule, entries), settings = read(name), settings_of(factory_of(name))
     paper = " ".join((inspect.getdoc(inspect.getmodule(factory_of(name))) or "").split())
-    parts = [f"### `{name}`", paper, rule, "\n".join(f"- **{entry}:** {said}" for entry, said in entries.items())]
+    parts = [f"## `{name}`", paper, rule, "\n".join(f"- **{entry}:** {said}" for entry, said in entries.items())]
     own = {key: each for key, each in settings.items() if key not in shared or each[1:] != shared[key][1:]}
     if own:
         parts.append(settings_table(own))
     if lacking := [f"`{key}`" for key in shared if key not in settings]:
-        parts.append(f"Of the shared settings it lacks {', '.join(lacking)}.")
+        parts.append(f"Of the [shared settings](../methods.md#shared-settings) it lacks {', '.join(lacking)}.")
     return parts
 
 
-def catalogue() -> str:
-    shared = settings_of(algorithms.fedavg)
-    overview = [
-        (f"[{family.capitalize()}](#{family})", ", ".join(f"[`{name}`](#{name})" for name in names))
+def overview() -> str:
+    rows = [
+        (f"[{title_of(family)}](methods/{family}.md)", ", ".join(map(link_to, names)))
         for family, names in families().items()
     ]
-    parts = [INTRODUCTION, table(("Family", "Methods"), overview), "## Shared settings"]
-    parts += ["Each is an argument in Python, and `algorithm.KEY` in a config.", settings_table(shared)]
-    for family, names in families().items():
+    parts = [GENERATED, INTRODUCTION, table(("Family", "Methods"), rows), "## Shared settings"]
+    parts += ["Each is an argument in Python, and `algorithm.KEY` in a config."]
+    parts += [settings_table(settings_of(algorithms.fedavg))]
+    return "\n\n".join(parts) + "\n"
+
+
+def family_page(family: str, names: Sequence[str]) -> str:
+    shared = settings_of(algorithms.fedavg)
+    parts = [GENERATED, f"# {title_of(family)}", inspect.getdoc(getattr(algorithms, family)) or ""]
+    parts += ["[The catalogue](../methods.md) has the notation, and the settings that methods share."]
+    if len(names) > 1:
         summaries = [(f"[`{name}`](#{name})", summary_of(factory_of(name))) for name in names]
-        parts += [f"## {family.capitalize()}", inspect.getdoc(getattr(algorithms, family)) or ""]
-        parts += [table(("Method", "In short"), summaries)] if len(names) > 1 else []
-        parts += [part for name in names for part in method_section(name, shared)]
+        parts.append(table(("Method", "In short"), summaries))
+    parts += [part for name in names for part in method_section(name, shared)]
     return "\n\n".join(parts) + "\n"
 
 
@@ -137,19 +154,19 @@ def comparison() -> str:
     """The tables of docs/choosing.md."""
     names = [name for family in families().values() for name in family]
 
-    def needs(names: Iterable[str], entries: Sequence[str]) -> str:
-        return table(("Methods", *entries), grouped(lambda name: tuple(read(name)[1][each] for each in entries), names))
+    def needs(name: str) -> tuple[str, ...]:
+        entries, plain = read(name)[1], read("fedavg")[1]
+        others = ("As FedAvg" if entries[entry] == plain[entry] else "Other" for entry in ("Travels", "Server holds"))
+        return ("Nothing" if keeps_nothing(name) else "State", *others)
 
     def parts_taken(name: str) -> tuple[str, ...]:
         return tuple("Yes" if accepts(name, part) else "No" for part in PARTS.values())
 
-    stateless = [name for name in names if read(name)[1]["Clients keep"] == "nothing."]
+    by_needs = sorted(grouped(needs, names), key=lambda row: row[1:])
     by_parts = sorted(grouped(parts_taken, names), key=lambda row: row[1:], reverse=True)
     parts = [
-        "### Clients that keep nothing",
-        needs(stateless, ("Travels", "Server holds")),
-        "### Clients that keep something, or may",
-        needs([name for name in names if name not in stateless], ENTRIES[:3]),
+        "### State and traffic",
+        table(("Methods", "Clients keep", "Travels", "Server holds"), by_needs),
         "### Parts that a method takes",
         table(("Methods", *PARTS), by_parts),
     ]
@@ -158,7 +175,11 @@ def comparison() -> str:
 
 def pages() -> dict[Path, str]:
     advice = (DOCS / "choosing.md").read_text("utf-8").partition(MARKER)[0]
-    return {DOCS / "methods.md": catalogue(), DOCS / "choosing.md": f"{advice}{MARKER}\n\n{comparison()}"}
+    return {
+        DOCS / "methods.md": overview(),
+        DOCS / "choosing.md": f"{advice}{MARKER}\n\n{comparison()}",
+        **{DOCS / "methods" / f"{family}.md": family_page(family, names) for family, names in families().items()},
+    }
 
 
 if __name__ == "__main__":

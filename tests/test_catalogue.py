@@ -45,3 +45,7 @@ def test_a_docstring_without_the_entries_is_refused(monkeypatch):
 
 def test_the_generated_pages_are_current():
     assert [path.name for path, text in catalogue.pages().items() if path.read_text() != text] == [], "Run `make docs`."
+
+
+def test_no_page_is_left_of_a_family_that_is_gone():
+    assert {path.stem for path in (ROOT / "docs/methods").glob("*.md")} == catalogue.families().keys()

@@ -22,7 +22,7 @@ def public_modules() -> Iterator[tuple[str, ModuleType]]:
     """The package, the modules that it exports and the families of methods that export more, by the user's names."""
     yield "fedjax_lib", fedjax_lib
     for name in fedjax_lib.__all__:
-        if inspect.ismodule(module := getattr(fedjax_lib, name)):
+        if inspect.ismodule(module := getattr(fedjax_lib, name)) and hasattr(module, "__all__"):
             yield f"fedjax_lib.{name}", module
     for _, family in inspect.getmembers(fedjax_lib.algorithms, inspect.ismodule):
         if hasattr(family, "__all__"):
