@@ -15,10 +15,40 @@ RELEASED = Path(__file__).parent / "released"
 FORMATS = sorted(path.name for path in RELEASED.glob("format-*"))
 
 
-def test_no_public_name_parameter_key_or_flag_has_disappeared():
-    recorded, current = interface.recorded(), interface.current()
-    assert list(interface.breaks(recorded, current)) == []
-    assert current == recorded, "Something new is public. If that is meant, run `make interface`."
+@pytest.fixture(scope="module")
+def current():
+    return interface.current()
+
+
+def test_no_pinned_name_parameter_key_or_flag_has_disappeared(current):
+    assert list(interface.breaks(interface.recorded(), current)) == []
+
+
+def test_what_the_manual_shows_exists_and_is_pinned(current):
+    recorded, codes = interface.recorded(), interface.code_of_manual()
+    assert interface.unknown(current, codes) == set()
+    assert interface.wanted(recorded, current, codes) == recorded, "Something new is shown. Run `make interface`."
+
+
+@pytest.mark.parametrize(
+    ("code", "names"),
+    [
+        ("fj.simulate(algorithm)", {"fj.simulate"}),
+        ("fj.datasets.iid(3)", {"fj.datasets.iid"}),
+        ("run_pilots", {"fj.algorithms.networks.run_pilots"}),
+        ("fj.Local", {"fj.Local"}),
+        ("fj.Faults(dropouts=0.1)", {"fj.Faults", "fj.Faults()"}),
+        ("x = inbox.cohort.server_key(1)", {"fj.Inbox.cohort", "fj.Cohort.server_key"}),
+        ("optax.scale(1)", set()),
+    ],
+)
+def test_what_counts_as_shown(current, code, names):
+    assert interface.shown(current, [code]) - interface.shown(current, []) == names
+
+
+def test_a_shown_name_that_does_not_exist_is_found(current):
+    codes = ["fj.simulated()", "fj.datasets.idd", "privacy.name=local privacy.clip=1", "fj.trees.add", "samplers.py"]
+    assert interface.unknown(current, codes) == {"fj.simulated", "datasets.idd"}
 
 
 @pytest.mark.parametrize(
