@@ -78,7 +78,7 @@ def test_a_run_sends_its_config_and_every_row_and_resumes_under_the_same_id(tmp_
 
 
 def test_rounds_that_the_server_has_are_not_sent_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(wandb.Run, "starting_step", 3)
+    monkeypatch.setattr(wandb.Run, "step", 3)
     (log,) = logs_of(fj.run(SMALL, "output.wandb=true", out=tmp_path, quiet=True))
     assert list(history_of(log)) == [3]
 

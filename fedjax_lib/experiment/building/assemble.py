@@ -1,5 +1,6 @@
 """From a config to the objects that it describes."""
 
+import contextlib
 import dataclasses
 import hashlib
 from functools import cached_property
@@ -85,19 +86,23 @@ class Experiment:
 
     def play(self, state: State, rounds: int) -> tuple[State, History]:
         """Run some rounds. `state` is used up."""
-        return simulate(
-            self.algorithm,
-            state,
-            self.data,
-            rounds=rounds,
-            key=self.training_key,
-            cohort_size=self.config.cohort.size,
-            sampler=self.sampler,
-            max_rounds=LONGEST_CALL,
-            donate=True,
-            deterministic=self.config.execution.deterministic,
-            **cohort_options(self.config),
-        )
+        # Only its first round shows whether a method can take one step size a client.
+        has_own_rates = isinstance(getattr(self.config.algorithm, "learning_rate", None), list)
+        with blaming(self.config, "algorithm") if has_own_rates else contextlib.nullcontext():
+            return simulate(
+                self.algorithm,
+                state,
+                self.data,
+                rounds=rounds,
+                key=self.training_key,
+                cohort_size=self.config.cohort.size,
+                sampler=self.sampler,
+                members=self.config.output.members,
+                max_rounds=LONGEST_CALL,
+                donate=True,
+                deterministic=self.config.execution.deterministic,
+                **cohort_options(self.config),
+            )
 
     def evaluate(self, state: State, split: str, clients: int | None = None) -> Scores:
         extras = self.config.metrics.extras()
@@ -118,6 +123,8 @@ def assemble(config: Config, federations: Federations | None = None, encoding: E
     algorithm = build_algorithm(config, source, plain)
     sampler = build(config, "sampler")
     algorithm.check_horizon(0, config.rounds)
+    if config.output.members and algorithm.last_stage.engine is None:
+        raise UsageError(f"output.members needs an algorithm that was built from a Method; {algorithm.name} was not.")
 
     data = _stored(config, plain)
     cohort = _resolve_cohort(config, algorithm, sampler, data)

@@ -11,7 +11,7 @@ from fedjax_lib.errors import UsageError
 from fedjax_lib.experiment.building.factories import blaming, build
 from fedjax_lib.experiment.building.rates import scheduled_rates
 from fedjax_lib.experiment.building.step_size import suit_step_size
-from fedjax_lib.experiment.building.tasks import build_task
+from fedjax_lib.experiment.building.tasks import build_task, with_frozen_part
 from fedjax_lib.experiment.config import catalogue
 from fedjax_lib.experiment.config.request import Request, Tables
 from fedjax_lib.experiment.config.schema import Config
@@ -25,6 +25,7 @@ METHOD_SECTIONS += (*catalogue.SCHEDULED_RATES, *catalogue.UPLINK_SECTIONS)
 
 def build_algorithm(config: Config, source: datasets.Source, data: FederatedData) -> Algorithm:
     """The method, with all that a config puts around it. A new config gets the defaults that depend on the data."""
+    _require_one_a_client(config, data)
     if config._is_new:
         _settle(config, source, data)
     algorithm = build_method(config, source, data)
@@ -63,7 +64,7 @@ def build_method(config: Config, source: datasets.Source, data: FederatedData | 
             raise UsageError(f"{config.algorithm.name} takes no uplink transforms, so {section}.name must be 'none'.")
         arguments["uplink"] = list(transforms.values())
     tasks = [_build_architecture(config, source, changes) for changes in arguments.pop("architectures", ())]
-    task = tasks or build_task(config, source)
+    task = tasks or with_frozen_part(config, build_task(config, source))
     with blaming(config, "algorithm"):
         algorithm = factory(task, **arguments)
     if not isinstance(algorithm, Algorithm):
@@ -82,6 +83,17 @@ def _settle(config: Config, source: datasets.Source, data: FederatedData) -> Non
     if "learning_rate" not in config._chosen:
         suit_step_size(config, source, data.num_clients, is_private)
     config._is_new = False
+
+
+def _require_one_a_client(config: Config, data: FederatedData) -> None:
+    for section, name in (("cohort", "epochs"), ("cohort", "steps"), ("algorithm", "learning_rate")):
+        values = getattr(getattr(config, section), name, None)
+        is_own = section == "algorithm" and ":" in config.algorithm.name  # Its list may mean something else.
+        if isinstance(values, list) and len(values) != data.num_clients and not is_own:
+            raise UsageError(
+                f"{section}.{name} must be one number, or one for each of the {data.num_clients:,} clients; got "
+                f"{len(values):,}.\nTo try each value: fedjax-lib sweep --vary {section}.{name}=..."
+            )
 
 
 def _require_clients_apart(config: Config, source: datasets.Source) -> None:
@@ -103,10 +115,12 @@ def _build_architecture(config: Config, source: datasets.Source, changes: Tables
     compute_dtype = model.pop("compute_dtype", config.execution.compute_dtype)
     if model.get("name", config.model.name) == config.model.name:
         model = config.model.model_dump() | model
+    model.setdefault("trainable", config.model.trainable)
     execution = config.execution.model_dump() | {"compute_dtype": compute_dtype}
     try:
         own = validate(Request({"model": model, "execution": execution}, {}))
-        task = build_task(config.model_copy(update={"model": own.model, "execution": own.execution}), source)
-        return task if bits is None else quantised(task, bits)
+        config = config.model_copy(update={"model": own.model, "execution": own.execution})
+        task = build_task(config, source)
+        return with_frozen_part(config, task if bits is None else quantised(task, bits))
     except UsageError as error:
         raise UsageError(f"algorithm.architectures has {changes}. {error}") from None

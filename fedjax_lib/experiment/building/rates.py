@@ -25,6 +25,11 @@ def scheduled_rates(config: Config, data: FederatedData | None) -> dict[str, Rat
             raise UsageError(f"{config.algorithm.name} has no {argument}, so leave {section} out.")
         if settings[argument] is None:
             raise UsageError(f"{section} scales algorithm.{argument}, which is unset. Give it a value.")
+        if isinstance(settings[argument], tuple):
+            raise UsageError(
+                f"{section} scales one algorithm.{argument} for all clients, and this is a list. Give one number, or "
+                f"leave {section} out and set algorithm.{argument}_decay."
+            )
         with blaming(config, "algorithm"):
             checks.rate(argument, settings[argument])
         # A method that has `decay_steps`, as local SGD does, reads its clients' schedule at every step.
@@ -48,6 +53,7 @@ def _scaled(rate: Scalar, schedule: optax.Schedule, period: int) -> Rate:
 
 def _steps_a_round(config: Config, data: FederatedData) -> int:
     keys = config.cohort
+    epochs, steps = (max(each) if isinstance(each, list) else each for each in (keys.epochs, keys.steps))
     with blaming(config, "cohort"):
-        work = Work(None if keys.batch_size == "full" else keys.batch_size, keys.epochs, keys.steps)
+        work = Work(None if keys.batch_size == "full" else keys.batch_size, epochs, steps)
     return max(1, work.total_steps(data.train, data.train.largest))

@@ -5,7 +5,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import jax
+
 from fedjax_lib import augment, datasets, models
+from fedjax_lib.core.base.types import Batch, Key, PyTree
+from fedjax_lib.core.tasks.freezing import freeze
 from fedjax_lib.core.tasks.supervised import classification, next_token, regression
 from fedjax_lib.core.tasks.task import Task
 from fedjax_lib.errors import UsageError
@@ -44,6 +48,23 @@ def build_task(config: Config, source: datasets.Source) -> Task:
         raise UsageError("pans.encoding would add a second encoding to the method's. Set algorithm.encoding instead.")
     with blaming(config, "pans"):
         return models.PositionAware(**config.pans.model_dump()).added_to(task)
+
+
+def with_frozen_part(config: Config, task: Task) -> Task:
+    """`task`, of which only `model.trainable` is trained."""
+    if (part := config.model.trainable) is None:
+        return task
+    with blaming(config, "model"):
+        partly = freeze(task, [each.strip() for each in part.split(",")] if isinstance(part, str) else part)
+
+    def init(key: Key, batch: Batch) -> PyTree:
+        try:
+            return partly.init(key, batch)
+        except UsageError as error:
+            jax.eval_shape(task.init, key, batch)  # A fault of the model itself is not this key's.
+            raise UsageError(f"model.trainable={part} does not fit the model: {error}") from None
+
+    return dataclasses.replace(partly, init=init)
 
 
 def build_module(config: Config, source: datasets.Source) -> Any:

@@ -22,6 +22,8 @@ _LIMITS = {
 }
 _LAYERS = "*hidden *.channels *.encoder"
 _MOST_LAYERS = 200
+_BY_CLIENT = "cohort.epochs cohort.steps algorithm.learning_rate"
+_MOST_BY_CLIENT = 50_000  # More would make config.toml too large to be read again.
 
 
 def require_sane_sizes(config: Config) -> None:
@@ -36,6 +38,8 @@ def require_sane_sizes(config: Config) -> None:
                 raise UsageError(f"{key} must be at most {most:,}; got {largest:,}.")
             if isinstance(value, list) and len(value) > _MOST_LAYERS and _is_among(key, _LAYERS):
                 raise UsageError(f"{key} must list at most {_MOST_LAYERS} layers; got {len(value):,}.")
+            if isinstance(value, list) and len(value) > _MOST_BY_CLIENT and _is_among(key, _BY_CLIENT):
+                raise UsageError(f"{key} must list at most {_MOST_BY_CLIENT:,} clients; got {len(value):,}.")
 
 
 def _limit(key: str) -> int:

@@ -34,6 +34,9 @@ class Named(ConfigSection):
 class ModelKeys(Named):
     start_from: str | None = Field(default=None, min_length=1)
     """A run folder, or a .msgpack, .npz or .safetensors file, whose weights training starts from."""
+    trainable: str | list[str] | None = None
+    """The only part that is trained, such as "head", "lora", "last:2" or "Dense_1", or a list of such parts. The rest
+    is frozen."""
 
 
 class PartitionKeys(Named):
@@ -71,10 +74,10 @@ class CohortKeys(ConfigSection):
     """Clients a round. By default 10, or all if there are fewer."""
     batch_size: Count | Literal["full"] = 10
     """Examples a step, or "full" for all of a client's."""
-    epochs: Count | None = None
-    """Passes over a client's examples in a round; 1 unless steps are given."""
-    steps: Count | None = None
-    """Steps a round for every client, in place of epochs."""
+    epochs: Count | list[Count] | None = None
+    """Passes over a client's examples in a round, or a list with one number a client; 1 unless steps are given."""
+    steps: Count | list[Count] | None = None
+    """Steps a round for every client, or a list with one number a client, in place of epochs."""
     dropouts: Chance = 0.0
     """The chance that a sampled client never replies."""
     stragglers: Chance = 0.0
@@ -181,6 +184,8 @@ class StoppingKeys(ConfigSection):
 class OutputKeys(ConfigSection):
     report: bool = True
     """Draws report.html and its figures at the end."""
+    members: bool = False
+    """Keeps a record of each member of each round in members.jsonl: its steps, update norm, loss and other metrics."""
     tensorboard: bool = False
     """Writes the metrics for TensorBoard too, into the run folder."""
     wandb: bool = False

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import docstring_parser
 
 from fedjax_lib.algorithms.personalisation.pfedhn.method import with_hypernetwork
+from fedjax_lib.core.base.types import Rate
 from fedjax_lib.core.round.averaging import Options, averaging
 from fedjax_lib.core.round.mixed_models import Tasks
 from fedjax_lib.core.step.solver import local_solver
@@ -48,6 +49,8 @@ def settings_of(factory: Callable[..., object]) -> dict[str, Setting]:
         for name, parameter in parameters.items()
         if name not in _FILLED_BY_THE_RUNNER and (annotation := _annotation(parameter))
     }
+    if "task" in parameters and (rate := settings.get("learning_rate")) and _is_rate(parameters["learning_rate"]):
+        settings["learning_rate"] = rate._replace(annotation=operator.or_(rate.annotation, list[float]))
     takes_several_tasks = "task" in parameters and parameters["task"].annotation == Tasks
     return settings | {"architectures": _ARCHITECTURES} if takes_several_tasks else settings
 
@@ -89,6 +92,13 @@ def _annotation(parameter: inspect.Parameter) -> object:
     if isinstance(parameter.default, float):
         return float
     return Any if parameter.default is parameter.empty or isinstance(parameter.default, _PLAIN) else None
+
+
+def _is_rate(parameter: inspect.Parameter) -> bool:
+    """Whether a method's step size may be whatever its solver takes, and so also one a client."""
+    if parameter.annotation is parameter.empty:
+        return isinstance(parameter.default, float)
+    return all(member in typing.get_args(parameter.annotation) for member in typing.get_args(Rate))
 
 
 def _help(factory: Callable[..., object]) -> dict[str, str]:

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from fedjax_lib.experiment.report.labels import metric_of
-from fedjax_lib.experiment.stored.json_files import Row
+from fedjax_lib.experiment.stored.json_files import Row, scalars
 from fedjax_lib.experiment.stored.runs import StoredRun
 
 Status = Literal["finished", "diverged", "unfinished"]
@@ -26,7 +26,8 @@ class Trace:
         self.curve_split: str = run.config.get("evaluation", {}).get("split", "test")
         splits = ("test", "validation") if with_test else ("validation",)
         self.finals: dict[str, Row] = {name: run.summary[name] for name in splits if name in run.summary}
-        names = sorted(set().union(*run.rows))
+        self._rows = list(map(scalars, run.rows))
+        names = sorted(set().union(*self._rows))
         self.names = [name for name in names if with_test or self.curve_split != "test" or not self.is_score(name)]
         self._series: dict[str, TimeSeries] = {}
 
@@ -43,7 +44,7 @@ class Trace:
     def series(self, name: str) -> TimeSeries:
         """A metric in the rounds in which it is a finite number."""
         if name not in self._series:
-            rows = self.run.rows if name in self.names else []
+            rows = self._rows if name in self.names else []
             points = [(row["round"], value) for row in rows if isinstance(value := row.get(name), int | float)]
             array = np.array(points, float).reshape(-1, 2)
             self._series[name] = TimeSeries(*array[np.isfinite(array[:, 1])].T)

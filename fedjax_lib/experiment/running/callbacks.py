@@ -23,6 +23,7 @@ class Progress:
         path: The run's folder, which tells the runs of a sweep apart.
         round: The number of rounds completed.
         rows: The rows of metrics since the last call. At an evaluation, the last has the scores.
+        members: With `output.members`, a record for each member of those rounds.
         algorithm: The method.
         data: The federation. With several processes it is whole, and not sharded.
     """
@@ -33,6 +34,7 @@ class Progress:
     algorithm: "Algorithm" = dataclasses.field(repr=False)
     data: "FederatedData" = dataclasses.field(repr=False)
     _copy_state: "Callable[[], State] | None" = dataclasses.field(repr=False)
+    members: list[Row] = dataclasses.field(default_factory=list, repr=False)
     _stopping: bool = dataclasses.field(default=False, repr=False)
 
     @cached_property

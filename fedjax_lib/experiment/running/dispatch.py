@@ -31,6 +31,7 @@ class CallbackDispatcher:
         self._experiment = experiment
         self._callbacks = []
         self._unshown = list[Row]()
+        self._unshown_members = list[Row]()
         if multihost.is_primary():  # Making a callback may already open a file or a tracker.
             keys = experiment.config.output
             named = [plugins.resolve("output.callbacks", name) for name in keys.callbacks]
@@ -40,8 +41,10 @@ class CallbackDispatcher:
                     self._callbacks.append(tracker())
         self._is_empty = not any(multihost.all_max(len(self._callbacks)))
 
-    def add(self, rows: Sequence[Row]) -> None:
-        self._unshown += rows if self._callbacks else []
+    def add(self, rows: Sequence[Row], members: Sequence[Row]) -> None:
+        if self._callbacks:
+            self._unshown += rows
+            self._unshown_members += members
 
     def show(self, completed: int, state: Callable[[], State], *, end: bool) -> bool:
         """Call the callbacks, and return whether one asked for a stop."""
@@ -50,20 +53,23 @@ class CallbackDispatcher:
         experiment = self._experiment
         alone = jax.process_count() == 1
 
-        def copy() -> State:  # The next rounds reuse the state's memory.
+        def copy() -> State:  # The next rounds reuse the state's memory, but for the frozen part.
             if alone:
-                return jax.tree.map(lambda leaf: jnp.copy(leaf) if isinstance(leaf, jax.Array) else leaf, state())
+                moving = state().replace(frozen=None)
+                moving = jax.tree.map(lambda leaf: jnp.copy(leaf) if isinstance(leaf, jax.Array) else leaf, moving)
+                return moving.replace(frozen=state().frozen)
             multihost.all_max(True, False)
             return _gathered(state(), experiment)
 
         stop = False
         if multihost.is_primary():
-            rows = self._unshown
-            self._unshown = []
             data = experiment.data if alone else experiment.plain_data
-            stop = notify(
-                self._callbacks, Progress(self._path, completed, rows, experiment.algorithm, data, copy), end=end
+            progress = Progress(
+                self._path, completed, self._unshown, experiment.algorithm, data, copy, self._unshown_members
             )
+            self._unshown = []
+            self._unshown_members = []
+            stop = notify(self._callbacks, progress, end=end)
         while True:  # The others wait here, and send their share of the state if it is asked for.
             wants_state, stops = multihost.all_max(False, stop)
             if not wants_state:

@@ -14,6 +14,7 @@ import numpy as np
 
 from fedjax_lib.core.base import trees
 from fedjax_lib.core.base.compiling import Program
+from fedjax_lib.core.base.frozen import Arrays
 from fedjax_lib.core.base.platforms import on_accelerator
 from fedjax_lib.core.base.state import State
 from fedjax_lib.core.base.types import PyTree
@@ -28,6 +29,7 @@ from fedjax_lib.experiment.building.assemble import LONGEST_CALL, Experiment, Sc
 from fedjax_lib.experiment.building.hyperparameters import Reals, reals_of, traced_reals, with_reals, without_reals
 from fedjax_lib.experiment.building.methods import build_algorithm
 from fedjax_lib.experiment.config.schema import Config
+from fedjax_lib.experiment.stored.frozen_weights import frozen_sha256
 
 _Pick = Callable[[Iterable[int]], int]
 
@@ -74,12 +76,20 @@ class SingleExecutor:
 
 
 class _RunInputs(NamedTuple):
-    """What tells one experiment from the others of its batch. `federation` is an index into their stacked data."""
+    """What tells one experiment from the others of its batch. The last two are indices into `_Stacks`."""
 
     reals: Reals
     key: jax.Array
     training_key: jax.Array
     federation: jax.Array
+    frozen: jax.Array
+
+
+class _Stacks(NamedTuple):
+    """What a batch only reads: each distinct federation and frozen part, once."""
+
+    data: FederatedData
+    frozen: Arrays | None
 
 
 class BatchedExecutor:
@@ -95,18 +105,23 @@ class BatchedExecutor:
         traced = traced_reals(first.config, first.source, first.plain_data)
         varied = [name for name in reals[0] if name in traced or len({each[name] for each in reals}) > 1]
         federations = {id(each.data): each.data for each in experiments}
+        digests = [frozen_sha256(state.frozen) for state in states]
+        frozen = {digest: state.frozen for digest, state in zip(digests, states, strict=True)}
+        self._frozen = [frozen[digest] for digest in digests]
         inputs = _RunInputs(
             {name: np.array([each[name] for each in reals]) for name in varied},
             jnp.stack([each.key for each in experiments]),
             jnp.stack([each.training_key for each in experiments]),
             jnp.array([list(federations).index(id(each.data)) for each in experiments], jnp.int32),
+            jnp.array(list(map(list(frozen).index, digests)), jnp.int32),
         )
         self._bounds: dict[_Pick, dict[str, int]] = {
             pick: _largest_clients(federations.values(), pick) for pick in (min, max)
         }
         data = jax.tree.map(lambda *leaves: np.stack(leaves), *map(self._bounded, federations.values()))
-        placed = jax.device_put((_stack(*states), inputs, data))
-        self._states, self._inputs, self._data = replicate(placed, first.execution)
+        moving = _stack(*(state.replace(frozen=None) for state in states))
+        placed = jax.device_put((moving, inputs, _Stacks(data, _stack(*frozen.values()))))
+        self._states, self._inputs, self._stacks = replicate(placed, first.execution)
         self._no_rounds = np.zeros(len(experiments), np.int32)
         compiled = partial(Program, mesh=first.execution.mesh, deterministic=first.config.execution.deterministic)
         self._run_all = compiled(partial(self._for_each, self._run_one), donate_argnums=0)
@@ -120,40 +135,41 @@ class BatchedExecutor:
         evaluation = self._first.config.evaluation
         scoring = self._scoring(evaluation.split or "test", evaluation.clients)
 
-        def programs(data: FederatedData) -> list[str]:
-            training = self._run_all.lower(self._states, self._inputs, data, self._no_rounds)
-            return [training.as_text(), self._score_all.lower(scoring, self._states, self._inputs, data).as_text()]
+        def programs(pick: _Pick) -> list[str]:
+            arguments = self._states, self._inputs, self._stacks._replace(data=self._bounded(self._stacks.data, pick))
+            training = self._run_all.lower(*arguments, self._no_rounds)
+            return [training.as_text(), self._score_all.lower(scoring, *arguments).as_text()]
 
         try:
-            widest = programs(self._data)
-            return self._bounds[min] == self._bounds[max] or widest == programs(self._bounded(self._data, min))
+            widest = programs(max)
+            return self._bounds[min] == self._bounds[max] or widest == programs(min)
         except NOT_TRACEABLE:  # A true fault shows again when they are run alone.
             return False
 
     def compile(self) -> None:
-        arguments = self._states, self._inputs, self._data, self._no_rounds
+        arguments = self._states, self._inputs, self._stacks, self._no_rounds
         require_room_to_run(self._run_all, arguments, self._first.execution.mesh)
 
     def run(self, rounds: Sequence[int]) -> list[History]:
-        self._states, histories = self._run_all(self._states, self._inputs, self._data, np.array(rounds, np.int32))
+        self._states, histories = self._run_all(self._states, self._inputs, self._stacks, np.array(rounds, np.int32))
         return list(map(first_rounds, _unstack(histories, len(rounds)), rounds))
 
     def evaluate(self, split: str, clients: int | None = None) -> list[Scores]:
-        scores = self._score_all(self._scoring(split, clients), self._states, self._inputs, self._data)
+        scores = self._score_all(self._scoring(split, clients), self._states, self._inputs, self._stacks)
         return _unstack(scores, len(self._inputs.key))
 
     def state(self, index: int) -> State:
-        return _take(self._states, index)
+        return _take(self._states, index).replace(frozen=self._frozen[index])
 
     def _for_each(
-        self, function: Callable[..., PyTree], states: State, inputs: _RunInputs, data: FederatedData, *others: PyTree
+        self, function: Callable[..., PyTree], states: State, inputs: _RunInputs, stacks: _Stacks, *others: PyTree
     ) -> PyTree:
         def one(arguments: tuple[PyTree, ...]) -> PyTree:
             state, own, *rest = arguments
             config = with_reals(self._first.config, own.reals)
-            shared = len(data.train.offsets) == 1
             algorithm = build_algorithm(config, self._first.source, self._first.plain_data)
-            federation = jax.tree.map(lambda stacked: stacked[0 if shared else own.federation], data)
+            federation = _entry(stacks.data, own.federation)
+            state = state.replace(frozen=_entry(stacks.frozen, own.frozen))
             return function(dataclasses.replace(self._first, algorithm=algorithm, data=federation), state, own, *rest)
 
         return (jax.vmap(one) if uses_vmap() else partial(jax.lax.map, one))((states, inputs, *others))
@@ -163,13 +179,15 @@ class BatchedExecutor:
         data = experiment.data
         options = cohort_options(experiment.config)
         cohort = make_cohort(data, np.arange(places) % data.participants, key=own.training_key, **options)
-        return play_rounds(experiment.algorithm, Plan(sampler, LONGEST_CALL, None, Scoring()), state, cohort, rounds)
+        cohort = cohort.replace(records_members=experiment.config.output.members)
+        plan = Plan(sampler, LONGEST_CALL, None, Scoring())
+        return play_rounds(experiment.algorithm, plan, state.replace(frozen=None), cohort, rounds, state.frozen)
 
-    def _score_each(self, scoring: Scoring, states: State, inputs: _RunInputs, data: FederatedData) -> PyTree:
+    def _score_each(self, scoring: Scoring, states: State, inputs: _RunInputs, stacks: _Stacks) -> PyTree:
         def score_one(experiment: Experiment, state: State, own: _RunInputs) -> PyTree:
             return score(experiment.algorithm, scoring, self._first.execution, state, experiment.data, own.key)
 
-        return self._for_each(score_one, states, inputs, data)
+        return self._for_each(score_one, states, inputs, stacks)
 
     def _scoring(self, split: str, clients: int | None) -> Scoring:
         return Scoring.of(split, clients, self._first.config.metrics.extras())
@@ -220,8 +238,13 @@ def _largest_clients(federations: Collection[FederatedData], pick: _Pick) -> dic
     return {name: pick(data.split(name).largest for data in federations) for name in next(iter(federations)).splits()}
 
 
-def _stack(*states: State) -> State:
-    return jax.tree.map(lambda *leaves: np.stack(jax.device_get(leaves)), *states)
+def _stack(*each: PyTree) -> PyTree:
+    return jax.tree.map(lambda *leaves: np.stack(jax.device_get(leaves)), *each)
+
+
+def _entry(stack: PyTree, index: jax.Array) -> PyTree:
+    """The only entry is read without the index, so that runs side by side do not each get a copy."""
+    return jax.tree.map(lambda stacked: stacked[0 if len(stacked) == 1 else index], stack)
 
 
 def _unstack(tree: PyTree, count: int) -> list[PyTree]:

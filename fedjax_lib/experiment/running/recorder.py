@@ -18,12 +18,14 @@ from fedjax_lib.experiment.running.divergence import ALARMING, DIVERGED, HOPELES
 from fedjax_lib.experiment.running.journals import Journals
 from fedjax_lib.experiment.running.resuming import find_start
 from fedjax_lib.experiment.running.retention import Retention
+from fedjax_lib.experiment.running.rows import rows_and_members
 from fedjax_lib.experiment.running.stopping import EarlyStopping
 from fedjax_lib.experiment.running.summary import RunOutcome, describe_clients, final_figures, summarise
 from fedjax_lib.experiment.running.troubles import has_diverged, troubles
 from fedjax_lib.experiment.stored.checkpoints import Checkpoints, Snapshot
 from fedjax_lib.experiment.stored.folder import RunFolder
 from fedjax_lib.experiment.stored.json_files import Row
+from fedjax_lib.experiment.stored.members import MembersFile
 from fedjax_lib.experiment.stored.origin import record_origin
 from fedjax_lib.experiment.stored.trained import save_model
 
@@ -63,6 +65,8 @@ class Recorder:
         self._run_notes = [*(start.warm.notes if start.warm else ()), *schedule_notes(self.config)]
         self._journals = Journals(folder, experiment.algorithm, start.snapshot)
         self._recall(start.rows)
+        wants_members = self.config.output.members and multihost.is_primary()
+        self._members = MembersFile(folder, self.completed, start.snapshot.journals, is_wanted=wants_members)
         self._seconds = max((row["seconds"] for row in start.clock), default=0)
 
         multihost.barrier()  # Everyone has read the folder before it changes.
@@ -75,6 +79,7 @@ class Recorder:
         if self.ending is None:
             folder.remove(folder.summary)
         folder.rewind(start.rows, start.clock, owner_only=experiment.algorithm.is_private)  # They show who was drawn.
+        self._members.rewind(owner_only=experiment.algorithm.is_private)
         self._journals.rewind()
         saved = [round_ for round_ in self._checkpoints.rounds() if round_ <= self.completed]
         self._retention = Retention(self._checkpoints, saved, experiment, self._stopping)
@@ -96,12 +101,11 @@ class Recorder:
         self, history: History, seconds: float, state: Callable[[], State], scores: Callable[[], Scores], halt: bool
     ) -> None:
         """Take in some more rounds. `state` and `scores` are called only if needed, and `halt` is the user's wish."""
-        columns = {name: column.tolist() for name, column in history.items()}
-        rows = [_row(dict(zip(columns, values, strict=True))) for values in zip(*columns.values(), strict=True)]
+        rows, members = rows_and_members(history, self.experiment)
         self.completed += len(rows)
         self._seconds += seconds
         self.latest = rows[-1]
-        self._dispatcher.add(rows)
+        self._dispatcher.add(rows, members)
         state = cache(state)
         last = self.completed == self.config.rounds
         self._is_finite = not any(map(has_diverged, rows))
@@ -116,6 +120,7 @@ class Recorder:
         due = due or (is_best and not self._retention.has_room_for(state()))
 
         self.folder.append_metrics(rows, durable=due)
+        self._members.append(members, durable=due)
         if self._journals:
             self._journals.append(state(), durable=due or scored)
         if scored or due:
@@ -129,6 +134,7 @@ class Recorder:
             stop = True
             if not due and not diverged:
                 self.folder.append_metrics([], durable=True)
+                self._members.append([], durable=True)
                 self._retention.save(self._snapshot(state()))
         endings = {Ending.DIVERGED: diverged, Ending.FINISHED: last, Ending.STOPPED: stop, Ending.INTERRUPTED: halt}
         self.ending = next((ending for ending, holds in endings.items() if holds), None)
@@ -161,16 +167,17 @@ class Recorder:
             self.ending = Ending.STOPPED
 
     def _score(self, row: Row, state: State, scores: Scores) -> None:
-        row |= summary_scores(scores) | self.experiment.algorithm.report(state, self.experiment.data)
+        figures = summary_scores(scores)
+        row |= figures | self.experiment.algorithm.report(state, self.experiment.data)
         if self.config.metrics.forgetting:
             self._recalls.append(row)
-            recall = {name: [each[name] for each in self._recalls] for name in row if "_recall_" in name}
+            recall = {name: [each[name] for each in self._recalls] for name in figures if "_recall_" in name}
             row["forgetting"] = float(forgetting(recall)[-1])
         self._stopping.rank([row])
         self._losses.see(row)
 
     def _snapshot(self, state: State) -> Snapshot:
-        return Snapshot(state, self._journals.digests)
+        return Snapshot(state, self._journals.digests | self._members.digests)
 
     def _is_hopeless(self, state: State) -> bool:
         if self.experiment.algorithm.is_private:  # The round of such an end would come from the data, without noise.
@@ -201,11 +208,3 @@ class Recorder:
 def _is_scored(row: Row) -> bool:
     """A method's own figures of a round, such as "personal_train_loss", are no scores."""
     return any(name.startswith("global_") or (name.startswith("personal_") and name.endswith("_mean")) for name in row)
-
-
-def _row(metrics: Row) -> Row:
-    """The round first. Without a reply there was no training loss, though the state holds a zero."""
-    empty = metrics["replies"] == 0
-    return {"round": metrics["round"]} | {
-        name: None if empty and name.endswith("train_loss") else value for name, value in metrics.items()
-    }

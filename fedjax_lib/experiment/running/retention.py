@@ -42,11 +42,12 @@ class Retention:
         if isinstance(state.clients, HostTable):
             return False
         room = _SHARE_OF_MEMORY * device_memory(self._experiment.execution.mesh)
-        return not any(multihost.all_max(trees.size_in_bytes(state) > room))
+        return not any(multihost.all_max(trees.size_in_bytes(state.replace(frozen=None)) > room))
 
     def hold(self, best: Snapshot) -> None:
-        """The next rounds reuse the state's memory, so this takes a copy."""
-        self._waiting = {int(best.state.round): best._replace(state=jax.tree.map(jnp.copy, best.state))}
+        """The next rounds reuse the state's memory, but for the frozen part, so this takes a copy."""
+        copy = jax.tree.map(jnp.copy, best.state.replace(frozen=None)).replace(frozen=best.state.frozen)
+        self._waiting = {int(copy.round): best._replace(state=copy)}
 
     def save(self, latest: Snapshot) -> None:
         """Save the best state and then the latest, and only then delete the oldest."""

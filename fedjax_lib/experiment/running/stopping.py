@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 
 from fedjax_lib.errors import unknown
 from fedjax_lib.experiment.building.assemble import Experiment
-from fedjax_lib.experiment.stored.json_files import Row
+from fedjax_lib.experiment.stored.json_files import Row, scalars
 from fedjax_lib.experiment.stored.scores import higher_is_better, main_score_among
 
 
@@ -16,7 +16,7 @@ class EarlyStopping:
         self._keys = experiment.config.stopping
         self._personalised = experiment.personalises
         # A method's earlier stages only prepare its last.
-        self._from_round = sum(stage.rounds for stage in experiment.algorithm.stages[:-1])
+        self._from_round = sum(stage.rounds or 0 for stage in experiment.algorithm.stages[:-1])
         self._best = -math.inf
         self._since_best = 0
         self._merits: dict[int, float] = {}
@@ -45,6 +45,7 @@ class EarlyStopping:
 
     def _merit(self, row: Row) -> tuple[int, float]:
         """The sign with which more of the watched score is better, and the score with that sign."""
+        row = scalars(row)
         if (name := self._keys.score or main_score_among(row, self._personalised)) not in row:
             raise unknown("stopping.score", name, row)
         sign = 1 if higher_is_better(name) else -1

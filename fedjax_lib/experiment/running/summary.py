@@ -78,7 +78,7 @@ def summarise(experiment: Experiment, outcome: RunOutcome, warm: StartRecord | N
         **{name: sum(row.get(name) or 0 for row in rows) for name in totals},
         "troubles": outcome.troubles,
         "params_sha256": sha256(
-            (state.params, state.model_state, None if has_global else with_plain_table(state).clients)
+            (state.params, state.model_state, state.frozen, None if has_global else with_plain_table(state).clients)
         ),
         "device": jax.devices()[0].device_kind,
         "versions": {

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from fedjax_lib.errors import UsageError, from_extra
 from fedjax_lib.experiment.running.callbacks import Callback, Progress
 from fedjax_lib.experiment.stored.folder import RunFolder
-from fedjax_lib.experiment.stored.json_files import Row, damaged
+from fedjax_lib.experiment.stored.json_files import Row, damaged, scalars
 from fedjax_lib.experiment.stored.plans import STUDY_FILE
 from fedjax_lib.experiment.stored.runs import StoredRun
 from fedjax_lib.experiment.stored.scores import is_shown_if_private
@@ -46,7 +46,7 @@ class TensorBoard(Callback):
                 folder, purge_step=first, flush_secs=10, filename_suffix=f".{first:010}"
             )
         for row in progress.rows:
-            for name, value in row.items():
+            for name, value in scalars(row).items():
                 if name != "round" and value is not None:
                     self._writers[progress.path].add_scalar(name, float(value), row["round"])
 
@@ -72,6 +72,7 @@ class WandB(Callback):
         self._library = from_extra("wandb", "wandb")
         self._options = options
         self._runs: dict[Path, wandb.Run] = {}
+        self._first_steps: dict[Path, int] = {}
 
     def on_evaluation(self, progress: Progress) -> None:
         if not progress.algorithm.is_private:
@@ -87,11 +88,12 @@ class WandB(Callback):
         if progress.path not in self._runs:
             stored = StoredRun(progress.path)
             self._runs[progress.path] = self._open(stored, is_private)
+            self._first_steps[progress.path] = self._runs[progress.path].step
             rows = stored.rows  # With those of earlier rounds, which W&B may lack.
         run = self._runs[progress.path]
         for row in rows:
             # W&B keeps the rounds that a resumed run repeats.
-            if row["round"] >= run.starting_step and (figures := _figures(row, is_private)):
+            if row["round"] >= self._first_steps[progress.path] and (figures := _figures(row, is_private)):
                 run.log(figures, step=row["round"], commit=True)
 
     def _open(self, stored: StoredRun, is_private: bool) -> "wandb.Run":
@@ -115,6 +117,7 @@ class WandB(Callback):
 
 
 def _figures(row: Row, is_private: bool) -> Row:
+    row = scalars(row)
     names = filter(is_shown_if_private, row) if is_private else row
     return {name: row[name] for name in names if name != "round" and row[name] is not None}
 

@@ -1,4 +1,4 @@
-"""Checkpoints: one orbax folder a saved round, holding the state's arrays by their paths."""
+"""Checkpoints: one orbax folder a saved round, holding the state's arrays by their paths, but for the frozen."""
 
 import contextlib
 import hashlib
@@ -19,7 +19,8 @@ from fedjax_lib.errors import UsageError
 from fedjax_lib.experiment import multihost
 from fedjax_lib.experiment.building.assemble import Experiment
 from fedjax_lib.experiment.config.format import FORMAT, require_readable
-from fedjax_lib.experiment.stored.folder import Folder
+from fedjax_lib.experiment.stored.folder import Folder, RunFolder
+from fedjax_lib.experiment.stored.frozen_weights import FrozenWeights
 from fedjax_lib.experiment.stored.json_files import read_json
 
 _Array = jax.Array | np.ndarray
@@ -31,7 +32,7 @@ _NOT_DAMAGE = (PermissionError, MemoryError, KeyboardInterrupt, jax.errors.JaxRu
 
 
 class Snapshot(NamedTuple):
-    """What a checkpoint holds: a state, and a digest of each of the method's journals up to it."""
+    """What a checkpoint holds: a state, and a digest of each journal up to it, and of the members' records."""
 
     state: State
     journals: dict[str, str]
@@ -52,6 +53,7 @@ class Checkpoints:
     def __init__(self, folder: Path, experiment: Experiment) -> None:
         self._folder = folder.resolve()
         self._experiment = experiment
+        self._frozen = FrozenWeights(RunFolder(folder.parent))
 
     def rounds(self) -> list[int]:
         """The rounds that are saved, the newest first."""
@@ -68,6 +70,8 @@ class Checkpoints:
             "data_sha256": self._experiment.data_sha256,
             "journals": snapshot.journals,
         }
+        if digest := self._frozen.keep(state):
+            about["frozen_sha256"] = digest
         # The clients' own state has no noise in it.
         if self._experiment.algorithm.is_private and multihost.is_primary():
             self._folder.mkdir(0o700, parents=True, exist_ok=True)
@@ -118,13 +122,16 @@ class Checkpoints:
                 raise UsageError(f"{path} was trained on other data. Restore the data and config.toml as they were.")
             template = self._in_stage(initial.replace(design=about.get("design")), stage)
             expected = _arrays(template)
-            if template.stage != stage or not _fit(stored, expected, stage):
+            is_frozen_alike = bool(template.frozen) == ("frozen_sha256" in about)
+            if template.stage != stage or not is_frozen_alike or not _fit(stored, expected, stage):
                 raise UsageError(
                     f"{path} does not fit the model, method and storage of config.toml. Was that edited, or its code?"
                 )
             target = {name: _target(name, stored[name], leaf) for name, leaf in expected.items()}
             with _reading(path):
                 arrays = checkpointer.restore(path, target, strict=False)
+        if template.frozen:
+            template = template.replace(frozen=self._frozen.restore(about["frozen_sha256"], template.frozen))
         return Snapshot(_filled(template, arrays), about.get("journals", {}))
 
     def _in_stage(self, state: State, stage: int) -> State:
@@ -223,7 +230,8 @@ def _delete(folders: Iterable[Path]) -> None:
 
 def _arrays(state: State) -> _Arrays:
     """Orbax refuses empty arrays, and there is nothing in them to keep."""
-    return {_name(keys): leaf for keys, leaf in jax.tree.leaves_with_path(with_plain_table(state)) if leaf.size}
+    leaves = jax.tree.leaves_with_path(with_plain_table(state.replace(frozen=None)))
+    return {_name(keys): leaf for keys, leaf in leaves if leaf.size}
 
 
 def _name(keys: jax.tree_util.KeyPath) -> str:

@@ -45,9 +45,12 @@ class Folder:
         self.write(path, json.dumps(_finite(value), indent=indent) + "\n", owner_only=owner_only)
 
     def append(self, path: Path, rows: Iterable[Row], *, durable: bool = False) -> None:
+        self.append_text(path, json_lines(rows), durable=durable)
+
+    def append_text(self, path: Path, text: str, *, durable: bool) -> None:
         self._require_lock()
         with path.open("a", encoding="utf-8") as file:
-            file.write(_lines(rows))
+            file.write(text)
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
@@ -102,7 +105,9 @@ class RunFolder(Folder):
         self.key_name = path / "key-name.txt"
         self.metrics = path / "metrics.jsonl"
         self.clock = path / "clock.jsonl"
+        self.members = path / "members.jsonl"
         self.checkpoints = path / "checkpoints"
+        self.frozen = path / "frozen"
         self.clients = path / "clients.json"
         self.model = path / "model.msgpack"
         self.signature = path / "model.json"
@@ -131,7 +136,7 @@ class RunFolder(Folder):
         """Give the folder back, if it is new and no round has been played."""
         if self._is_new and not self.read_metrics():
             files = self._request, self.config, self.origin, self.encoding, self.key_name, self.metrics, self.clock
-            self.give_back(files, self._existed)
+            self.give_back((*files, self.members), self._existed)
 
     @classmethod
     @contextlib.contextmanager
@@ -191,8 +196,8 @@ class RunFolder(Folder):
 
     def rewind(self, rows: Iterable[Row], clock: Iterable[Row], *, owner_only: bool) -> None:
         """Keep only the rows up to a checkpoint. The later rounds are about to be run again."""
-        self.write(self.metrics, _lines(rows), owner_only=owner_only)
-        self.write(self.clock, _lines(clock), owner_only=owner_only)
+        self.write(self.metrics, json_lines(rows), owner_only=owner_only)
+        self.write(self.clock, json_lines(clock), owner_only=owner_only)
 
     def append_metrics(self, rows: Iterable[Row], *, durable: bool) -> None:
         """Rows must be durable before their checkpoint is saved, or a power cut could leave a gap."""
@@ -216,7 +221,7 @@ class ReadOnlyFolder(RunFolder):
     def write(self, path: Path, content: str | bytes, *, owner_only: bool = False) -> None:
         pass
 
-    def append(self, path: Path, rows: Iterable[Row], *, durable: bool = False) -> None:
+    def append_text(self, path: Path, text: str, *, durable: bool) -> None:
         pass
 
     def remove(self, path: Path) -> None:
@@ -256,7 +261,7 @@ def _faults_of(summary: Row) -> Iterator[str]:
             yield name
 
 
-def _lines(rows: Iterable[Row]) -> str:
+def json_lines(rows: Iterable[Row]) -> str:
     return "".join(json.dumps(_finite(row)) + "\n" for row in rows)
 
 

@@ -8,6 +8,7 @@ import statistics
 from collections.abc import Sequence
 
 from fedjax_lib.errors import unknown
+from fedjax_lib.experiment.stored.json_files import scalars
 from fedjax_lib.experiment.stored.runs import StoredRun
 from fedjax_lib.experiment.stored.scores import higher_is_better, main_score_among
 
@@ -47,7 +48,7 @@ def _ranked(trials: Trials, among: Sequence[int], rung: int, score: str | None) 
 
 def _merit(run: StoredRun, rung: int, score: str | None) -> float:
     """The mean of the last validation scores up to a round, signed so that higher is better. NaN if the run failed."""
-    rows = [row for row in run.rows if row["round"] <= rung]
+    rows = [scalars(row) for row in run.rows if row["round"] <= rung]
     status = run.summary["status"]
     has_ended = status != "interrupted" and len(rows) == len(run.rows)
     if not rows or (status == "diverged" if has_ended else rows[-1]["round"] < rung):

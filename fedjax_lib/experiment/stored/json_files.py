@@ -1,6 +1,8 @@
 """Reading a folder's JSON, which may have been cut off or edited. This module must not import JAX."""
 
+import itertools
 import json
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,7 @@ Row = dict[str, Any]
 _MOST_BYTES = 2**28
 _LONGEST_LINE = 2**24
 _DEEPEST = 32
+_MOST_ENTRIES = 100
 
 
 def damaged(path: Path, cause: str) -> UsageError:
@@ -67,13 +70,38 @@ def is_figure(value: object) -> bool:
     return value is None or isinstance(value, float) or (isinstance(value, int) and abs(value) < 2**63)
 
 
+def scalars(row: Row) -> Row:
+    """`row` with the entries of each array by themselves, as in "recall_3". An array of very many is left out."""
+    entries = Row()
+    for name, value in row.items():
+        if isinstance(value, list):
+            own = dict(itertools.islice(_entries(name, value), _MOST_ENTRIES + 1))
+            entries |= own if len(own) <= _MOST_ENTRIES else {}
+    return entries | {name: value for name, value in row.items() if not isinstance(value, list)}
+
+
+def _entries(name: str, value: object) -> Iterator[tuple[str, object]]:
+    if isinstance(value, list):
+        for index, inner in enumerate(value):
+            yield from _entries(f"{name}_{index}", inner)
+    else:
+        yield name, value
+
+
+def _is_metric(value: object, depth: int = 0) -> bool:
+    """Whether it is a figure, or an array of them."""
+    if isinstance(value, list):
+        return depth < _DEEPEST and all(_is_metric(inner, depth + 1) for inner in value)
+    return is_figure(value)
+
+
 def _parse_row(line: str) -> Row | None:
     try:
         row = json.loads(line)
     except (ValueError, RecursionError):
         return None
     has_round = isinstance(row, dict) and type(row.get("round")) is int and row["round"] >= 1
-    return row if has_round and all(isinstance(each, str) or is_figure(each) for each in row.values()) else None
+    return row if has_round and all(isinstance(each, str) or _is_metric(each) for each in row.values()) else None
 
 
 def _is_too_deep(contents: Row) -> bool:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from fedjax_lib.experiment.config.request import Tables, read_toml
 from fedjax_lib.experiment.stored.folder import PathLike, RunFolder, local_path
 from fedjax_lib.experiment.stored.json_files import Row, read_json
+from fedjax_lib.experiment.stored.members import read_members
 from fedjax_lib.experiment.stored.scores import main_score_among
 
 if TYPE_CHECKING:
@@ -40,6 +41,14 @@ class StoredRun:
         import pandas
 
         return pandas.DataFrame(self.rows)
+
+    @cached_property
+    def members(self) -> "pandas.DataFrame":
+        """members.jsonl, which `output.members` asks for: a row for each "round" and each "client" that it drew."""
+        import pandas
+
+        records = read_members(self._folder)
+        return pandas.DataFrame(records, columns=None if records else ["round", "client", "replied", "steps"])
 
     @cached_property
     def summary(self) -> Row:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import jax
 
-from fedjax_lib.core.base import trees
+from fedjax_lib.core.base import frozen, trees
 from fedjax_lib.core.base.types import PyTree
 from fedjax_lib.core.data import FederatedData
 from fedjax_lib.core.round.algorithm import Algorithm
@@ -46,8 +46,9 @@ class WarmStart:
         task = (first.method or first).task  # A method may be scored by another task than it trains.
 
         def templates() -> tuple[PyTree, PyTree]:
-            params, model_state = task.layout.split(task.init(jax.random.key(0), data.sample()))
-            return task.layout.join(trees.widen(params), model_state), trees.widen(params)
+            model = task.split(task.init(jax.random.key(0), data.sample()))
+            model = model.replace(params=trees.widen(model.params))
+            return frozen.thawed((task.join(model), frozen.with_values(model.params, model.frozen)))
 
         weights = self._weights
         if self._run is not None:

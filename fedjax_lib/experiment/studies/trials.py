@@ -164,7 +164,7 @@ def _rungs(trials: Sequence[tuple[Config, Algorithm]]) -> list[int]:
     changes_course = any(_changes_course(each) for each, _ in trials)
     if changes_course or len(lengths) > 1 or config.evaluation.every is None:
         return [max(lengths)]
-    last_stage_begins = max(sum(stage.rounds for stage in algorithm.stages[:-1]) for _, algorithm in trials)
+    last_stage_begins = max(sum(stage.rounds or 0 for stage in algorithm.stages[:-1]) for _, algorithm in trials)
     return rungs_for(config.rounds, config.evaluation.every, last_stage_begins)
 
 
