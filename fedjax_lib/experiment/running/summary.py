@@ -15,7 +15,7 @@ from fedjax_lib.experiment.building.assemble import Experiment, Scores, sha256, 
 from fedjax_lib.experiment.config.format import FORMAT
 from fedjax_lib.experiment.stored.caveats import START_OUTSIDE_EPSILON
 from fedjax_lib.experiment.stored.checkpoints import with_plain_table
-from fedjax_lib.experiment.stored.json_files import Row
+from fedjax_lib.experiment.stored.json_files import Row, scalars
 from fedjax_lib.experiment.stored.origin import StartRecord
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
@@ -55,7 +55,7 @@ def summarise(experiment: Experiment, outcome: RunOutcome, warm: StartRecord | N
     scores = {split: summary_scores(own) for split, own in outcome.by_split.items()}
     has_global = jax.eval_shape(experiment.algorithm.global_model, state.replace(clients={})) is not None
     accuracy = scores.get("test", {}).get("global_accuracy" if has_global else "personal_accuracy_pooled")
-    totals = [name for name in rows[-1] if name.startswith("bytes_") or name in _TOTALS]
+    totals = [name for name in scalars(rows[-1]) if name.startswith("bytes_") or name in _TOTALS]
     has_secret_noise = experiment.secret_key is not None and math.isfinite(outcome.figures["epsilon"])
     return {
         "format": FORMAT,

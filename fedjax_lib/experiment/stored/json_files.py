@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -14,6 +15,7 @@ _MOST_BYTES = 2**28
 _LONGEST_LINE = 2**24
 _DEEPEST = 32
 _MOST_ENTRIES = 100
+_NEVER_ARRAYS = re.compile("train_loss|replies|rejected|dropouts|stragglers|steps|applied|diverged|bytes_.*")
 
 
 def damaged(path: Path, cause: str) -> UsageError:
@@ -88,10 +90,15 @@ def _entries(name: str, value: object) -> Iterator[tuple[str, object]]:
         yield name, value
 
 
-def _is_metric(value: object, depth: int = 0) -> bool:
-    """Whether it is a figure, or an array of them."""
+def _is_metric(name: str, value: object) -> bool:
     if isinstance(value, list):
-        return depth < _DEEPEST and all(_is_metric(inner, depth + 1) for inner in value)
+        return not _NEVER_ARRAYS.fullmatch(name) and _is_array(value)
+    return isinstance(value, str) or is_figure(value)
+
+
+def _is_array(value: object, depth: int = 0) -> bool:
+    if isinstance(value, list):
+        return depth < _DEEPEST and all(_is_array(inner, depth + 1) for inner in value)
     return is_figure(value)
 
 
@@ -101,7 +108,7 @@ def _parse_row(line: str) -> Row | None:
     except (ValueError, RecursionError):
         return None
     has_round = isinstance(row, dict) and type(row.get("round")) is int and row["round"] >= 1
-    return row if has_round and all(isinstance(each, str) or _is_metric(each) for each in row.values()) else None
+    return row if has_round and all(itertools.starmap(_is_metric, row.items())) else None
 
 
 def _is_too_deep(contents: Row) -> bool:
