@@ -150,6 +150,19 @@ def test_a_callback_computes_on_the_whole_state_once_and_the_next_launch_starts_
 
 
 @pytest.mark.slow
+def test_two_processes_resume_on_the_frozen_weights_of_a_warm_start_and_keep_their_members(lab, homes):
+    settings = *SMALL, "model.name=mlp", "model.hidden=[5]", "rounds=1"
+    first = fj.run(*settings, "seed=3", "execution.devices=1", out="first", quiet=True).model()
+    settings += "model.start_from=first", "model.trainable=head", "output.members=true"
+    for command in (("run", *settings, "--out", "two"), ("resume", "two", "rounds=2")):
+        with started(pair(*command), homes) as processes:
+            ended(processes, 0)
+    two = fj.load("two")
+    np.testing.assert_array_equal(two.model()["params"]["Dense_0"]["kernel"], first["params"]["Dense_0"]["kernel"])
+    assert two.members.groupby("round")["client"].nunique().tolist() == [4, 4]
+
+
+@pytest.mark.slow
 def test_sigterm_to_one_process_saves_the_run_of_both(lab, homes):
     with started(pair("run", *SMALL, "rounds=100000", "--out", "run"), homes) as processes:
         until(RunFolder(lab / "run").read_metrics, processes)
