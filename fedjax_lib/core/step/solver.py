@@ -213,7 +213,8 @@ class Solver:
             return None
         if client.data is not None and len(self.client_rates) != client.data.num_clients:
             raise UsageError(
-                f"learning_rate has {len(self.client_rates)} step sizes, and {client.data.num_clients} clients train."
+                f"learning_rate has {len(self.client_rates)} step sizes, and {client.data.num_clients} clients train. "
+                "Give one a client, or one number for a method that trains on pooled examples."
             )
         return trees.take(self.client_rates, client.id)
 
