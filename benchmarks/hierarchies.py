@@ -15,7 +15,7 @@ import numpy as np
 import fedjax_lib as fj
 from fedjax_lib import algorithms, attacks, datasets, models, networks
 from fedjax_lib.algorithms.networks.digital_twin.association import Association
-from fedjax_lib.algorithms.networks.digital_twin.latency import Conditions, Latency, Network, mean_gains
+from fedjax_lib.algorithms.networks.digital_twin.latency import Conditions, Latency, EdgeNetwork, mean_gains
 from fedjax_lib.algorithms.networks.digital_twin.maddpg import MADDPG
 
 TUNING, SEEDS = 100, (0, 1, 2)
@@ -122,7 +122,7 @@ def buffers():
 def association():
     def network(seed):
         nominal = Conditions(1e9 * jnp.array([2.6, 1.8, 3.6, 2.4, 2.4]), mean_gains(jax.random.key(seed), 5))
-        return Network(nominal, jnp.asarray(TWIN_SIZES, float), jnp.arange(3), 10**6, Latency())
+        return EdgeNetwork(nominal, jnp.asarray(TWIN_SIZES, float), jnp.arange(3), 10**6, Latency())
 
     def costs(placing, team, seed):
         """On the draws for choosing settings, and on those that are held out."""

@@ -114,11 +114,11 @@ def geometric_median(iterations: int = 20) -> Aggregator:
         def step(_: jax.Array, point: jax.Array) -> jax.Array:
             distances = trees.safe_sqrt(jnp.sum((points - point) ** 2, axis=1))
             apart = usable & (distances > _NEAR)
-            pulls = apart / jnp.maximum(distances, _NEAR)
-            force = pulls @ points - pulls.sum() * point
-            holding = jnp.sum(usable & ~apart)
-            excess = 1 - holding / jnp.maximum(trees.safe_sqrt(force @ force), jnp.maximum(holding, _NEAR))
-            return point + trees.safe_divide(excess, pulls.sum()) * force
+            closeness = apart / jnp.maximum(distances, _NEAR)
+            force = closeness @ points - closeness.sum() * point
+            coincident = jnp.sum(usable & ~apart)
+            excess = 1 - coincident / jnp.maximum(trees.safe_sqrt(force @ force), jnp.maximum(coincident, _NEAR))
+            return point + trees.safe_divide(excess, closeness.sum()) * force
 
         return start + unit * jax.lax.fori_loop(0, iterations, step, jnp.zeros_like(start))
 

@@ -4,7 +4,7 @@ from typing import Unpack
 
 import fedjax_lib as fj
 from fedjax_lib.core.step.adaptation import adaptation_work
-from fedjax_lib.core.tasks.filters import Part
+from fedjax_lib import filters
 
 
 @fj.tunable("learning_rate")
@@ -12,7 +12,7 @@ def fedper(
     task: fj.Task,
     learning_rate: fj.Rate = fj.DEFAULT_RATE,
     *,
-    private: Part = "head",
+    private: filters.Part = "head",
     new_client_epochs: int = 5,
     new_client_batch_size: int = 10,
     weighting: fj.Weighting = "examples",

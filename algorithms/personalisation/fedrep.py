@@ -5,7 +5,7 @@ from typing import Unpack
 import fedjax_lib as fj
 from fedjax_lib import checks, parts
 from fedjax_lib.core.step.adaptation import PartSolver, adaptation_work
-from fedjax_lib.core.tasks.filters import Part
+from fedjax_lib import filters
 
 
 @fj.tunable("learning_rate")
@@ -13,7 +13,7 @@ def fedrep(
     task: fj.Task,
     learning_rate: fj.Rate = fj.DEFAULT_RATE,
     *,
-    private: Part = "head",
+    private: filters.Part = "head",
     head_epochs: int = 10,
     body_learning_rate: fj.Rate | None = None,
     new_client_epochs: int = 10,

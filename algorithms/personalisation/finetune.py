@@ -5,7 +5,7 @@ from typing import Unpack
 import fedjax_lib as fj
 from fedjax_lib import checks
 from fedjax_lib.core.step.adaptation import adaptation_work
-from fedjax_lib.core.tasks.filters import Part
+from fedjax_lib import filters
 
 
 @fj.tunable("learning_rate", finetune_learning_rate="log:0.003:0.3")
@@ -13,7 +13,7 @@ def finetune(
     task: fj.Task,
     learning_rate: fj.Rate = fj.DEFAULT_RATE,
     *,
-    part: Part = "all",
+    part: filters.Part = "all",
     finetune_epochs: int = 1,
     finetune_steps: int | None = None,
     finetune_batch_size: int = 10,

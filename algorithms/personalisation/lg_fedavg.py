@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import fedjax_lib as fj
 from fedjax_lib import checks, parts, trees
 from fedjax_lib.core.step.adaptation import adaptation_work
-from fedjax_lib.core.tasks.filters import Part
+from fedjax_lib import filters
 
 
 @fj.tunable("learning_rate")
@@ -16,7 +16,7 @@ def lg_fedavg(
     task: fj.Task,
     learning_rate: fj.Rate = fj.DEFAULT_RATE,
     *,
-    private: Part = "body",
+    private: filters.Part = "body",
     warmup_rounds: int = 0,
     new_client_epochs: int = 5,
     new_client_batch_size: int = 10,

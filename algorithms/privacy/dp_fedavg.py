@@ -32,7 +32,7 @@ def dp_fedavg(
         local:    w <- w + mean_k (clip(w_k - w, C) + normal(0, (2 z C)^2))
 
     `m` is the cohort's expected size. `algorithm.report` gives the epsilon of the rounds played, for the cohorts that
-    they had. Other methods take the same as an uplink stage.
+    they had. Other methods take the same as an uplink transform.
 
     Travels: the model down; its clipped change up, with noise under local privacy.
     Clients keep: nothing.
@@ -43,9 +43,9 @@ def dp_fedavg(
         privacy: Who adds the noise: a trusted "central" server, or each "local" client.
     """
     checks.choice("privacy", privacy, STAGES)
-    stage = STAGES[privacy](
+    transform = STAGES[privacy](
         clip, noise_multiplier, target_epsilon=target_epsilon, horizon=horizon, delta=delta,
         adaptive=adaptive, quantile=quantile, clip_rate=clip_rate, vote_noise=vote_noise,
     )  # fmt: skip
-    options["uplink"] = [*options.get("uplink", ()), stage]
+    options["uplink"] = [*options.get("uplink", ()), transform]
     return fj.averaging(task, learning_rate, weighting="uniform", **options).build("dp_fedavg")

@@ -1,4 +1,4 @@
-"""The uplink stage by which attackers replace their updates.
+"""The uplink transform by which attackers replace their updates.
 
 An update is a reply's delta, and its auxiliary part where that has the same shapes, as a control variate has. The
 rest is sent as it was computed: a negative variance or count of steps would be another attack than the one named.

@@ -1,4 +1,4 @@
-"""Stages that make uploads smaller. Pass one to a method as `uplink=[compression.quantise()]`."""
+"""Transforms that make uploads smaller. Pass one to a method as `uplink=[compression.quantise()]`."""
 
 from collections.abc import Callable
 

@@ -34,7 +34,7 @@ class Codec:
 
 
 def compressing(codec: Codec, error_feedback: bool) -> Uplink:
-    """The stage that encodes the delta, and an auxiliary vector of the same shapes, each as one flat vector."""
+    """The transform that encodes the delta, and an auxiliary vector of the same shapes, each as one flat vector."""
 
     def no_residuals(payload: Payload, data: FederatedData) -> dict[str, jax.Array]:
         return {role.value: ravel_pytree(trees.widen(payload[role]))[0] for role in _compressible(payload)}

@@ -1,6 +1,6 @@
 """Simulated time, energy and lost uploads.
 
-`metered(algorithm, mobile())` adds the metrics "seconds" and "joules" to any method. A link is a stage that loses
+`metered(algorithm, mobile())` adds the metrics "seconds" and "joules" to any method. A link is a transform that loses
 uploads: pass one to a method as `uplink=[networks.erasures(0.2)]`.
 """
 

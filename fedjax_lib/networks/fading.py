@@ -22,7 +22,7 @@ _PATH_LOSS = 3.5
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Cell:
+class FadingCell:
     """The settings of `rayleigh`, and its formulas. `places` is the cohort's size. All arguments broadcast."""
 
     bandwidth: Any
@@ -84,7 +84,7 @@ class Rayleigh(Network):
     """The network of `rayleigh`, with the formulas from which its costs can be foreseen."""
 
     link: Uplink = dataclasses.field()
-    cell: Cell
+    cell: FadingCell
 
 
 class RayleighOptions(TypedDict, total=False):
@@ -147,7 +147,7 @@ def rayleigh(
             change by its chance of arriving, which must be at least 0.05, and is unbiased.
         seed: Decides the distances.
     """
-    cell = Cell(
+    cell = FadingCell(
         bandwidth, efficiency, power, noise_density, nearest, farthest, loss_rate,
         slack, mean_delay, step_seconds, step_joules, seed,
     )  # fmt: skip
@@ -170,7 +170,7 @@ def _longest(work: Work, data: FederatedData) -> int:
     return work.total_steps(data.train, data.train.largest)
 
 
-def _check(cell: Cell) -> None:
+def _check(cell: FadingCell) -> None:
     for name in ("bandwidth", "efficiency", "power", "nearest", "farthest", "mean_delay"):
         checks.number(name, getattr(cell, name), above=0)
     for name in ("noise_density", "step_seconds", "step_joules"):

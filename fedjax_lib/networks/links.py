@@ -1,4 +1,4 @@
-"""Uplink stages that lose uploads.
+"""Uplink transforms that lose uploads.
 
 The server acknowledges what arrives. A client that hears nothing goes back to the state that it had before the round,
 so that what it keeps, such as a control variate, stays in step with the server.
@@ -94,7 +94,7 @@ def packets(
 
 
 def losing(name: str, send: Callable[[Upload, Client], Passage], aggregation: Aggregation) -> Uplink:
-    """The stage in which `send` decides each upload's fate. The metric "lost" counts those that do not arrive."""
+    """The transform in which `send` decides each upload's fate. The metric "lost" counts those that do not arrive."""
     checks.choice("aggregation", aggregation, get_args(Aggregation))
     unbiased = aggregation == "inverse_probability"
 

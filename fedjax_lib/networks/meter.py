@@ -60,7 +60,7 @@ class Network:
     Attributes:
         name: For messages.
         cost: `(load) ->` the cost of the whole round.
-        link: If it also loses uploads, the stage that does so, which the method must have in its `uplink`.
+        link: If it also loses uploads, the transform that does so, which the method must have in its `uplink`.
     """
 
     name: str

@@ -16,9 +16,9 @@ from fedjax_lib.core.exchange.cohort import Cohort
 from fedjax_lib.core.placement.map_clients import Results, map_clients, store
 from fedjax_lib.core.step.client import Client, Work
 from fedjax_lib.errors import UsageError
-from fedjax_lib.peers.links import Conditions, Links
+from fedjax_lib.peers.links import Availability, Links
 from fedjax_lib.peers.nodes import Exchange, Mail, Node, Step
-from fedjax_lib.peers.wiring import Block
+from fedjax_lib.peers.wiring import DegreeBlock
 
 MODEL = "model"
 START = "start"
@@ -46,11 +46,11 @@ class StepResult(NamedTuple):
 
 
 def play_step(
-    step: Step, state: State, cohort: Cohort, conditions: Conditions, links: list[Links], key: Key
+    step: Step, state: State, cohort: Cohort, availability: Availability, links: list[Links], key: Key
 ) -> StepResult:
     """Have every live node take `step`. The table in `state` has each node's model, its start and its memory."""
-    live = conditions.live
-    ids = jnp.arange(len(conditions.live), dtype=jnp.int32)
+    live = availability.live
+    ids = jnp.arange(len(availability.live), dtype=jnp.int32)
 
     def keys_for(purpose: int) -> Key:
         return jax.vmap(lambda node: derive(key, Purpose.CLIENTS, purpose, node))(ids)
@@ -62,12 +62,12 @@ def play_step(
         return jax.vmap(of)(state.clients, ids, keys_for(purpose))
 
     if not isinstance(step, Exchange):
-        alone = conditions.open([Block(ids, ids[:, None])], "uniform")
+        alone = availability.open([DegreeBlock(ids, ids[:, None])], "uniform")
         return _handle(lambda node, *_: step(node), None, alone, live, keys_for(_HANDLING), state, cohort)
 
     if step.ask is not None:
         asked = _as_ids(of_everyone(step.ask, _ASKING))
-        links = conditions.open([Block(ids, asked)], "uniform")
+        links = availability.open([DegreeBlock(ids, asked)], "uniform")
         live = live & (asked >= 0).any(axis=1)
     outbox = of_everyone(step.send, _SENDING)
 

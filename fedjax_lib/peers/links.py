@@ -13,13 +13,13 @@ from fedjax_lib.core.base.types import Key, Record, Scalar, static
 from fedjax_lib.core.data import NOBODY
 from fedjax_lib.errors import UsageError
 from fedjax_lib.peers.graphs import Graph, adjacency
-from fedjax_lib.peers.wiring import Block, blocks_of
+from fedjax_lib.peers.wiring import DegreeBlock, blocks_of
 
 Weights = Literal["metropolis", "push_sum", "uniform"]
 
 
 class Links(NamedTuple):
-    """A `Block` in one round: the links that carry a message, and the weights of those and of each node itself."""
+    """A `DegreeBlock` in one round: the links that carry a message, and the weights of those and of each node itself."""
 
     nodes: jax.Array
     senders: jax.Array
@@ -28,7 +28,7 @@ class Links(NamedTuple):
     own_weight: jax.Array
 
 
-class Conditions(Record):
+class Availability(Record):
     """The network in one round.
 
     Attributes:
@@ -43,7 +43,7 @@ class Conditions(Record):
     failures: Scalar | None = None
     directed: bool = static(default=False)
 
-    def open(self, blocks: list[Block], rule: Weights) -> list[Links]:
+    def open(self, blocks: list[DegreeBlock], rule: Weights) -> list[Links]:
         """The links of `blocks`. Weights come from those that work, so what a failed one would carry is not lost."""
         arrivals = [self._carries(block.senders, block.nodes[:, None]) for block in blocks]
         sent = jnp.zeros(len(self.live), jnp.int32)
@@ -66,7 +66,7 @@ class Conditions(Record):
         return carries & (luck(*((senders, receivers) if self.directed else unordered)) >= self.failures)
 
 
-def shuffled(blocks: list[Block], key: Key, clients: int) -> list[Block]:
+def shuffled(blocks: list[DegreeBlock], key: Key, clients: int) -> list[DegreeBlock]:
     """The same graph, with its nodes in random places."""
     nodes = jnp.concatenate([block.nodes for block in blocks])
     moved = jnp.arange(clients, dtype=jnp.int32).at[nodes].set(jax.random.permutation(key, nodes), unique_indices=True)
@@ -97,8 +97,8 @@ def mixing_matrix(graph: Graph, nodes: int, weights: Weights = "metropolis") -> 
     if (edges := graph.edges(nodes)).dtype.kind == "U" or ((edges < 0) | (edges >= nodes)).any():
         raise UsageError(f"The graph's ends must be whole numbers from 0 to {nodes - 1}, as nodes is {nodes}.")
     blocks = blocks_of(adjacency(edges, nodes, graph.directed), np.arange(nodes))
-    opened = jax.jit(Conditions.open, static_argnums=2)(
-        Conditions(jnp.ones(nodes, bool), jax.random.key(0)), blocks, weights
+    opened = jax.jit(Availability.open, static_argnums=2)(
+        Availability(jnp.ones(nodes, bool), jax.random.key(0)), blocks, weights
     )
     entries = []
     for ids, senders, arrived, shares, own in jax.device_get(opened):
@@ -107,7 +107,7 @@ def mixing_matrix(graph: Graph, nodes: int, weights: Weights = "metropolis") -> 
     return sparse.csr_array((values, (rows, columns)), shape=(nodes, nodes))
 
 
-def _weighed(block: Block, arrived: jax.Array, sent: jax.Array, rule: Weights) -> Links:
+def _weighed(block: DegreeBlock, arrived: jax.Array, sent: jax.Array, rule: Weights) -> Links:
     theirs = trees.take(sent, block.senders)
     own = sent[block.nodes]
     if rule == "push_sum":

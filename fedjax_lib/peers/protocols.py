@@ -28,7 +28,7 @@ from fedjax_lib.core.tasks.task import Task
 from fedjax_lib.errors import UsageError
 from fedjax_lib.peers.delivery import INITIAL, MODEL, START, StepResult, play_step
 from fedjax_lib.peers.graphs import Graph
-from fedjax_lib.peers.links import Conditions, Weights, check_weights, shuffled
+from fedjax_lib.peers.links import Availability, Weights, check_weights, shuffled
 from fedjax_lib.peers.nodes import Exchange, Step
 from fedjax_lib.peers.wiring import wire
 
@@ -96,17 +96,17 @@ def protocol(
         key = round.key
         rows = len(jax.tree.leaves(before)[0])
         live = jnp.zeros(rows, bool).at[inbox.repliers].max(trained.metrics["applied"], mode="drop")
-        conditions = Conditions(live, key, failures, bool(graph and graph.directed))
+        availability = Availability(live, key, failures, bool(graph and graph.directed))
         links = []
         if graph:
             blocks = state.server[_GRAPH]
             blocks = shuffled(blocks, derive(key, Purpose.SAMPLING), rows) if graph.shuffled else blocks
-            links = conditions.open(blocks, weights)
+            links = availability.open(blocks, weights)
         table = {**trained.clients, START: before[MODEL]}
         outcomes = []
         for index, step in enumerate(steps):
             now = state.replace(clients=table)
-            outcomes.append(play_step(step, now, round.cohort, conditions, links, derive(key, Purpose.STEPS, index)))
+            outcomes.append(play_step(step, now, round.cohort, availability, links, derive(key, Purpose.STEPS, index)))
             table = outcomes[-1].table
         trained = trained.replace(clients={entry: table[entry] for entry in before})
         return _with_mean(_counted(round, trained, steps, outcomes), round.cohort.data)

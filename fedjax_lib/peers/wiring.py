@@ -12,7 +12,7 @@ from fedjax_lib.errors import UsageError
 from fedjax_lib.peers.graphs import Graph, adjacency, components
 
 
-class Block(NamedTuple):
+class DegreeBlock(NamedTuple):
     """Nodes of like degree, with a row for each of the nodes that it hears. `NOBODY` fills a row up.
 
     Degrees in a block differ by less than a factor of two, so even a star takes at most two places an edge.
@@ -22,7 +22,7 @@ class Block(NamedTuple):
     senders: Any
 
 
-def wire(graph: Graph, data: FederatedData) -> list[Block]:
+def wire(graph: Graph, data: FederatedData) -> list[DegreeBlock]:
     """The graph's blocks, in clients' ids. A fixed graph that is not connected is refused."""
     if checks.is_traced(data):
         raise UsageError("The graph is laid out on the host, so init needs data that is not traced. Close over it.")
@@ -42,16 +42,16 @@ def wire(graph: Graph, data: FederatedData) -> list[Block]:
     return blocks_of(hears, members)
 
 
-def blocks_of(hears: Any, ids: np.ndarray) -> list[Block]:
+def blocks_of(hears: Any, ids: np.ndarray) -> list[DegreeBlock]:
     """The blocks of an adjacency matrix whose nodes have these `ids`."""
     degrees = np.diff(hears.indptr)
     doublings = np.ceil(np.log2(np.maximum(degrees, 1)))
 
-    def block(nodes: np.ndarray) -> Block:
+    def block(nodes: np.ndarray) -> DegreeBlock:
         filled = np.arange(max(degrees[nodes].max(), 1)) < degrees[nodes, None]
         senders = np.full(filled.shape, NOBODY, np.int32)
         senders[filled] = ids[hears[nodes].sorted_indices().indices]
-        return Block(ids[nodes].astype(np.int32), senders)
+        return DegreeBlock(ids[nodes].astype(np.int32), senders)
 
     return [block(np.flatnonzero(doublings == each)) for each in np.unique(doublings)]
 

@@ -1,4 +1,4 @@
-"""Differential privacy as uplink stages, and gradient inversion as a measure of what leaks without it."""
+"""Differential privacy as uplink transforms, and gradient inversion as a measure of what leaks without it."""
 
 from collections.abc import Callable
 

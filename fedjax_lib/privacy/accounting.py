@@ -27,7 +27,7 @@ class Amplification(enum.IntEnum):
 
 
 class Terms(NamedTuple):
-    """All that a round's privacy depends on: numbers on the host, and arrays in a `Ledger`."""
+    """All that a round's privacy depends on: numbers on the host, and arrays in a `PrivacyLedger`."""
 
     amplification: Any = Amplification.NONE
     rate: Any = 0.0

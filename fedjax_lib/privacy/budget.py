@@ -12,7 +12,7 @@ from fedjax_lib.core.exchange.cohort import Cohort
 from fedjax_lib.errors import UsageError
 from fedjax_lib.privacy import accounting
 from fedjax_lib.privacy.accounting import Amplification, Terms
-from fedjax_lib.privacy.ledger import Ledger
+from fedjax_lib.privacy.ledger import PrivacyLedger
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -70,7 +70,7 @@ class Budget:
         noise = accounting.calibrate(sampling, self.horizon, float(self.target_epsilon), float(self.delta))
         return sampling._replace(noise=noise)
 
-    def allows(self, ledger: Ledger, planned: Terms, as_planned: jax.Array | bool = True) -> jax.Array:
+    def allows(self, ledger: PrivacyLedger, planned: Terms, as_planned: jax.Array | bool = True) -> jax.Array:
         """The noise for a target holds for `horizon` rounds of one sampling, and for no others."""
         if self.last_round is None:
             return jnp.ones((), bool)

@@ -13,7 +13,7 @@ from fedjax_lib.privacy.accounting import Amplification, Terms
 _ROWS = 16
 
 
-class Ledger(Record):
+class PrivacyLedger(Record):
     """Rounds are counted by their terms, and those without amplification are charged to the clients that took part.
 
     Attributes:
@@ -29,7 +29,7 @@ class Ledger(Record):
     exposure: jax.Array
 
     @classmethod
-    def blank(cls, clients: int) -> "Ledger":
+    def blank(cls, clients: int) -> "PrivacyLedger":
         terms = Terms(*(jnp.zeros(_ROWS, jnp.float32 if type(each) is float else jnp.int32) for each in Terms()))
         return cls(terms, jnp.zeros(_ROWS, jnp.int32), jnp.zeros((), jnp.int32), jnp.zeros(clients, jnp.float32))
 
@@ -37,14 +37,14 @@ class Ledger(Record):
         """Whether all rounds so far were on these terms."""
         return jnp.sum(self.rounds, where=self._rows_of(terms)) == self.played
 
-    def charged(self, terms: Terms, clients: jax.Array, shares: jax.Array, released: jax.Array) -> "Ledger":
+    def charged(self, terms: Terms, clients: jax.Array, shares: jax.Array, released: jax.Array) -> "PrivacyLedger":
         """The ledger after a round, if it was `released`. `shares` are its members' squared sensitivities."""
         self, terms = jax.lax.stop_gradient((self, trees.cast_like(terms, self.terms)))
         open_rows = self._rows_of(terms) | (self.rounds == 0)
         row = jnp.where(released & open_rows.any(), open_rows.argmax(), NOBODY)
         amplified = (terms.amplification != Amplification.NONE) & open_rows.any()
         exposed = jnp.where(released & ~amplified & (shares > 0), clients, NOBODY)
-        return Ledger(
+        return PrivacyLedger(
             trees.put(self.terms, row, terms),
             self.rounds.at[row].add(1, mode="drop"),
             self.played + released,

@@ -23,7 +23,7 @@ from fedjax_lib.errors import UsageError
 from fedjax_lib.privacy.accounting import Terms
 from fedjax_lib.privacy.budget import Budget, credited_sampling
 from fedjax_lib.privacy.clipping import Clipping
-from fedjax_lib.privacy.ledger import Ledger
+from fedjax_lib.privacy.ledger import PrivacyLedger
 
 _VOTE = "vote"
 _METRICS = ("clipped", "clip_bound", "noise_multiplier", "withheld")
@@ -31,7 +31,7 @@ _METRICS = ("clipped", "clip_bound", "noise_multiplier", "withheld")
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Mechanism(abc.ABC):
-    """The two halves of a stage. The server keeps a "ledger", and under adaptive clipping the "bound"."""
+    """The two halves of a transform. The server keeps a "ledger", and under adaptive clipping the "bound"."""
 
     budget: Budget
     clipping: Clipping
@@ -46,7 +46,7 @@ class Mechanism(abc.ABC):
     @abc.abstractmethod
     def unpack(self, arrivals: Arrivals) -> Arrivals: ...
 
-    def stage(self) -> Uplink:
+    def transform(self) -> Uplink:
         return Uplink(
             self.name,
             covers=frozenset({Role.DELTA, Role.MODEL_STATE}),
@@ -65,12 +65,12 @@ class Mechanism(abc.ABC):
         _check_payload(self.name, payload)
         self.budget.check_population(data.participants)
         bound = {"bound": jnp.asarray(self.clipping.first_bound, float)} if self.clipping.adaptive else {}
-        return {"ledger": Ledger.blank(data.participants), **bound}
+        return {"ledger": PrivacyLedger.blank(data.participants), **bound}
 
     def _report(self, server: dict[str, Any], state: State, data: FederatedData) -> dict[str, float]:
         ledger = server["ledger"]
         delta = self.budget.delta
-        # Only a target withholds rounds. Any other that the ledger lacks was played without the stage.
+        # Only a target withholds rounds. Any other that the ledger lacks was played without the transform.
         withheld = self.budget.last_round is not None and (ledger.played > 0 or state.metrics["withheld"] > 0)
         bypassed = ledger.played < state.round and not withheld
         return {"epsilon": math.inf if bypassed else ledger.epsilon(float(delta)), "delta": delta}
@@ -86,7 +86,7 @@ class Mechanism(abc.ABC):
         Counters in the model's state stay behind. The change stays wide, as rounding could take it past the bound.
         """
         if upload.notes:
-            raise UsageError(f"{self.name} does not cover the note {next(iter(upload.notes))!r} of an earlier stage.")
+            raise UsageError(f"{self.name} does not cover the note {next(iter(upload.notes))!r} of an earlier transform.")
         bound = self._bound(upload.server)
         size = upload.sizes.get(Role.DELTA, trees.size_in_bytes(delta))
         within = trees.dot(delta, delta) <= bound**2

@@ -1,4 +1,4 @@
-"""Differential privacy for all of a client's data, as a stage of any method that uploads only a change."""
+"""Differential privacy for all of a client's data, as a transform of any method that uploads only a change."""
 
 import inspect
 from collections.abc import Callable
@@ -56,7 +56,7 @@ def central(
     equally, and a round without replies still gets its noise.
     """
     budget = Budget(noise_multiplier, target_epsilon, horizon, delta)
-    return CentralMechanism(budget, Clipping(clip, adaptive, quantile, clip_rate, vote_noise)).stage()
+    return CentralMechanism(budget, Clipping(clip, adaptive, quantile, clip_rate, vote_noise)).transform()
 
 
 @documenting_settings
@@ -79,4 +79,4 @@ def local(
     Clients count equally. The server sees who takes part, so epsilon is that of the client with the most rounds.
     """
     budget = Budget(noise_multiplier, target_epsilon, horizon, delta)
-    return LocalMechanism(budget, Clipping(clip, adaptive, quantile, clip_rate, vote_noise)).stage()
+    return LocalMechanism(budget, Clipping(clip, adaptive, quantile, clip_rate, vote_noise)).transform()

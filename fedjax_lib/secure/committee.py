@@ -12,7 +12,7 @@ from fedjax_lib.secure.contract import Contract
 from fedjax_lib.secure.elgamal import CurveScheme
 from fedjax_lib.secure.lattice import LatticeScheme
 from fedjax_lib.secure.ledger import digest
-from fedjax_lib.secure.links import KeyPair, Links
+from fedjax_lib.secure.links import KeyPair, SecureLinks
 from fedjax_lib.secure.protocol import (
     CLIENT,
     SERVER,
@@ -77,7 +77,7 @@ class Committee:
         costs.send(SERVER, CLIENT, b"".join(directory.values()), copies=len(directory))
 
         with costs.working(CLIENT):
-            links = {client: Links(keys[client], directory, b"fedjax_lib dtahe") for client in self.present["shares"]}
+            links = {client: SecureLinks(keys[client], directory, b"fedjax_lib dtahe") for client in self.present["shares"]}
             self._shares = self._exchange_shares(secrets, links)
         require_enough("shares", links, self.threshold, costs)
         with costs.working(SERVER):
@@ -116,7 +116,7 @@ class Committee:
         with self.costs.working(SERVER):
             return self.scheme.decrypt(result, partials, shamir.recovery_weights(decryptors, self.scheme.modulus))
 
-    def _exchange_shares(self, secrets: Mapping[int, np.ndarray], links: Mapping[int, Links]) -> dict[int, Any]:
+    def _exchange_shares(self, secrets: Mapping[int, np.ndarray], links: Mapping[int, SecureLinks]) -> dict[int, Any]:
         """Each client's sum of the shares that it was dealt, which is a share of the sum of the secrets."""
         costs = self.costs
         prime = self.scheme.modulus

@@ -43,10 +43,10 @@ def intersect(active: Iterable[Any], *passive: Iterable[Any]) -> Alignment:
     matches = []
     for ids in others:
         with costs.working(ACTIVE):
-            asker = Party(own)
+            asker = BlindingParty(own)
             request = costs.send(ACTIVE, PASSIVE, asker.blinded_ids())
         with costs.working(PASSIVE):
-            parties.append(party := Party(ids))
+            parties.append(party := BlindingParty(ids))
             answer, offer = (costs.send(PASSIVE, ACTIVE, each) for each in (party.blind(request), party.blinded_ids()))
         with costs.working(ACTIVE):
             places = {point: place for place, point in enumerate(edwards.points_in(asker.blind(offer)))}
@@ -61,7 +61,7 @@ def intersect(active: Iterable[Any], *passive: Iterable[Any]) -> Alignment:
     return Alignment(tuple(common), tuple(np.array(each, np.int64) for each in rows), costs)
 
 
-class Party:
+class BlindingParty:
     """One side of one run, with a fresh secret, and its `ids` in a secret order."""
 
     def __init__(self, ids: Iterable[str]) -> None:

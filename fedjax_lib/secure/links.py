@@ -28,7 +28,7 @@ class KeyPair:
         return library("cryptography.hazmat.primitives.kdf.hkdf").HKDF(sha256, KEY_BYTES, None, info).derive(shared)
 
 
-class Links:
+class SecureLinks:
     """A client's authenticated encryption with each peer, good for one letter each way."""
 
     def __init__(self, keys: KeyPair, directory: Mapping[int, bytes], context: bytes) -> None:

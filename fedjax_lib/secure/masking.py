@@ -1,4 +1,4 @@
-"""What all aggregation protocols share as uplink stages: clients encode, a protocol sums, the server decodes."""
+"""What all aggregation protocols share as uplink transforms: clients encode, a protocol sums, the server decodes."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -30,10 +30,10 @@ Summation = Callable[[Arrivals, list[jax.Array]], Summed]
 """A protocol. It gets the words with one row a member if it runs on the host, and else their sum."""
 
 
-def masking_stage(
+def masking_transform(
     name: str, encoding: FixedPoint, summation: Summation, *, room: int, on_host: bool, aborts: bool = True
 ) -> Uplink:
-    """The stage of a protocol in which a sum may reach `room` in magnitude."""
+    """The transform of a protocol in which a sum may reach `room` in magnitude."""
 
     def pack(upload: Upload, client: Client) -> Upload:
         contents = weighted(upload.payload, upload.notes, trees.safe_divide(upload.weight, upload.heaviest))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fedjax_lib.secure import shamir
-from fedjax_lib.secure.links import KEY_BYTES, TAG_BYTES, KeyPair, Links
+from fedjax_lib.secure.links import KEY_BYTES, TAG_BYTES, KeyPair, SecureLinks
 from fedjax_lib.secure.protocol import (
     CLIENT,
     SERVER,
@@ -118,7 +118,7 @@ class Participant:
         """A letter for each peer, with its shares of this client's own seed and of its key for masks."""
         self._directory = directory
         for_letters = {peer: keys[KEY_BYTES:] for peer, keys in directory.items()}
-        self._links = Links(self._for_letters, for_letters, b"fedjax_lib secagg letters %d" % self._round)
+        self._links = SecureLinks(self._for_letters, for_letters, b"fedjax_lib secagg letters %d" % self._round)
         self._costs.operations["key agreements"] += len(directory) - 1
         both = shamir.from_bytes(self._own_seed + self._for_masks.secret, KEY_BYTES)
         rows = shamir.split(both, list(directory), self._threshold, _PRIME)

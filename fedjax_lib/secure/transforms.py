@@ -1,4 +1,4 @@
-"""The aggregation protocols as uplink stages. Each gives the same fixed-point sum of the replies that arrive."""
+"""The aggregation protocols as uplink transforms. Each gives the same fixed-point sum of the replies that arrive."""
 
 import functools
 import math
@@ -17,7 +17,7 @@ from fedjax_lib.secure.committee import Variant, make_scheme, require_decryptabl
 from fedjax_lib.secure.encoding import FixedPoint
 from fedjax_lib.secure.hosting import sum_on_host
 from fedjax_lib.secure.linear import linear_sum
-from fedjax_lib.secure.masking import Summed, masking_stage
+from fedjax_lib.secure.masking import Summed, masking_transform
 from fedjax_lib.secure.packed_paillier import SAFE_KEY_BITS, PaillierKey, check_key_bits, paillier_sum
 from fedjax_lib.secure.protocol import Outcome, library
 
@@ -48,7 +48,7 @@ def secagg(threshold: Scalar = 2 / 3, clip: Scalar | None = None, bits: int = 20
         return sum_on_host(pairwise.pairwise_sum, arrivals, rows, threshold=needed, round=arrivals.state.round)
 
     summation = as_if_masked if compiled else masked
-    return masking_stage("secagg", FixedPoint(clip, bits), summation, room=pairwise.ROOM, on_host=not compiled)
+    return masking_transform("secagg", FixedPoint(clip, bits), summation, room=pairwise.ROOM, on_host=not compiled)
 
 
 def turbo_aggregate(group_size: int | None = None, clip: Scalar | None = None, bits: int = 20) -> Uplink:
@@ -68,7 +68,7 @@ def turbo_aggregate(group_size: int | None = None, clip: Scalar | None = None, b
         assert arrivals.key is not None
         return sum_on_host(protocol, arrivals, rows, seed=jax.random.bits(arrivals.key, dtype=jnp.uint32))
 
-    return masking_stage("turbo_aggregate", FixedPoint(clip, bits), summation, room=circular.ROOM, on_host=True)
+    return masking_transform("turbo_aggregate", FixedPoint(clip, bits), summation, room=circular.ROOM, on_host=True)
 
 
 def paillier(
@@ -91,7 +91,7 @@ def paillier(
         return paillier_sum(inputs, dropouts=dropouts, key=key(), value_bits=bits + 1)
 
     summation = functools.partial(sum_on_host, protocol)
-    return masking_stage("paillier", FixedPoint(clip, bits), summation, room=2**31 - 1, on_host=True, aborts=False)
+    return masking_transform("paillier", FixedPoint(clip, bits), summation, room=2**31 - 1, on_host=True, aborts=False)
 
 
 def dtahe(
@@ -120,7 +120,7 @@ def dtahe(
                 require_decryptable(scheme, int(_needed(threshold, arrivals.cohort.size)))
         return sum_on_host(protocol, arrivals, rows, threshold=_needed(threshold, arrivals.members.asked.sum()))
 
-    return masking_stage("dtahe", FixedPoint(clip, bits), summation, room=scheme.room, on_host=True)
+    return masking_transform("dtahe", FixedPoint(clip, bits), summation, room=scheme.room, on_host=True)
 
 
 def _needed(threshold: Scalar, asked: Any) -> jax.Array:

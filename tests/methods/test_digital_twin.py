@@ -13,12 +13,12 @@ from problems import KEY, assert_close, constant_clients, distance, quadratic
 import fedjax_lib as fj
 from fedjax_lib import algorithms, compression, datasets, secure
 from fedjax_lib.algorithms.networks.digital_twin.association import Association, decode, greedy
-from fedjax_lib.algorithms.networks.digital_twin.latency import Allocation, Conditions, Latency, Network
+from fedjax_lib.algorithms.networks.digital_twin.latency import Allocation, Conditions, Latency, EdgeNetwork
 from fedjax_lib.algorithms.networks.digital_twin.maddpg import MADDPG, Transition
 from fedjax_lib.secure.ledger import model_digest, next_block, signing_keys
 
 NOW = Conditions(np.array([2e9, 1e9, 3e9], np.float32), np.array([2e-13, 5e-12, 1e-13], np.float32))
-NETWORK = Network(NOW, jnp.array([100.0, 600, 300, 200, 0]), jnp.array([2, 0]), 10**6, Latency())
+NETWORK = EdgeNetwork(NOW, jnp.array([100.0, 600, 300, 200, 0]), jnp.array([2, 0]), 10**6, Latency())
 
 
 def test_the_time_and_the_cost_follow_the_formulas():
@@ -78,7 +78,7 @@ def test_the_targets_follow_at_their_rate_and_each_network_descends_on_its_own_l
 @pytest.mark.slow
 def test_agents_learn_to_leave_a_slow_station_empty():
     nominal = Conditions(jnp.array([3e9, 1e8]), jnp.full(2, 1e-10))
-    network = Network(nominal, jnp.array([300.0, 500]), jnp.array([0]), 10**4, Latency())
+    network = EdgeNetwork(nominal, jnp.array([300.0, 500]), jnp.array([0]), 10**4, Latency())
     placing = Association("ddpg", 1.0, MADDPG(episodes=40, hidden=(16,), discount=0.0, actor_learning_rate=1e-3))
 
     @jax.jit

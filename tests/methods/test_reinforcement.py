@@ -10,7 +10,7 @@ from problems import KEY, assert_close, distance, play
 
 import fedjax_lib as fj
 from fedjax_lib import algorithms, datasets, environments, models
-from fedjax_lib.algorithms.reinforcement.vertical_rl.agents import Team
+from fedjax_lib.algorithms.reinforcement.vertical_rl.agents import JointPolicy
 from fedjax_lib.environments import CARTPOLE, Environment, episodes
 from fedjax_lib.environments.policy_gradient import policy_gradient, training_keys
 from fedjax_lib.experiment.building.assemble import assemble
@@ -179,7 +179,7 @@ def test_the_exchanged_gradients_are_those_of_the_composed_network():
     task = environments.cartpole(horizon=8).task(models.MLP(2, hidden=(3,)))
     settings = {"observers": (1, 0, 2, 1), "message_size": 2, "sigma": 0.5}
     joint = algorithms.vertical_rl(task, **settings).task
-    team = Team(task.policy, models.MLP(2, ()), settings["observers"], 0.5)
+    team = JointPolicy(task.policy, models.MLP(2, ()), settings["observers"], 0.5)
     batch = {**BATCH, "x": np.full(4, 0.05)}
 
     @jax.jit

@@ -10,7 +10,7 @@ import pytest
 
 from fedjax_lib.errors import UsageError
 from fedjax_lib.privacy.accounting import Amplification, Terms, calibrate, epsilon
-from fedjax_lib.privacy.ledger import Ledger
+from fedjax_lib.privacy.ledger import PrivacyLedger
 
 DELTA = 1e-5
 
@@ -67,7 +67,7 @@ def test_rounds_that_find_no_row_in_the_ledger_are_charged_without_amplification
     def charge(ledger, noise):
         return ledger.charged(poisson(0.1, noise=noise), jnp.array([0, 2]), jnp.array([1, 0]), jnp.ones((), bool)), None
 
-    ledger, _ = jax.lax.scan(charge, Ledger.blank(3), jnp.array([*range(1, 17), 20, 1], float))
+    ledger, _ = jax.lax.scan(charge, PrivacyLedger.blank(3), jnp.array([*range(1, 17), 20, 1], float))
     np.testing.assert_array_equal(ledger.rounds, [2] + [1] * 15)
     np.testing.assert_allclose(ledger.exposure, [1 / 400, 0, 0])
     assert ledger.played == 18

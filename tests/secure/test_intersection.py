@@ -4,7 +4,7 @@ import pytest
 import fedjax_lib as fj
 from fedjax_lib import secure
 from fedjax_lib.secure import edwards
-from fedjax_lib.secure.intersection import Party
+from fedjax_lib.secure.intersection import BlindingParty
 
 
 @pytest.mark.parametrize(
@@ -34,7 +34,7 @@ def test_ids_are_normalised_and_the_first_of_a_repeated_one_counts():
 
 
 def test_two_runs_share_no_blinded_point_and_no_order():
-    first, second = (Party(map(str, range(30))) for _ in range(2))
+    first, second = (BlindingParty(map(str, range(30))) for _ in range(2))
     assert len({*edwards.points_in(first.blinded_ids() + second.blinded_ids())}) == 60
     assert first.ids != second.ids
 

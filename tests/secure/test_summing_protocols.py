@@ -12,7 +12,7 @@ from scipy import stats
 import fedjax_lib as fj
 from fedjax_lib import secure
 from fedjax_lib.secure import circular, pairwise, shamir
-from fedjax_lib.secure.links import KeyPair, Links
+from fedjax_lib.secure.links import KeyPair, SecureLinks
 
 
 def integers(clients, length=5, largest=2**19):
@@ -91,10 +91,10 @@ def test_a_client_reveals_one_kind_of_share_once_and_only_among_enough_survivors
 def test_a_letter_opens_only_for_its_receiver_unchanged_and_in_its_context():
     keys = [KeyPair(owner) for owner in range(3)]
     directory = {each.owner: each.public for each in keys}
-    first, second, third = (Links(each, directory, b"round 1") for each in keys)
+    first, second, third = (SecureLinks(each, directory, b"round 1") for each in keys)
     letter = first.seal(1, b"share")
     assert second.open(0, letter) == b"share"
-    altered, later = bytes([letter[0] ^ 1]) + letter[1:], Links(keys[1], directory, b"round 2")
+    altered, later = bytes([letter[0] ^ 1]) + letter[1:], SecureLinks(keys[1], directory, b"round 2")
     for link, sender, text in [(third, 0, letter), (first, 1, letter), (second, 0, altered), (later, 0, letter)]:
         with pytest.raises(InvalidTag):
             link.open(sender, text)

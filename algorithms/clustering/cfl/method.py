@@ -18,7 +18,7 @@ from fedjax_lib.algorithms.clustering._common.stack import (
     with_trained,
 )
 from fedjax_lib.algorithms.clustering.cfl.bipartition import Linkage, bipartition, similarities
-from fedjax_lib.core.exchange.sampling import everyone
+from fedjax_lib import samplers
 
 
 class _Tree(fj.Record):
@@ -97,7 +97,7 @@ def cfl(
         return (trees.take(labels, inbox.cohort.clients) == jnp.array(slots)[:, None]) & (inbox.weights > 0)
 
     def split(tree: _Tree, ripe: jax.Array, inbox: fj.Inbox) -> _Tree:
-        similarity = similarities(jax.lax.stop_gradient(inbox.replies.delta))  # type: ignore[union-attr]
+        similarity = similarities(jax.lax.stop_gradient(inbox.rows.delta))
         members = members_of(tree.labels, inbox)
         clients = inbox.cohort.clients
 
@@ -116,7 +116,7 @@ def cfl(
     def server_update(state: fj.State, inbox: fj.Inbox) -> fj.State:
         labels = state.server["labels"]
         members = members_of(labels, inbox)
-        largest = jnp.max(jnp.where(members, _norms(inbox.replies.delta), 0), axis=1)  # type: ignore[union-attr]
+        largest = jnp.max(jnp.where(members, _norms(inbox.rows.delta), 0), axis=1)
         mean = _norms(_by_cluster(inbox, members).by_cluster.delta)
         ripe = (mean < eps1) & (largest > eps2) & (members.sum(axis=1) >= min_members)
 
@@ -132,7 +132,7 @@ def cfl(
         server_state={"labels": first_labels},
         metrics=("largest_update", "mean_update"),
         channel=base.channel.keeping(),
-        sampler=everyone(),
+        sampler=samplers.everyone(),
         send=labelled_model,
         server_update=server_update,
     ).build("cfl")

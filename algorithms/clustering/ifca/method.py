@@ -120,7 +120,7 @@ def ifca(
     method = stack.extend(
         server_state={"most_chosen": lambda _: jnp.zeros((), jnp.int32)},
         uploads=(fj.Role.STATISTICS,),
-        channel=dataclasses.replace(base.channel, membership=membership),
+        channel=base.channel.replace(membership=membership),
         send=send,
         local_init=local_init,
         step=step,

@@ -111,7 +111,7 @@ def kfed(
             "anchored": lambda _: jnp.zeros((), bool),
         },
         uploads=(fj.Role.STATISTICS,),
-        channel=dataclasses.replace(base.channel, membership=membership),
+        channel=base.channel.replace(membership=membership),
         send=labelled_model,
         play=play,
     ).build("kfed")

@@ -13,7 +13,7 @@ from fedjax_lib.algorithms.distillation._common import output_shape, shares_of
 from fedjax_lib.algorithms.distillation.feddf import server_data, teachers
 from fedjax_lib.algorithms.distillation.feddf.server_data import Pool
 from fedjax_lib.algorithms.distillation.feddf.students import Distillation, Stopping
-from fedjax_lib.algorithms.distillation.feddf.targets import Curriculum
+from fedjax_lib.algorithms.distillation.feddf.targets import Targets
 from fedjax_lib.algorithms.distillation.feddf.teachers import DropWorst
 from fedjax_lib.core.transforms.quantised_weights import uploading_rounded
 
@@ -105,7 +105,7 @@ def feddf(
         raise fj.UsageError("augment_pool is set, but the task has no augmentation. Give it one, or leave that out.")
     scores_teachers = drop_worst != "off" or teacher_weighting == "accuracy"
     augment = tasks[0].augment if augment_pool else None
-    curriculum = Curriculum(pool, distillation_batch_size, augment, ensemble, temperature)
+    targets = Targets(pool, distillation_batch_size, augment, ensemble, temperature)
 
     def method_of(task: fj.Task) -> fj.Method:
         task.require("predict")
@@ -139,14 +139,14 @@ def feddf(
         taken = jnp.zeros(())
         if steps and (pool is not None or examples is not None):
             distillation = Distillation(tasks, steps, distillation_rate, distillation_clip_norm, temperature)
-            lesson_key, key = jax.random.split(cohort.server_key(states[0].round))
-            lesson = curriculum.lesson(groups, shares_of(weights), steps, lesson_key)
+            batch_key, key = jax.random.split(cohort.server_key(states[0].round))
+            batch_at = targets.for_round(groups, shares_of(weights), steps, batch_key)
             if examples is None:
-                models, taken = distillation.run(models, lesson, key, weights.any())
+                models, taken = distillation.run(models, batch_at, key, weights.any())
             else:
                 score = partial(server_data.accuracy, examples=examples, data=cohort.data)
                 stopping = Stopping(score, validate_every, patience, average_competes)
-                models, taken = distillation.run_validated(models, lesson, key, weights.any(), stopping)
+                models, taken = distillation.run_validated(models, batch_at, key, weights.any(), stopping)
         metrics = {**states[0].metrics, "teachers": jnp.sum(weights > 0), "distillation_steps": taken}
         return [
             state.replace(params=params, model_state=model_state, metrics=metrics)

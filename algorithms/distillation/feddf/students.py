@@ -15,7 +15,7 @@ from fedjax_lib.core import kernels
 
 Weights = tuple[fj.PyTree, fj.PyTree]
 """Parameters and model state."""
-Lesson = Callable[[jax.Array], tuple[fj.Batch, jax.Array]]
+BatchAt = Callable[[jax.Array], tuple[fj.Batch, jax.Array]]
 """From a step's index to its batch, and the ensemble's probabilities for that batch."""
 
 
@@ -58,15 +58,15 @@ class Distillation:
         return self.temperature**2 * divergence(target, fj.as_logits(outputs) / self.temperature).mean()
 
     def run(
-        self, models: Sequence[Weights], lesson: Lesson, key: fj.Key, wanted: jax.Array
+        self, models: Sequence[Weights], batch_at: BatchAt, key: fj.Key, wanted: jax.Array
     ) -> tuple[list[Weights], jax.Array]:
         """The models after all the steps, and their number; none are taken unless `wanted`."""
         taken = jnp.where(wanted, self.steps, 0)
-        students = fj.repeat(taken, self.steps, lambda i, now: self._step(now, lesson, key, i), _enrol(models))
+        students = fj.repeat(taken, self.steps, lambda i, now: self._step(now, batch_at, key, i), _as_students(models))
         return _as_models(students, models), taken
 
     def run_validated(
-        self, models: Sequence[Weights], lesson: Lesson, key: fj.Key, wanted: jax.Array, stopping: Stopping
+        self, models: Sequence[Weights], batch_at: BatchAt, key: fj.Key, wanted: jax.Array, stopping: Stopping
     ) -> tuple[list[Weights], jax.Array]:
         """Each model's best checkpoint, and the steps taken until the last student ran out of patience."""
         score, every, patience, start_competes = stopping
@@ -79,7 +79,7 @@ class Distillation:
 
         def train_and_validate(students: list[Student], best: list[Checkpoint], taken: jax.Array) -> fj.PyTree:
             count = jnp.minimum(every, self.steps - taken)
-            students = fj.repeat(count, every, lambda i, now: self._step(now, lesson, key, taken + i), students)
+            students = fj.repeat(count, every, lambda i, now: self._step(now, batch_at, key, taken + i), students)
             latest = map(checkpoint, self.tasks, _as_models(students, models), [taken + count] * len(models))
             best = [
                 trees.select(is_patient(old, taken) & (new.accuracy > old.accuracy), new, old)
@@ -98,11 +98,11 @@ class Distillation:
             checkpoint(task, model, zero) if start_competes else Checkpoint(model, jnp.full((), -1, float), zero)
             for task, model in zip(self.tasks, models, strict=True)
         ]
-        _, best, taken = fj.repeat(stretches, stretches, go_on, (_enrol(models), best, zero))
+        _, best, taken = fj.repeat(stretches, stretches, go_on, (_as_students(models), best, zero))
         return [each.model for each in best], taken
 
-    def _step(self, students: list[Student], lesson: Lesson, key: fj.Key, index: jax.Array) -> list[Student]:
-        batch, target = lesson(index)
+    def _step(self, students: list[Student], batch_at: BatchAt, key: fj.Key, index: jax.Array) -> list[Student]:
+        batch, target = batch_at(index)
         key = fj.derive(key, fj.Purpose.STEPS, index)
         rate = self.learning_rate * (1 + jnp.cos(jnp.pi * index / self.steps)) / 2
 
@@ -120,7 +120,7 @@ class Distillation:
         return list(map(step, self.tasks, students))
 
 
-def _enrol(models: Sequence[Weights]) -> list[Student]:
+def _as_students(models: Sequence[Weights]) -> list[Student]:
     return [Student(trees.widen(params), model_state, ADAM.init(trees.widen(params))) for params, model_state in models]
 
 

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 
 import fedjax_lib as fj
 from fedjax_lib.algorithms.distillation.feddf import server_data, teachers
-from fedjax_lib.algorithms.distillation.feddf.students import Lesson
+from fedjax_lib.algorithms.distillation.feddf.students import BatchAt
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Curriculum:
+class Targets:
     """Where inputs come from, and how the teachers' outputs become a target. See `feddf` for the settings."""
 
     pool: server_data.Pool
@@ -23,8 +23,8 @@ class Curriculum:
     ensemble: Literal["logits", "probabilities"]
     temperature: fj.Scalar
 
-    def lesson(self, groups: Sequence[fj.Group], shares: jax.Array, steps: int, key: fj.Key) -> Lesson:
-        """One round's lesson of at most `steps` steps, from teachers that count by `shares`."""
+    def for_round(self, groups: Sequence[fj.Group], shares: jax.Array, steps: int, key: fj.Key) -> BatchAt:
+        """One round's batches and targets, for at most `steps` steps, from teachers that count by `shares`."""
         examples = groups[0].state.server["pool"]
         data = groups[0].inbox.cohort.data
 

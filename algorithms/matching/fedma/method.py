@@ -14,7 +14,7 @@ from fedjax_lib.algorithms.matching.fedma.fusion import fuse_hidden, fuse_output
 from fedjax_lib.algorithms.matching.fedma.growth import growable
 from fedjax_lib.algorithms.matching.fedma.passes import Pass
 from fedjax_lib.algorithms.matching.fedma.retraining import layer_bytes, retraining, upload
-from fedjax_lib.core.exchange.sampling import everyone
+from fedjax_lib import samplers
 
 
 @fj.tunable("learning_rate")
@@ -156,7 +156,7 @@ def fedma(
         client_state={"layers": lambda setup: start(setup)[1].chain.split(setup.params)[1:]},
         metrics=("layer", "model_size", "free_units"),
         channel=fj.Channel("uniform", keep_replies=True),
-        sampler=everyone(),
+        sampler=samplers.everyone(),
         uploads=(fj.Role.AUXILIARY, fj.Role.STATISTICS),
         send=send,
         reply=partial(upload, task, 0),

@@ -9,8 +9,8 @@ import numpy as np
 
 import fedjax_lib as fj
 from fedjax_lib import checks, trees
-from fedjax_lib.algorithms.networks.digital_twin.latency import SMALLEST_FRACTION, Allocation, Conditions, Network
-from fedjax_lib.algorithms.networks.digital_twin.maddpg import MADDPG, Team
+from fedjax_lib.algorithms.networks.digital_twin.latency import SMALLEST_FRACTION, Allocation, Conditions, EdgeNetwork
+from fedjax_lib.algorithms.networks.digital_twin.maddpg import MADDPG, Agents
 
 Rule = Literal["ddpg", "greedy", "even", "random"]
 _DRAWS_FOR_THE_SCALE = 256
@@ -20,7 +20,7 @@ _FREE = (0.75, 0.5 / 12**0.5)
 _FADING = (-np.euler_gamma, np.pi / 6**0.5)
 
 
-def greedy(network: Network, conditions: Conditions, fraction: fj.Scalar) -> jax.Array:
+def greedy(network: EdgeNetwork, conditions: Conditions, fraction: fj.Scalar) -> jax.Array:
     """The largest twin first, each to the station that would have trained it and sent its model soonest."""
     sending = network.sending(conditions, jnp.ones(network.size))
 
@@ -40,7 +40,7 @@ def decode(actions: jax.Array) -> Allocation:
     return Allocation(stations, fractions, jax.nn.softmax(2 * actions[:, -1]))
 
 
-def observe(network: Network, conditions: Conditions, loads: jax.Array) -> jax.Array:
+def observe(network: EdgeNetwork, conditions: Conditions, loads: jax.Array) -> jax.Array:
     """The frequencies, the logarithms of the gains, the twins' sizes and the last round's loads, standardised."""
     free = conditions.frequencies / network.nominal.frequencies
     fading = conditions.gains / network.nominal.gains
@@ -67,15 +67,15 @@ class Association:
         if self.fraction is not None:
             checks.number("batch_fraction", self.fraction, at_least=SMALLEST_FRACTION, at_most=1)
 
-    def start(self, key: fj.Key, stations: int, twins: int) -> Team | None:
+    def start(self, key: fj.Key, stations: int, twins: int) -> Agents | None:
         return self.learner.start(key, stations, 3 * stations + twins, twins + 2) if self.rule == "ddpg" else None
 
     def allocate(
-        self, team: Team | None, network: Network, conditions: Conditions, loads: jax.Array, key: fj.Key
+        self, agents: Agents | None, network: EdgeNetwork, conditions: Conditions, loads: jax.Array, key: fj.Key
     ) -> Allocation:
         """The decision under these `conditions`, after a round with these `loads`."""
-        if team is not None:
-            return self._decode(self.learner.act(team.online.actors, observe(network, conditions, loads)[None])[0])
+        if agents is not None:
+            return self._decode(self.learner.act(agents.online.actors, observe(network, conditions, loads)[None])[0])
         twins = len(network.examples)
         fraction = 1.0 if self.fraction is None else self.fraction
         if self.rule == "greedy":
@@ -86,11 +86,11 @@ class Association:
             stations = jnp.arange(twins, dtype=jnp.int32) % network.size
         return Allocation(stations, jnp.full(twins, fraction, float), jnp.full(network.size, 1 / network.size, float))
 
-    def practise(self, team: Team | None, network: Network, key: fj.Key) -> Team | None:
+    def practise(self, agents: Agents | None, network: EdgeNetwork, key: fj.Key) -> Agents | None:
         """The agents after some episodes on the latency model, under conditions of their own drawing."""
-        if team is None:
+        if agents is None:
             return None
-        team, network = jax.lax.stop_gradient((team, network))  # A derivative takes the agents as given.
+        agents, network = jax.lax.stop_gradient((agents, network))  # A derivative takes the agents as given.
         even, fixed = Association("even"), jax.random.key(0)  # One scale for the rewards of all rounds.
         scale = even.costs(None, network, jax.random.split(fixed, _DRAWS_FOR_THE_SCALE)).mean()
 
@@ -104,18 +104,18 @@ class Association:
             reward = jnp.maximum(-trees.safe_divide(network.cost(conditions, allocation), scale), _WORST_REWARD)
             return following, observe(network, following, network.loads(allocation)), reward
 
-        return self.learner.practise(team, reset, step, key)
+        return self.learner.practise(agents, reset, step, key)
 
-    def costs(self, team: Team | None, network: Network, keys: fj.Key) -> jax.Array:
+    def costs(self, agents: Agents | None, network: EdgeNetwork, keys: fj.Key) -> jax.Array:
         """The cost of each of a run of rounds, whose conditions are drawn from `keys`."""
 
         def one_round(loads: jax.Array, key: fj.Key) -> tuple[jax.Array, jax.Array]:
             conditions_key, rule_key = jax.random.split(key)
             conditions = network.draw(conditions_key)
-            allocation = self.allocate(team, network, conditions, loads, rule_key)
+            allocation = self.allocate(agents, network, conditions, loads, rule_key)
             return network.loads(allocation), network.cost(conditions, allocation)
 
-        if team is None:  # The fixed rules read no loads, so their rounds go side by side.
+        if agents is None:  # The fixed rules read no loads, so their rounds go side by side.
             return jax.vmap(one_round, (None, 0))(_level(network), keys)[1]
         return jax.lax.scan(one_round, _level(network), keys)[1]
 
@@ -126,5 +126,5 @@ class Association:
         return allocation._replace(fractions=jnp.full_like(allocation.fractions, self.fraction))
 
 
-def _level(network: Network) -> jax.Array:
+def _level(network: EdgeNetwork) -> jax.Array:
     return jnp.full(network.size, network.examples.sum() / network.size)

@@ -66,7 +66,7 @@ def mean_gains(key: fj.Key, stations: int) -> jax.Array:
     return 1e-4 * jax.random.uniform(key, (stations,), minval=100, maxval=500) ** -3.5
 
 
-class Network(fj.Record):
+class EdgeNetwork(fj.Record):
     """The stations and the work before them.
 
     Attributes:

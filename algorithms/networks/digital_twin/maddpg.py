@@ -32,7 +32,7 @@ class Networks(NamedTuple):
     critics: fj.PyTree
 
 
-class Team(fj.Record):
+class Agents(fj.Record):
     """The agents' networks, their slow copies, their optimisers' state, a ring of transitions, and the steps so far."""
 
     online: Networks
@@ -84,7 +84,7 @@ class MADDPG:
         checks.number("ddpg.discount", self.discount, at_least=0, below=1)
         checks.number("ddpg.target_rate", self.target_rate, at_least=0, at_most=1)
 
-    def start(self, key: fj.Key, agents: int, observation_size: int, action_size: int) -> Team:
+    def start(self, key: fj.Key, count: int, observation_size: int, action_size: int) -> Agents:
         def start_one(key: fj.Key) -> Networks:
             actor_key, critic_key = jax.random.split(key)
             return Networks(
@@ -93,12 +93,12 @@ class MADDPG:
             )
 
         observation = jnp.zeros(observation_size)
-        actions = jnp.zeros((agents, action_size))
-        online = jax.vmap(start_one)(jax.random.split(key, agents))
+        actions = jnp.zeros((count, action_size))
+        online = jax.vmap(start_one)(jax.random.split(key, count))
         blank = Transition(observation, actions, jnp.zeros(()), observation)
         replay = jax.tree.map(lambda leaf: jax.lax.broadcast(leaf, (self.capacity,)), blank)
         optimizers = Networks(*map(optax.scale_by_adam().init, online))
-        return Team(online, online, optimizers, replay, jnp.zeros((), jnp.int32))
+        return Agents(online, online, optimizers, replay, jnp.zeros((), jnp.int32))
 
     def act(self, actors: fj.PyTree, observations: jax.Array) -> jax.Array:
         """Actions in [-1, 1], by observation and then by agent."""
@@ -110,10 +110,10 @@ class MADDPG:
         inputs = jnp.concatenate([observations, actions.reshape(len(actions), -1)], axis=1)
         return jnp.asarray(self._network(1).apply(critic, inputs))[:, 0]
 
-    def gradients(self, team: Team, batch: Transition) -> Networks:
+    def gradients(self, agents: Agents, batch: Transition) -> Networks:
         """Of the actors' negated values, and of the critics' squared errors."""
         values = jax.vmap(self.value, (0, None, None))
-        later = values(team.target.critics, batch.following, self.act(team.target.actors, batch.following))
+        later = values(agents.target.critics, batch.following, self.act(agents.target.actors, batch.following))
         wanted = batch.reward + self.discount * later
 
         def critics_loss(critics: fj.PyTree) -> jax.Array:
@@ -122,43 +122,43 @@ class MADDPG:
         def actors_loss(actors: fj.PyTree) -> jax.Array:
             own = jnp.eye(len(wanted), dtype=bool)[:, None, :, None]  # Each changes its own action, and no other.
             actions = jnp.where(own, self.act(actors, batch.observation), batch.actions)
-            return -jax.vmap(self.value, (0, None, 0))(team.online.critics, batch.observation, actions).mean(1).sum()
+            return -jax.vmap(self.value, (0, None, 0))(agents.online.critics, batch.observation, actions).mean(1).sum()
 
-        return Networks(jax.grad(actors_loss)(team.online.actors), jax.grad(critics_loss)(team.online.critics))
+        return Networks(jax.grad(actors_loss)(agents.online.actors), jax.grad(critics_loss)(agents.online.critics))
 
-    def update(self, team: Team, batch: Transition) -> Team:
+    def update(self, agents: Agents, batch: Transition) -> Agents:
         (actors, for_actors), (critics, for_critics) = map(
-            optax.scale_by_adam().update, self.gradients(team, batch), team.optimizers
+            optax.scale_by_adam().update, self.gradients(agents, batch), agents.optimizers
         )
         online = Networks(
-            trees.add(team.online.actors, actors, -self.actor_learning_rate),
-            trees.add(team.online.critics, critics, -self.critic_learning_rate),
+            trees.add(agents.online.actors, actors, -self.actor_learning_rate),
+            trees.add(agents.online.critics, critics, -self.critic_learning_rate),
         )
-        target = trees.cast_like(optax.incremental_update(online, team.target, self.target_rate), online)
-        return team.replace(online=online, target=target, optimizers=Networks(for_actors, for_critics))
+        target = trees.cast_like(optax.incremental_update(online, agents.target, self.target_rate), online)
+        return agents.replace(online=online, target=target, optimizers=Networks(for_actors, for_critics))
 
-    def practise(self, team: Team, reset: Reset, step: Step, key: fj.Key) -> Team:
+    def practise(self, agents: Agents, reset: Reset, step: Step, key: fj.Key) -> Agents:
         """Play `episodes` episodes, and learn after every step."""
 
         def learn(
-            carry: tuple[Team, fj.PyTree, jax.Array], key: fj.Key
-        ) -> tuple[tuple[Team, fj.PyTree, jax.Array], None]:
-            team, world, observation = carry
+            carry: tuple[Agents, fj.PyTree, jax.Array], key: fj.Key
+        ) -> tuple[tuple[Agents, fj.PyTree, jax.Array], None]:
+            agents, world, observation = carry
             noise_key, world_key, batch_key = jax.random.split(key, 3)
-            progress = jnp.minimum(team.steps / self.exploration_steps, 1)
+            progress = jnp.minimum(agents.steps / self.exploration_steps, 1)
             deviation = (1 - progress) * self.exploration + progress * self.final_exploration
-            actions = self.act(team.online.actors, observation[None])[0]
+            actions = self.act(agents.online.actors, observation[None])[0]
             actions = jnp.clip(actions + deviation * jax.random.normal(noise_key, actions.shape), -1, 1)
             world, following, reward = step(world, actions, world_key)
             seen = Transition(observation, actions, reward, following)
-            team = team.replace(replay=trees.put(team.replay, team.steps % self.capacity, seen), steps=team.steps + 1)
-            rows = jax.random.randint(batch_key, (self.batch_size,), 0, jnp.minimum(team.steps, self.capacity))
-            return (self.update(team, trees.take(team.replay, rows)), world, following), None
+            agents = agents.replace(replay=trees.put(agents.replay, agents.steps % self.capacity, seen), steps=agents.steps + 1)
+            rows = jax.random.randint(batch_key, (self.batch_size,), 0, jnp.minimum(agents.steps, self.capacity))
+            return (self.update(agents, trees.take(agents.replay, rows)), world, following), None
 
-        def episode(team: Team, keys: fj.Key) -> tuple[Team, None]:
-            return jax.lax.scan(learn, (team, *reset(keys[0])), keys[1:])[0][0], None
+        def episode(agents: Agents, keys: fj.Key) -> tuple[Agents, None]:
+            return jax.lax.scan(learn, (agents, *reset(keys[0])), keys[1:])[0][0], None
 
-        return jax.lax.scan(episode, team, jax.random.split(key, (self.episodes, 1 + self.episode_steps)))[0]
+        return jax.lax.scan(episode, agents, jax.random.split(key, (self.episodes, 1 + self.episode_steps)))[0]
 
     def _network(self, outputs: int) -> MLP:
         return MLP(outputs, tuple(self.hidden))

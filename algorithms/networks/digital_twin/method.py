@@ -12,12 +12,12 @@ import jax.numpy as jnp
 import fedjax_lib as fj
 from fedjax_lib import checks, trees
 from fedjax_lib.algorithms.networks.digital_twin.association import Association, Rule
-from fedjax_lib.algorithms.networks.digital_twin.latency import Allocation, Conditions, Latency, Network, mean_gains
+from fedjax_lib.algorithms.networks.digital_twin.latency import Allocation, Conditions, Latency, EdgeNetwork, mean_gains
 from fedjax_lib.algorithms.networks.digital_twin.maddpg import MADDPG
 from fedjax_lib.algorithms.networks.digital_twin.producers import Judged, Producers
 from fedjax_lib.algorithms.topologies._common import Edges
 from fedjax_lib.core.base.types import T
-from fedjax_lib.core.exchange.sampling import everyone
+from fedjax_lib import samplers
 from fedjax_lib.core.step.views import prepared, stored, view
 
 
@@ -108,7 +108,7 @@ def digital_twin(
                 "digital_twin decides a twin's work by its batch fraction. Give epochs, the same for all."
             )
         sizes = round.members.asked * cohort.data.train.size_of(cohort.clients) * (cohort.work.epochs or 1)
-        network = Network(
+        network = EdgeNetwork(
             Conditions(1e9 * jnp.asarray(frequencies, float), state.server["gains"]),
             jnp.zeros(cohort.data.participants, sizes.dtype).at[cohort.clients].add(sizes).astype(float),
             state.server["chain"].producers,
@@ -116,11 +116,11 @@ def digital_twin(
             constants,
         )
         practice_key, conditions_key, rule_key = jax.random.split(round.key, 3)
-        team = placing.practise(state.server["team"], network, practice_key)
+        agents = placing.practise(state.server["team"], network, practice_key)
         conditions = network.draw(conditions_key)
-        allocation = placing.allocate(team, network, conditions, network.loads(state.server["allocation"]), rule_key)
+        allocation = placing.allocate(agents, network, conditions, network.loads(state.server["allocation"]), rule_key)
         round.record(seconds=network.seconds(conditions, allocation), cost=network.cost(conditions, allocation))
-        return state.with_server(team=team, allocation=allocation)
+        return state.with_server(team=agents, allocation=allocation)
 
     def judge(state: fj.State, inbox: fj.Inbox) -> Judged:
         means = inbox.by_cluster
@@ -172,7 +172,7 @@ def digital_twin(
         train=lambda local, client: _part_of(client, local.received["fraction"]).train(base.step, local),
         reply=reply,
         play=play,
-        sampler=everyone(),
+        sampler=samplers.everyone(),
         journals={"ledger.jsonl": partial(judges.block, task)} if ledger else {},
     ).build("digital_twin")
 

@@ -15,7 +15,7 @@ from fedjax_lib.secure.stakes import FIRST_COINS, Proposal, Signers
 _EXAMPLES_A_TWIN = 32
 
 
-class Chain(fj.Record):
+class ChainState(fj.Record):
     """What a compiled round knows of the ledger.
 
     Attributes:
@@ -79,19 +79,19 @@ class Producers:
     def ballots(self) -> list[int]:
         return [int(vote) for vote in self.votes] or list(range(self.stations))
 
-    def start(self, key: fj.Key, data: fj.FederatedData) -> Chain:
+    def start(self, key: fj.Key, data: fj.FederatedData) -> ChainState:
         """The first coins go by the examples of the twins that each station starts with."""
         twins = jnp.arange(data.participants)
         hosted = jax.ops.segment_sum(data.train.size_of(twins), twins % self.stations, self.stations).cumsum()
         coins = jnp.round(FIRST_COINS * trees.safe_divide(hosted, hosted[-1])).astype(jnp.int32)
         stakes = jnp.diff(coins, prepend=0)
-        return Chain(jax.random.bits(key, (8,), jnp.uint32), stakes, self.elect(stakes), jnp.zeros((), jnp.int32))
+        return ChainState(jax.random.bits(key, (8,), jnp.uint32), stakes, self.elect(stakes), jnp.zeros((), jnp.int32))
 
     def elect(self, stakes: jax.Array) -> jax.Array:
         """The candidates with the most coins behind them. A tie goes to the lowest id."""
         return jax.lax.top_k(jax.ops.segment_sum(stakes, jnp.array(self.ballots), self.stations), self.count)[1]
 
-    def reward(self, chain: Chain, accepted: jax.Array) -> Chain:
+    def reward(self, chain: ChainState, accepted: jax.Array) -> ChainState:
         """Pay a coin for each accepted model, and hold an election once every producer has had its turn."""
         stakes = chain.stakes + accepted
         turn = chain.turn + 1

@@ -43,7 +43,7 @@ def lossy(
     settings: dict[str, Any] = dict(options)
     network = rayleigh(**{name: settings.pop(name) for name in RayleighOptions.__annotations__ if name in settings})
     method = fj.averaging(task, learning_rate, weighting=weighting, **settings)
-    channel = dataclasses.replace(method.channel, uplink=[*method.channel.uplink, network.link])
+    channel = method.channel.replace(uplink=[*method.channel.uplink, network.link])
     return metered(method.extend(channel=channel).build("lossy"), network)
 
 

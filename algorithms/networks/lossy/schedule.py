@@ -13,7 +13,7 @@ from fedjax_lib import checks
 from fedjax_lib.algorithms.networks.lossy.method import lossy, mean_inverse_arrivals
 from fedjax_lib.core.base.randomness import as_key
 from fedjax_lib.core.simulation.program import join
-from fedjax_lib.networks.fading import Cell, Rayleigh, rayleigh
+from fedjax_lib.networks.fading import FadingCell, Rayleigh, rayleigh
 
 _FEWEST_PILOTS = 6
 _ROUNDS_A_CALL = 20
@@ -213,7 +213,7 @@ def _within(values: Sequence[int]) -> np.ndarray:
     return np.unique(np.geomspace(min(values), max(values), 100).round().astype(int))
 
 
-def _mean_link(cell: Cell, size: np.ndarray, clients: int) -> np.ndarray:
+def _mean_link(cell: FadingCell, size: np.ndarray, clients: int) -> np.ndarray:
     def mean() -> jax.Array:
         distances = cell.distances(jnp.arange(min(clients, _CLIENTS_AVERAGED)))
         return jax.vmap(lambda distance: cell.link_chance(distance, size))(distances).mean(axis=0)

@@ -12,7 +12,7 @@ from fedjax_lib.algorithms.personalisation.fedhealth.server_examples import at_t
 from fedjax_lib.core.base.compiling import Program
 from fedjax_lib.core.step.adaptation import PartSolver, adaptation_work
 from fedjax_lib.core.step.solver import local_options
-from fedjax_lib.core.tasks.filters import Part
+from fedjax_lib import filters
 
 _INFERENCE_BATCH = 256
 
@@ -25,7 +25,7 @@ def fedhealth(
     pretraining_rounds: int = 0,
     federated_rounds: int = 20,
     eta: fj.Scalar = 0.01,
-    private: Part = "dense",
+    private: filters.Part = "dense",
     finetune_learning_rate: fj.Rate | None = None,
     new_client_epochs: int = 5,
     new_client_batch_size: int = 10,
@@ -48,7 +48,7 @@ def fedhealth(
     Clients keep: their tuned dense layers, in the last stage.
     Server holds: the model; with pretraining, also examples of its own and their features' covariance.
     Departures: the paper says neither how models are merged nor which tensors are compared, so FedAvg and the head's
-        inputs are our reading. Uploads are not encrypted unless a stage such as `secure.paillier` is added.
+        inputs are our reading. Uploads are not encrypted unless a transform such as `secure.paillier` is added.
 
     Args:
         pretraining_rounds: First the server does the cohort's epochs or steps on its own examples, so many times.
@@ -109,7 +109,7 @@ def _coral_term(eta: fj.Scalar) -> fj.LossTerm:
 
 
 def _tuning(
-    base: fj.Method, has_examples: bool, private: Part, work: fj.Work | None, term: fj.LossTerm
+    base: fj.Method, has_examples: bool, private: filters.Part, work: fj.Work | None, term: fj.LossTerm
 ) -> fj.Algorithm:
     """The last stage. The server keeps the federated model whole, and changes nothing any more."""
     task = base.task

@@ -98,7 +98,7 @@ def measuring_exposure(method: fj.Method) -> fj.Method:
     """`method` with the metric "exposure", for `algorithm.varied`: how well a reply shows which words a client used.
 
     It is the AUC of the distance that a word's row has moved, as a test of whether the word was in the round's batches:
-    1 gives the client's vocabulary away, and 0.5 says nothing. It is taken before any uplink stage.
+    1 gives the client's vocabulary away, and 0.5 says nothing. It is taken before any uplink transform.
     """
 
     def local_init(message: fj.Message, client: fj.Client) -> fj.Local:

@@ -67,7 +67,7 @@ def multitask(
 
     def server_update(state: fj.State, inbox: fj.Inbox) -> fj.State:
         sent = jax.vmap(anchor_of, (None, 0))(state, inbox.cohort.clients)["params"]
-        returned = trees.add(sent, inbox.replies.delta)  # type: ignore[union-attr]
+        returned = trees.add(sent, inbox.rows.delta)
         models = trees.put(state.server["models"], inbox.repliers, returned)
         relations = state.server["relations"]
         if learn_relations:

@@ -22,7 +22,7 @@ NOBODY = -1
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Team:
+class JointPolicy:
     """Agent 0 decides. The model is `{"decision": {"encoder", "head"}, "support": [an encoder for each other]}`."""
 
     head: Policy

@@ -13,9 +13,9 @@ import fedjax_lib as fj
 from fedjax_lib import checks
 from fedjax_lib.algorithms.baselines.centralized import centralized
 from fedjax_lib.algorithms.reinforcement.horizontal_rl import ADAM_RATE
-from fedjax_lib.algorithms.reinforcement.vertical_rl.agents import Team
+from fedjax_lib.algorithms.reinforcement.vertical_rl.agents import JointPolicy
 from fedjax_lib.core.base.loops import varying
-from fedjax_lib.core.exchange.sampling import everyone
+from fedjax_lib import samplers
 from fedjax_lib.environments.episodes import play
 from fedjax_lib.environments.policy_gradient import PolicyTask, policy_task, training_keys
 from fedjax_lib.models import MLP
@@ -39,7 +39,7 @@ def vertical_rl(
         decision:  pi = head(m_0, m_1, ...);   the loss of `horizontal_rl`;   G_k = d loss / d m_k
         support:   descends along G_k, taken back through its encoder
 
-    The task's model is the head. The agents are one team, which plays the episodes of all the data's clients, so a
+    The task's model is the head. The agents together play the episodes of all the data's clients, so a
     round is the cohort's epochs or steps over those. Messages are noisy in evaluation too.
 
     Travels: up, each support agent's message for every step that is played; down, that message's gradient.
@@ -64,8 +64,8 @@ def vertical_rl(
     for width in encoder_hidden:
         checks.count("encoder_hidden", width)
     environment = task.environment
-    team = Team(task.policy, MLP(message_size, encoder_hidden), tuple(observers), sigma)
-    joint = policy_task(environment, team.policy, convolution=task.convolution)
+    agents = JointPolicy(task.policy, MLP(message_size, encoder_hidden), tuple(observers), sigma)
+    joint = policy_task(environment, agents.policy, convolution=task.convolution)
     base: fj.Method = centralized(
         joint, learning_rate, optimizer=optimizer, learning_rate_decay=learning_rate_decay
     ).method
@@ -75,13 +75,13 @@ def vertical_rl(
 
     def step(local: fj.Local, batch: fj.Batch) -> fj.Local:
         keys = training_keys(batch, fj.derive(local.key, fj.Purpose.STEPS, local.steps))
-        episodes = play(environment, team.policy, local.params, batch["x"], keys)
+        episodes = play(environment, agents.policy, local.params, batch["x"], keys)
         local = local.replace(
             steps=local.steps + 1,
             examples=local.examples + jnp.sum(batch["mask"], dtype=jnp.int32),
             loss_sum=local.loss_sum - jnp.sum(episodes.returns, where=batch["mask"]),
         ).with_scratch(played=local.scratch["played"] + jnp.sum(episodes.alive & batch["mask"], dtype=jnp.int32))
-        return base.solver.descend(local, team.gradient(environment, varying(local.params), episodes, batch))
+        return base.solver.descend(local, agents.gradient(environment, varying(local.params), episodes, batch))
 
     def reply(local: fj.Local, client: fj.Client) -> tuple[fj.Reply, fj.Memory]:
         reply, memory = base.reply(local, client)
@@ -91,10 +91,10 @@ def vertical_rl(
         if round.cohort.faults is not None:
             raise fj.UsageError("vertical_rl needs every agent at every step. Leave out drop-outs and stragglers.")
         inbox, kept = round.train_pooled(state)
-        size = team.policy.draws * jax.dtypes.canonicalize_dtype(float).itemsize
+        size = agents.policy.draws * jax.dtypes.canonicalize_dtype(float).itemsize
         round.transmit("up", size, inbox.accepted * kept["played"])
         round.transmit("down", size, inbox.accepted * kept["played"])
         return round.update(state, inbox).with_server(solver=kept["solver"])
 
-    hooks = base.extend(local_init=local_init, step=step, reply=reply, play=play_round, sampler=everyone())
+    hooks = base.extend(local_init=local_init, step=step, reply=reply, play=play_round, sampler=samplers.everyone())
     return hooks.build("vertical_rl")

@@ -15,7 +15,7 @@ from fedjax_lib.algorithms.splitting.bpda.probes import Perturbation, Public, ch
 from fedjax_lib.algorithms.splitting.bpda.rounds import probing
 from fedjax_lib.algorithms.splitting.bpda.target_party import needing_no_labels
 from fedjax_lib.core.base.compiling import Program
-from fedjax_lib.core.exchange.sampling import everyone
+from fedjax_lib import samplers
 
 
 @fj.tunable("distillation_rate", "refinement_rate")
@@ -101,7 +101,7 @@ def bpda(
         return state.with_server(public=public_inputs(public, public_examples, data, fj.derive(key, fj.Purpose.SERVER)))
 
     method = probing(needing_no_labels(task), ask, dat, distillation_rate, refinement_rate)
-    adapting = method.extend(sampler=everyone(), report=report, prepare=add_public).build("bpda")
+    adapting = method.extend(sampler=samplers.everyone(), report=report, prepare=add_public).build("bpda")
     if queries:
         return adapting
 
@@ -112,7 +112,7 @@ def bpda(
     def start_adapting(state: fj.State, data: fj.FederatedData, key: fj.Key) -> fj.State:
         return adapting.init(key, data).replace(clients=state.clients)
 
-    training = sources.extend(sampler=everyone(), prepare=refuse_early).build("bpda")
+    training = sources.extend(sampler=samplers.everyone(), prepare=refuse_early).build("bpda")
     return fj.staged("bpda", [fj.Stage(training, source_rounds), fj.Stage(adapting, enter=start_adapting)])
 
 

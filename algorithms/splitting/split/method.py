@@ -14,7 +14,7 @@ from fedjax_lib.algorithms.splitting.split.costs import Pricing
 from fedjax_lib.algorithms.splitting.split.sections import Cutting
 from fedjax_lib.algorithms.splitting.split.turns import train_in_turns
 from fedjax_lib.core.step.solver import PartOptions
-from fedjax_lib.core.tasks.filters import Part, as_filter
+from fedjax_lib import filters
 
 Form = Literal["relay", "u_shaped", "splitfed_v1", "splitfed_v2"]
 
@@ -25,7 +25,7 @@ def split(
     learning_rate: fj.Rate = fj.DEFAULT_RATE,
     *,
     form: Form = "relay",
-    client_part: Part | None = None,
+    client_part: filters.Part | None = None,
     **options: Unpack[PartOptions],
 ) -> fj.Algorithm:
     """Clients run the first layers `c` of a network, and the server runs the rest, `s`.
@@ -62,7 +62,7 @@ def split(
     u_shaped = form == "u_shaped"
     task.refuse_frozen_part("split", "it must give every array to the client or to the server")
     usual_part = ["first:1", "last:1"] if u_shaped else "first:1"
-    cutting = Cutting(task, as_filter("client_part", usual_part if client_part is None else client_part), u_shaped)
+    cutting = Cutting(task, filters.as_filter("client_part", usual_part if client_part is None else client_part), u_shaped)
     costs_on = Pricing(cutting)
 
     def checked_model(setup: fj.Setup) -> tuple[fj.PyTree, fj.PyTree]:

@@ -15,7 +15,7 @@ from jax.extend.core import Var
 import fedjax_lib as fj
 from fedjax_lib import trees
 from fedjax_lib.core.kernels.rewrite import Values, needed
-from fedjax_lib.core.tasks.filters import Filter
+from fedjax_lib import filters
 from fedjax_lib.core.tasks.layers import Anatomy, Leaf
 
 CLIENT = 0
@@ -63,7 +63,7 @@ class Cutting:
     """Which arrays of a task's model are the client's, and whether it keeps the labels."""
 
     task: fj.Task
-    client_part: Filter
+    client_part: filters.Filter
     u_shaped: bool
 
     def in_sections(self) -> fj.Task:

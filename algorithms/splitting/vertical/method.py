@@ -18,7 +18,7 @@ from fedjax_lib.algorithms.splitting.vertical.exchange import PartyExchange
 from fedjax_lib.algorithms.splitting.vertical.leakage import Defence
 from fedjax_lib.algorithms.splitting.vertical.network import JointNetwork, Top, passive
 from fedjax_lib.algorithms.splitting.vertical.secure_sum import SecureSum
-from fedjax_lib.core.exchange.sampling import everyone
+from fedjax_lib import samplers
 from fedjax_lib.core.step.solver import PartOptions
 from fedjax_lib.core.tasks.task import require_task
 from fedjax_lib.secure.protocol import library
@@ -156,7 +156,7 @@ def vertical(
         step=step,
         reply=reply,
         play=play,
-        sampler=everyone(),
+        sampler=samplers.everyone(),
         report=measures.feature_inference(network, known_rows) if measure_features else None,
     ).build("vertical")
 

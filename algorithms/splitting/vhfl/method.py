@@ -10,7 +10,7 @@ from flax import linen as nn
 
 import fedjax_lib as fj
 from fedjax_lib import checks, models, trees
-from fedjax_lib.algorithms.splitting.vhfl.server_columns import Columns, Holding, held_inputs, with_encoder
+from fedjax_lib.algorithms.splitting.vhfl.server_columns import Columns, ServerInputs, held_inputs, with_encoder
 from fedjax_lib.core.placement.devices import Execution, replicate
 
 _USUAL_RATE = fj.DefaultRate(0.05)
@@ -105,7 +105,7 @@ def vhfl(
 
     def find_columns(state: fj.State, data: fj.FederatedData, key: fj.Key) -> fj.State:
         held = held_inputs(server_columns, jax.eval_shape(data.sample)["x"], data.about.encoding)
-        holding = replicate(Holding.of(held, embedding_size), Execution(data.mesh))
+        holding = replicate(ServerInputs.of(held, embedding_size), Execution(data.mesh))
         return state.replace(model_state={**state.model_state, "holding": holding})
 
     return base.extend(

@@ -16,7 +16,7 @@ from fedjax_lib.datasets.vertical import ColumnIndex, column_axis
 Columns = Sequence[str] | Sequence[int]
 
 
-class Holding(NamedTuple):
+class ServerInputs(NamedTuple):
     """Which of an example's flattened inputs the server holds, and the `slots` among them that its embedding fills.
 
     Both are arrays in the model's state, so that no shape depends on the columns. A slot past the end is not used.
@@ -26,7 +26,7 @@ class Holding(NamedTuple):
     slots: Any
 
     @classmethod
-    def of(cls, held: np.ndarray, embedding_size: int) -> "Holding":
+    def of(cls, held: np.ndarray, embedding_size: int) -> "ServerInputs":
         slots = np.concatenate([np.flatnonzero(held), held.size + np.arange(embedding_size)])[:embedding_size]
         return cls(jnp.asarray(held.ravel()), jnp.asarray(slots, jnp.int32))
 
@@ -63,7 +63,7 @@ def with_encoder(task: fj.Task, encoder: fj.Task | None, embedding_size: int) ->
             raise fj.UsageError('The server\'s columns are replaced by an embedding, so batch["x"] must hold floats.')
         params, model_state = task.layout.split(task.init(key, batch))
         own = None if encoder is None else _encoder_params(encoder, jax.random.fold_in(key, 1), batch, embedding_size)
-        nothing = Holding.of(np.zeros(math.prod(batch["x"].shape[1:]), bool), embedding_size)
+        nothing = ServerInputs.of(np.zeros(math.prod(batch["x"].shape[1:]), bool), embedding_size)
         return {"federated": params, "encoder": own}, {"federated": model_state, "holding": nothing}
 
     def at_the_client(model: fj.PyTree, batch: fj.Batch) -> tuple[fj.PyTree, fj.Batch]:

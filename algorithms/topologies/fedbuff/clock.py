@@ -11,7 +11,7 @@ from fedjax_lib.core.base.loops import varying
 from fedjax_lib.core.exchange.cohort import Participation
 
 
-class Flights(fj.Record):
+class Pending(fj.Record):
     """A table with a row for each client that has a model and has not yet delivered its change.
 
     Attributes:
@@ -25,7 +25,7 @@ class Flights(fj.Record):
     versions: jax.Array
 
     @classmethod
-    def empty(cls, rows: int) -> "Flights":
+    def empty(cls, rows: int) -> "Pending":
         return cls(jnp.full(rows, fj.NOBODY, jnp.int32), jnp.zeros(rows), jnp.zeros(rows, jnp.int32))
 
 
@@ -46,13 +46,13 @@ class Timetable(NamedTuple):
     contacted: jax.Array
     rows: jax.Array
     arrivals: jax.Array
-    arrived: Flights
+    arrived: Pending
     seconds: jax.Array
-    after: Flights
+    after: Pending
 
 
 def timetable(
-    flights: Flights,
+    pending: Pending,
     members: Participation,
     turns: jax.Array,
     version: jax.Array,
@@ -64,30 +64,30 @@ def timetable(
 
     A member's turn takes its entry of `turns`. One that drops out is replaced at once.
     """
-    flying = flights.clients != fj.NOBODY
-    idle = members.asked & ~jnp.isin(members.clients, flights.clients)
+    busy = pending.clients != fj.NOBODY
+    idle = members.asked & ~jnp.isin(members.clients, pending.clients)
     luck = jax.vmap(lambda key: jax.random.uniform(fj.derive(key, fj.Purpose.SAMPLING)))(members.keys)
     order = jnp.argsort(jnp.where(idle, luck, 1))
     queue, idle, willing, turns = trees.take((members.clients, idle, idle & members.responds, turns), order)
 
     ahead = jnp.cumsum(willing) - willing
-    free_slots = slots - flying.sum()
+    free_slots = slots - busy.sum()
     contacted = idle & (ahead < free_slots + refills)
-    rows = jnp.where(contacted & willing, trees.take(jnp.argsort(flying).astype(jnp.int32), ahead), fj.NOBODY)
-    flights = trees.put(flights, rows, Flights(queue, turns, jnp.full_like(queue, version)))
+    rows = jnp.where(contacted & willing, trees.take(jnp.argsort(busy).astype(jnp.int32), ahead), fj.NOBODY)
+    pending = trees.put(pending, rows, Pending(queue, turns, jnp.full_like(queue, version)))
     # How many arrivals come before each row's dispatch.
-    waits = trees.put(jnp.where(flying, 0, buffer_size), rows, jnp.maximum(ahead - free_slots + 1, 0))
+    waits = trees.put(jnp.where(busy, 0, buffer_size), rows, jnp.maximum(ahead - free_slots + 1, 0))
 
     def event(carry: tuple[jax.Array, jax.Array], count: jax.Array) -> tuple[tuple[jax.Array, jax.Array], jax.Array]:
         now, finishes = carry
-        finishes = jnp.where(waits == count, now + flights.left, finishes)
+        finishes = jnp.where(waits == count, now + pending.left, finishes)
         row = jnp.argmin(finishes).astype(jnp.int32)
         anyone = jnp.isfinite(finishes[row])
         return (jnp.where(anyone, finishes[row], now), finishes.at[row].set(jnp.inf)), jnp.where(anyone, row, fj.NOBODY)
 
-    start = varying((jnp.zeros((), flights.left.dtype), jnp.full_like(flights.left, jnp.inf)))
+    start = varying((jnp.zeros((), pending.left.dtype), jnp.full_like(pending.left, jnp.inf)))
     (now, finishes), arrivals = jax.lax.scan(event, start, jnp.arange(buffer_size))
-    waiting = flights.replace(left=finishes - now)
-    after = trees.select(jnp.isfinite(finishes), waiting, Flights.empty(len(finishes)))
-    arrived = trees.select(arrivals != fj.NOBODY, trees.take(flights, arrivals), Flights.empty(buffer_size))
+    waiting = pending.replace(left=finishes - now)
+    after = trees.select(jnp.isfinite(finishes), waiting, Pending.empty(len(finishes)))
+    arrived = trees.select(arrivals != fj.NOBODY, trees.take(pending, arrivals), Pending.empty(buffer_size))
     return Timetable(queue, contacted, rows, arrivals, arrived, now, after)

@@ -9,7 +9,7 @@ import numpy as np
 
 import fedjax_lib as fj
 from fedjax_lib import checks, trees
-from fedjax_lib.algorithms.topologies.fedbuff.clock import Flights, Timetable, timetable
+from fedjax_lib.algorithms.topologies.fedbuff.clock import Pending, Timetable, timetable
 from fedjax_lib.core.exchange.sampling import SCHEDULE, uniform
 from fedjax_lib.networks.devices import durations
 
@@ -18,7 +18,7 @@ _BUFFER_SIZE = 10
 
 
 class Uploads(NamedTuple):
-    """What each row of the flights will deliver, whether that is usable, and its bytes."""
+    """What each client in flight will deliver, whether that is usable, and its bytes."""
 
     delta: fj.PyTree
     model_state: fj.PyTree
@@ -139,7 +139,7 @@ def fedbuff(
     algorithm = base.extend(
         server_state={
             "version": lambda setup: setup.round,
-            "flights": lambda setup: Flights.empty(places(setup.data.participants)),
+            "flights": lambda setup: Pending.empty(places(setup.data.participants)),
             "uploads": no_uploads,
             "participation": lambda setup: jnp.zeros(setup.data.participants, jnp.int32),
         },

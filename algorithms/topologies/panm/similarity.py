@@ -62,8 +62,8 @@ def neighbour_scores(state: fj.State, data: fj.FederatedData) -> dict[str, float
         return {}
     nodes = np.flatnonzero(np.diff(np.asarray(data.train.offsets))[: data.participants])
     groups = data.about.groups[nodes]
-    kin = (groups[:, None] == groups) & ~np.eye(len(nodes), dtype=bool)
+    same_group = (groups[:, None] == groups) & ~np.eye(len(nodes), dtype=bool)
     bags = state.clients["bag"][nodes][:, nodes]
-    right = (bags & kin).sum(axis=1)
-    sizes = {"neighbour_precision": bags.sum(axis=1), "neighbour_recall": kin.sum(axis=1)}
+    right = (bags & same_group).sum(axis=1)
+    sizes = {"neighbour_precision": bags.sum(axis=1), "neighbour_recall": same_group.sum(axis=1)}
     return {name: float(jnp.mean(right / size, where=size > 0)) for name, size in sizes.items() if size.any()}
