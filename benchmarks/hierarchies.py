@@ -15,7 +15,7 @@ import numpy as np
 import fedjax_lib as fj
 from fedjax_lib import algorithms, attacks, datasets, models, networks
 from fedjax_lib.algorithms.networks.digital_twin.association import Association
-from fedjax_lib.algorithms.networks.digital_twin.latency import Conditions, Latency, EdgeNetwork, mean_gains
+from fedjax_lib.algorithms.networks.digital_twin.latency import Conditions, EdgeNetwork, Latency, mean_gains
 from fedjax_lib.algorithms.networks.digital_twin.maddpg import MADDPG
 
 TUNING, SEEDS = 100, (0, 1, 2)

@@ -23,7 +23,8 @@ __all__ = ["bulyan", "geometric_median", "krum", "median", "multi_krum", "norm_c
 Rule = Callable[[jax.Array, jax.Array], jax.Array]
 """From a matrix with one row a reply, and which rows are usable, to one row."""
 
-_NEAR, _FAR = 1e-6, 1e6  # In units of the replies' median distance from their centre.
+_NEAR = 1e-6  # Both are in units of the replies' median distance from their centre.
+_FAR = 1e6
 
 
 def median() -> Aggregator:

@@ -1,7 +1,7 @@
 """What this family needs to know about a classifier, and the arithmetic that it shares."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -48,7 +48,9 @@ def classes_and_features(tasks: Sequence[fj.Task], sample: fj.Batch) -> tuple[in
     return classes, _common_shape(tasks, sample, "features", "features")
 
 
-def _common_shape(tasks: Sequence[fj.Task], sample: fj.Batch, function: Any, field: str) -> tuple[int, ...]:
+def _common_shape(
+    tasks: Sequence[fj.Task], sample: fj.Batch, function: Literal["predict", "features"], field: str
+) -> tuple[int, ...]:
     def example(task: fj.Task, key: jax.Array) -> jax.Array:
         model = task.init(key, sample)
         if task.metrics is not None and "accuracy" not in task.scores(model, sample, key):

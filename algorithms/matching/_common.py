@@ -7,12 +7,15 @@ import dataclasses
 import itertools
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.extend import core
+from jax.tree_util import KeyEntry
+from jax.typing import ArrayLike
 
 import fedjax_lib as fj
 
@@ -30,12 +33,12 @@ class Weights(NamedTuple):
         normalisation: One number a unit, in a normalisation layer that follows.
     """
 
-    kernels: tuple[Any, ...] = ()
-    biases: tuple[Any, ...] = ()
-    recurrent: tuple[Any, ...] = ()
-    normalisation: tuple[Any, ...] = ()
+    kernels: tuple[fj.PyTree, ...] = ()
+    biases: tuple[fj.PyTree, ...] = ()
+    recurrent: tuple[fj.PyTree, ...] = ()
+    normalisation: tuple[fj.PyTree, ...] = ()
 
-    def pick_units(self, units: jax.Array) -> "Weights":
+    def pick_units(self, units: ArrayLike) -> "Weights":
         """The layer of these units, in this order. An index past the end gives a unit of zeros."""
         picked = jax.tree.map(lambda array: _pick(array, units, -1), self)
         return picked._replace(recurrent=tuple(_pick(array, units, -2) for array in picked.recurrent))
@@ -61,7 +64,7 @@ class Layer:
     fan_in: int
     normalised_by: str | None = None
 
-    def pick_inputs(self, weights: Weights, units: jax.Array) -> Weights:
+    def pick_inputs(self, weights: Weights, units: ArrayLike) -> Weights:
         """The weights that read these units of the layer below, as `Weights.pick_units` arranges them."""
         return self._by_input(weights, lambda kernel: _pick(kernel, units, -2))
 
@@ -69,11 +72,11 @@ class Layer:
         """Zero the weights from the units below that are not `kept`."""
         return self._by_input(weights, lambda kernel: jnp.where(kept[:, None], kernel, 0))
 
-    def size(self, units: Any, units_below: Any) -> Any:
+    def size(self, units: fj.Scalar, units_below: fj.Scalar) -> fj.Scalar:
         """Its number of parameters at some widths."""
         return units * (self.fan_in * units_below + len(self.leaves.biases) + len(self.leaves.recurrent) * units)
 
-    def _by_input(self, weights: Weights, change: Any) -> Weights:
+    def _by_input(self, weights: Weights, change: Callable[[jax.Array], jax.Array]) -> Weights:
         def changed(kernel: jax.Array) -> jax.Array:
             *window, _, units = kernel.shape
             return change(kernel.reshape(*window, self.positions, -1, units)).reshape(*window, -1, units)
@@ -103,7 +106,7 @@ class Chain:
         leaves = dict(zip(places, jax.tree.leaves(list(layers)), strict=True))
         return jax.tree.unflatten(jax.tree.structure(like), [leaves[place] for place in range(len(leaves))])
 
-    def pick(self, model: fj.PyTree, units: Sequence[Any]) -> fj.PyTree:
+    def pick(self, model: fj.PyTree, units: Sequence[ArrayLike]) -> fj.PyTree:
         """The model that has `units[i]` of each hidden layer `i`, with their weights in and out."""
         layers = self.split(model)
         for index, chosen in enumerate(units):
@@ -111,18 +114,24 @@ class Chain:
             layers[index + 1] = self.layers[index + 1].pick_inputs(layers[index + 1], chosen)
         return self.join(layers, model)
 
-    def size(self, widths: Sequence[Any]) -> Any:
+    def size(self, widths: Sequence[fj.Scalar]) -> fj.Scalar:
         """The number of parameters with hidden layers of these widths."""
-        pairs = itertools.pairwise([1, *widths, self.layers[-1].width])
+        pairs = itertools.pairwise((1, *widths, self.layers[-1].width))
         return sum(layer.size(units, below) for layer, (below, units) in zip(self.layers, pairs, strict=True))
+
+
+def predict(task: fj.Task, model: fj.PyTree, batch: fj.Batch) -> jax.Array:
+    """The outputs as the model itself computes them, without the kernels and the narrow types of `task.infer`."""
+    task.require("predict")
+    assert task.predict is not None
+    return task.predict(model, batch)
 
 
 def read_chain(task: fj.Task, model: fj.PyTree, batch: fj.Batch) -> Chain:
     """The model's layers, in the order in which it predicts with them. Only shapes are read."""
-    task.require("predict")
     paths, arrays = zip(*jax.tree.leaves_with_path(model), strict=True)
     in_collections = isinstance(model, Mapping) and "params" in model
-    jaxpr = jax.make_jaxpr(lambda *inputs: task.predict(*inputs))(model, batch).jaxpr  # type: ignore[misc]
+    jaxpr = jax.make_jaxpr(partial(predict, task))(model, batch).jaxpr
     used = dict.fromkeys(_reads(jaxpr, dict(zip(jaxpr.invars, range(len(arrays)), strict=False))))
 
     groups: dict[str, dict[str, list[int]]] = {}
@@ -160,7 +169,7 @@ def unsupported(layer: str, reason: str) -> fj.UsageError:
     )
 
 
-def _name_and_role(path: Sequence[Any], axes: int) -> tuple[str, str | None]:
+def _name_and_role(path: Sequence[KeyEntry], axes: int) -> tuple[str, str | None]:
     """The layer that an array belongs to, and its field in `Weights`."""
     *layer, array = jax.tree_util.keystr(tuple(path), simple=True, separator="/").removesuffix("/value").split("/")
     gate = layer.pop() if layer and _LSTM_GATE.fullmatch(layer[-1]) else ""
@@ -170,7 +179,7 @@ def _name_and_role(path: Sequence[Any], axes: int) -> tuple[str, str | None]:
     return name, _VECTOR_ROLES.get(array) if axes == 1 else None
 
 
-def _reads(jaxpr: Any, leaves: Mapping[Any, int]) -> Iterator[int]:
+def _reads(jaxpr: core.Jaxpr, leaves: Mapping[core.Var, int]) -> Iterator[int]:
     """The leaves that some variables stand for, in the order in which they are read, also inside calls and scans."""
     for equation in jaxpr.eqns:
         read = {i: leaves[x] for i, x in enumerate(equation.invars) if isinstance(x, core.Var) and x in leaves}
@@ -180,5 +189,5 @@ def _reads(jaxpr: Any, leaves: Mapping[Any, int]) -> Iterator[int]:
         yield from read.values()
 
 
-def _pick(array: jax.Array, indices: jax.Array, axis: int) -> jax.Array:
+def _pick(array: jax.Array, indices: ArrayLike, axis: int) -> jax.Array:
     return jnp.take(array, indices, axis, mode="fill", fill_value=0)

@@ -1,7 +1,7 @@
 """FEDL with its resource allocation. Dinh et al., Federated Learning over Wireless Networks, arXiv 1910.13067."""
 
 import dataclasses
-from typing import Any, Literal, NamedTuple, Unpack
+from typing import Literal, NamedTuple, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +10,7 @@ import numpy as np
 import fedjax_lib as fj
 from fedjax_lib import checks, trees
 from fedjax_lib.algorithms.optimisation.fedl import convergence_rate, fedl
-from fedjax_lib.networks.allocation import (
-    Computing,
-    Uploading,
-    allocate,
-    time_shared,
-)
+from fedjax_lib.networks.allocation import Computing, Uploading, allocate, time_shared
 from fedjax_lib.networks.meter import Cost, metered, planned_load
 
 _PAPER_RATE = fj.DefaultRate(0.003)
@@ -123,7 +118,9 @@ def training_cost(computing: Computing, uploading: Uploading, learning: Learning
 
 
 @jax.jit
-def _cheapest(local_price: Any, upload_price: Any, rho: Any, c: Any, gamma: Any) -> Learning:
+def _cheapest(
+    local_price: fj.Scalar, upload_price: fj.Scalar, rho: fj.Scalar, c: fj.Scalar, gamma: fj.Scalar
+) -> Learning:
     theta = jnp.asarray(np.geomspace(_LEAST_THETA, 1, _THETAS, endpoint=False), float)
     # In `eta` the rate is `eta (a - b eta) / (1 + q eta^2)`, up to a factor.
     a = jnp.maximum(_margin(theta, rho), 0)
@@ -136,7 +133,7 @@ def _cheapest(local_price: Any, upload_price: Any, rho: Any, c: Any, gamma: Any)
     return trees.take(options, jnp.where(feasible.any(), jnp.where(feasible, prices, jnp.inf).argmin(), _THETAS - 1))
 
 
-def _margin(theta: Any, rho: Any) -> Any:
+def _margin(theta: fj.Scalar, rho: fj.Scalar) -> fj.Scalar:
     return 2 * (1 - theta) ** 2 - 2 * theta * (1 + theta) * rho**2
 
 

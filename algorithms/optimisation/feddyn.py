@@ -64,8 +64,8 @@ def feddyn(
 
     def server_update(state: fj.State, inbox: fj.Inbox) -> fj.State:
         drift = trees.add(state.server["drift"], inbox.combined.delta, inbox.share)
-        combined = inbox.combined.replace(delta=trees.add(inbox.combined.delta, drift))
-        return base.server_update(state, inbox.replace(combined=combined)).with_server(drift=drift)
+        inbox = inbox.with_combined(delta=trees.add(inbox.combined.delta, drift))
+        return base.server_update(state, inbox).with_server(drift=drift)
 
     def cohort_mean(state: fj.State) -> fj.PyTree:
         return base.global_model(state.replace(params=trees.subtract(state.params, state.server["drift"])))

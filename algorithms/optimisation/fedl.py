@@ -80,8 +80,8 @@ def fedl(
 
     def reply(local: fj.Local, client: fj.Client) -> tuple[fj.Reply, fj.Memory]:
         reply, memory = base.reply(local, client)
-        metrics = {**reply.metrics, "local_steps": local.steps, "gradient_ratio": local.scratch["ratio"]}
-        return reply.replace(auxiliary=local.scratch["gradient"], metrics=metrics), memory
+        reply = reply.with_metrics(local_steps=local.steps, gradient_ratio=local.scratch["ratio"])
+        return reply.replace(auxiliary=local.scratch["gradient"]), memory
 
     def server_update(state: fj.State, inbox: fj.Inbox) -> fj.State:
         return base.server_update(state, inbox).with_server(gradient=inbox.combined.auxiliary, measured=True)
@@ -94,9 +94,8 @@ def fedl(
             return fj.Reply(auxiliary=full_gradient(local_init(message, client), client)), {}
 
         inbox = round.ask(state, answer, send, required=False)
-        return state.with_server(
-            gradient=trees.select(inbox.accepted, inbox.combined.auxiliary, state.server["gradient"])
-        )
+        gradient = trees.select(inbox.accepted, inbox.combined.auxiliary, state.server["gradient"])
+        return state.with_server(gradient=gradient)
 
     def play(round: fj.Round, state: fj.State) -> fj.State:
         return round.train(round.when(~state.server["measured"], measure_gradient, state))

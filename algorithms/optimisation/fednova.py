@@ -61,8 +61,8 @@ def fednova(
         return reply.replace(delta=quotient, auxiliary=jnp.where(mu > 0, local.steps, work)), memory
 
     def server_update(state: fj.State, inbox: fj.Inbox) -> fj.State:
-        combined = inbox.combined.replace(delta=trees.scale(inbox.combined.delta, inbox.combined.auxiliary))
-        return base.server_update(state, inbox.replace(combined=combined))
+        delta = trees.scale(inbox.combined.delta, inbox.combined.auxiliary)
+        return base.server_update(state, inbox.with_combined(delta=delta))
 
     return base.extend(
         uploads=(fj.Role.AUXILIARY,), local_init=local_init, step=step, reply=reply, server_update=server_update

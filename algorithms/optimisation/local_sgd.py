@@ -64,26 +64,32 @@ def local_sgd(
 
 def workers(task: fj.Task, learning_rate: fj.Rate, **options: Unpack[fj.Options]) -> fj.Method:
     """The hooks of equal workers whose optimisers last, and whose schedule counts steps."""
-    base = fj.averaging(task, learning_rate, weighting="uniform", **options)
-
-    def local_init(message: fj.Message, client: fj.Client) -> fj.Local:
-        return base.solver.start(message, client, kept=client.memory["optimizer"])
+    base = keeping_optimizers(fj.averaging(task, learning_rate, weighting="uniform", **options))
 
     def step(local: fj.Local, batch: fj.Batch) -> fj.Local:
         return base.solver.descend(*base.solver.gradient(local, batch), step=local.received["step"] + local.steps)
 
     def reply(local: fj.Local, client: fj.Client) -> tuple[fj.Reply, fj.Memory]:
         reply, memory = base.reply(local, client)
-        return reply.replace(steps=local.steps), {**memory, "optimizer": local.optimizer}
+        return reply.replace(steps=local.steps), memory
 
-    return base.extend(
-        server_state={"step": lambda setup: setup.round},
-        client_state={"optimizer": lambda setup: base.solver.optimizer(setup.round).init(setup.params)},
-        broadcast=("step",),
-        local_init=local_init,
-        step=step,
-        reply=reply,
-    )
+    return base.extend(server_state={"step": lambda setup: setup.round}, broadcast=("step",), step=step, reply=reply)
+
+
+def keeping_optimizers(base: fj.Method) -> fj.Method:
+    """`base`, whose clients keep their optimiser's state from round to round."""
+
+    def first_state(setup: fj.Setup) -> fj.PyTree:
+        return base.solver.optimizer(setup.round).init(setup.params)
+
+    def local_init(message: fj.Message, client: fj.Client) -> fj.Local:
+        return base.solver.start(message, client, kept=client.memory["optimizer"])
+
+    def reply(local: fj.Local, client: fj.Client) -> tuple[fj.Reply, fj.Memory]:
+        reply, memory = base.reply(local, client)
+        return reply, {**memory, "optimizer": local.optimizer}
+
+    return base.extend(client_state={"optimizer": first_state}, local_init=local_init, reply=reply)
 
 
 def period_of(cohort: fj.Cohort) -> int:
@@ -95,9 +101,8 @@ def synchronise(round: fj.Round, state: fj.State, steps: jax.Array | None, deal:
     """Have every worker take a period's steps, or fewer `steps`, and average. `deal` keys the shared shuffles."""
     method = round.method
     period = period_of(round.cohort)
-    round = round.with_cohort(
-        round.cohort.replace(work=dataclasses.replace(round.cohort.work, epochs=None, steps=period))
-    )
+    work = dataclasses.replace(round.cohort.work, epochs=None, steps=period)
+    round = round.with_cohort(round.cohort.replace(work=work))
     if deal is not None:
         try:
             round.cohort.data.pooled()
@@ -123,7 +128,6 @@ def _dealt(key: fj.Key, client: fj.Client, step: jax.Array) -> fj.Batch:
     epoch, batch = jnp.divmod(step, jnp.maximum(client.work.batches_per_epoch(split, size), 1))
     places = batch * client.work.rows(split) + jnp.arange(client.work.rows(split), dtype=jnp.int32)
     shared = client.data.first_row(split, client.id) + jnp.where(places < size, places, 0)
-    rows = fj.permute(
-        fj.derive(key, fj.Purpose.SHUFFLING), shared, client.data.pooled().train.offsets[-1], variant=epoch
-    )
+    total = client.data.pooled().train.offsets[-1]
+    rows = fj.permute(fj.derive(key, fj.Purpose.SHUFFLING), shared, total, variant=epoch)
     return client.data.batch(split, rows, places < size)

@@ -1,6 +1,5 @@
 """APFL. Deng et al., Adaptive Personalized Federated Learning, arXiv 2003.13461."""
 
-import dataclasses
 from functools import partial
 from typing import Unpack
 
@@ -46,7 +45,7 @@ def apfl(
     """
     checks.number("alpha", alpha, at_least=0, at_most=1)
     base = fj.averaging(task, learning_rate, weighting=weighting, **options)
-    personal = dataclasses.replace(base.solver, terms=())
+    personal = base.solver.without_terms()
     if alpha_learning_rate is None:
         alpha_rate = step_size(learning_rate, options)
     else:
@@ -71,8 +70,8 @@ def apfl(
     def reply(local: fj.Local, client: fj.Client) -> tuple[fj.Reply, fj.Memory]:
         reply, memory = base.reply(local, client)
         share = local.scratch["alpha"]
-        metrics = {**reply.metrics, "personal_train_loss": local.scratch["personal"].mean_loss, "alpha": share}
-        return reply.replace(metrics=metrics), {**memory, "alpha": share}
+        reply = reply.with_metrics(personal_train_loss=local.scratch["personal"].mean_loss, alpha=share)
+        return reply, {**memory, "alpha": share}
 
     def mixture(state: fj.State, memory: fj.Memory) -> fj.Model:
         return memory["personal"].replace(params=towards(state.params, memory["personal"].params, memory["alpha"]))

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import fedjax_lib as fj
 from fedjax_lib import filters, parts, trees
 from fedjax_lib.core.step.adaptation import adaptation_work
+from fedjax_lib.core.tasks.task import require_task
 
 
 @fj.tunable("learning_rate")
@@ -38,9 +39,8 @@ def fedbn(
         new_client_batch_size: The batch size of that fitting.
     """
     work = adaptation_work("new_client_", new_client_batch_size, new_client_epochs)
-    base = fj.averaging(
-        _ignoring_lone_examples(fj.local_solver(task).task), learning_rate, weighting=weighting, **options
-    )
+    require_task(task)
+    base = fj.averaging(_ignoring_lone_examples(task), learning_rate, weighting=weighting, **options)
     private = filters.batch_norm & filters.untrained if statistics_only else filters.batch_norm
     return fj.keeping_private(base, private, work).build("fedbn")
 

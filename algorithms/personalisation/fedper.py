@@ -3,8 +3,8 @@
 from typing import Unpack
 
 import fedjax_lib as fj
-from fedjax_lib.core.step.adaptation import adaptation_work
 from fedjax_lib import filters
+from fedjax_lib.core.step.adaptation import adaptation_work
 
 
 @fj.tunable("learning_rate")

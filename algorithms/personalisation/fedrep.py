@@ -3,9 +3,8 @@
 from typing import Unpack
 
 import fedjax_lib as fj
-from fedjax_lib import checks, parts
+from fedjax_lib import checks, filters, parts
 from fedjax_lib.core.step.adaptation import PartSolver, adaptation_work
-from fedjax_lib import filters
 
 
 @fj.tunable("learning_rate")

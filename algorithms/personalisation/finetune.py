@@ -3,9 +3,8 @@
 from typing import Unpack
 
 import fedjax_lib as fj
-from fedjax_lib import checks
+from fedjax_lib import checks, filters
 from fedjax_lib.core.step.adaptation import adaptation_work
-from fedjax_lib import filters
 
 
 @fj.tunable("learning_rate", finetune_learning_rate="log:0.003:0.3")

@@ -6,9 +6,8 @@ import jax
 import jax.numpy as jnp
 
 import fedjax_lib as fj
-from fedjax_lib import checks, parts, trees
+from fedjax_lib import checks, filters, parts, trees
 from fedjax_lib.core.step.adaptation import adaptation_work
-from fedjax_lib import filters
 
 
 @fj.tunable("learning_rate")
@@ -59,11 +58,8 @@ def ensemble_logits(algorithm: fj.Algorithm, state: fj.State, batch: fj.Batch) -
 
     def logits(index: jax.Array) -> fj.PyTree:
         own = trees.take(state.clients["private"], index)
-        return task.infer(
-            "predict",
-            task.join(parts.filled(state.model.replace(frozen=None), own).replace(frozen=state.frozen)),
-            batch,
-        )
+        model = parts.filled(fj.Model.of(state.model), own).replace(frozen=state.frozen)
+        return task.infer("predict", task.join(model), batch)
 
     trained = state.clients["private_fitted"]
     return trees.mean_of_rows(jax.lax.map(logits, jnp.arange(len(trained))), trained)

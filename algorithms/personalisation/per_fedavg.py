@@ -92,9 +92,8 @@ def per_fedavg(
         return local.replace(params=trees.add(local.params, gradient, -alpha))
 
     method = base.extend(step=lambda local, batch: meta_step(local, batch, batch, batch), train=train)
-    return method.build("per_fedavg").varied(
-        partial(adapting, Adaptation(adaptation_steps, adaptation_batch_size, adapt))
-    )
+    adaptation = Adaptation(adaptation_steps, adaptation_batch_size, adapt)
+    return method.build("per_fedavg").varied(partial(adapting, adaptation))
 
 
 def _draw_batch(client: fj.Client, key: fj.Key) -> fj.Batch:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from functools import partial
-from typing import Any, Literal, Unpack, get_args
+from typing import Literal, Unpack, get_args
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,7 @@ from fedjax_lib.algorithms.personalisation._common.two_copies import (
     two_tops,
 )
 from fedjax_lib.core.step.adaptation import adaptation_work
+from fedjax_lib.core.tasks.task import require_task
 
 Variant = Literal[
     "private_top", "private_base", "two_tops", "two_bases", "cross_stitch", "soft_attention", "hard_selection"
@@ -76,7 +77,7 @@ def privatize(
         raise fj.UsageError(f"cut must count the layers below it from 1, or those above it from -1; got {cut!r}.")
     work = adaptation_work("new_client_", new_client_batch_size, new_client_epochs)
     fedavg = partial(fj.averaging, weighting=weighting, **options)
-    task = fj.local_solver(task).task
+    require_task(task)
     if variant in ("private_top", "private_base"):
         private = below(cut) if variant == "private_base" else ~below(cut)
         return fj.keeping_private(fedavg(task, learning_rate), private, work).build("privatize")
@@ -107,7 +108,8 @@ def _stitch(weights: jax.Array, shared: jax.Array, private: jax.Array) -> tuple[
 
 
 def _attend(weights: jax.Array, shared: jax.Array, private: jax.Array) -> tuple[jax.Array, jax.Array]:
-    return (blended := weights[0] * shared + weights[1] * private), blended
+    blended = weights[0] * shared + weights[1] * private
+    return blended, blended
 
 
 def _learning_the_blends(method: fj.Method) -> fj.Method:
@@ -137,5 +139,5 @@ def _learning_the_blends(method: fj.Method) -> fj.Method:
     return method.extend(step=step, report=report)
 
 
-def _has_copies(node: Any) -> bool:
+def _has_copies(node: object) -> bool:
     return isinstance(node, dict) and "shared" in node

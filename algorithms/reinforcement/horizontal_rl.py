@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import TypedDict, Unpack
 
 import fedjax_lib as fj
+from fedjax_lib.algorithms.optimisation.local_sgd import keeping_optimizers
 from fedjax_lib.environments.tasks import ControlTask
 
 ADAM_RATE = fj.DefaultRate(0.01)
@@ -57,16 +58,4 @@ def horizontal_rl(
             "environments.cartpole().task(module)."
         )
     base = fj.averaging(task, learning_rate, optimizer=optimizer, weighting=weighting, **options)
-
-    def local_init(message: fj.Message, client: fj.Client) -> fj.Local:
-        return base.solver.start(message, client, kept=client.memory["optimizer"])
-
-    def reply(local: fj.Local, client: fj.Client) -> tuple[fj.Reply, fj.Memory]:
-        reply, memory = base.reply(local, client)
-        return reply, {**memory, "optimizer": local.optimizer}
-
-    return base.extend(
-        client_state={"optimizer": lambda setup: base.solver.optimizer(setup.round).init(setup.params)},
-        local_init=local_init,
-        reply=reply,
-    ).build("horizontal_rl")
+    return keeping_optimizers(base).build("horizontal_rl")

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, Unpack, get_args
+from typing import Literal, Unpack, get_args
 
 import jax
 import jax.numpy as jnp
@@ -13,16 +13,17 @@ from fedjax_lib.datasets.readers.edges import read_edges
 from fedjax_lib.peers import Exchange, Mail, Message, Node
 
 GraphName = Literal["ring", "torus", "complete", "star", "erdos_renyi", "random_matching"]
+EdgeList = Sequence[Sequence[int | str]] | str | Path
 
 
 class Model(Message):
-    model: dict[str, fj.PyTree]
+    model: fj.Model
 
 
 class Share(Message):
     """A model times its mass, and that mass."""
 
-    total: dict[str, fj.PyTree]
+    total: fj.Model
     mass: jax.Array
 
 
@@ -69,7 +70,7 @@ def gossip(
     learning_rate: fj.Rate = fj.DEFAULT_RATE,
     *,
     graph: GraphName | peers.Graph | None = None,
-    edges: Sequence[Sequence[int | str]] | str | Path | None = None,
+    edges: EdgeList | None = None,
     directed: bool = False,
     degree: int | None = None,
     graph_seed: int | None = None,
@@ -130,7 +131,9 @@ def _stretched(node: Node, factor: jax.Array) -> Node:
     return node.with_params(trees.add(node.start.params, node.delta, factor))
 
 
-def _graph(graph: Any, edges: Any, directed: bool, degree: int | None, seed: int | None) -> peers.Graph:
+def _graph(
+    graph: GraphName | peers.Graph | None, edges: EdgeList | None, directed: bool, degree: int | None, seed: int | None
+) -> peers.Graph:
     """The graph of `gossip`'s settings. One that it would not use is refused."""
     if edges is not None and graph is not None:
         raise fj.UsageError(f"graph must be left out beside edges, which are a graph already; got {graph!r:.60}.")
@@ -147,7 +150,7 @@ def _graph(graph: Any, edges: Any, directed: bool, degree: int | None, seed: int
         checks.count("graph_seed", seed := seed or 0, at_least=0)
         return peers.erdos_renyi(degree, directed=directed, seed=seed)
     if graph in ("ring", "torus"):
-        return getattr(peers, graph)(directed=directed)
+        return (peers.ring if graph == "ring" else peers.torus)(directed=directed)
     if directed:
         raise fj.UsageError(f"directed must be left out: {graph!r:.60} has no such setting.")
-    return graph if isinstance(graph, peers.Graph) else getattr(peers, graph)()
+    return graph if isinstance(graph, peers.Graph) else getattr(peers, str(graph))()

@@ -57,9 +57,8 @@ def hierarchical(
 
     def edge_round(state: fj.State, round: fj.Round, index: jax.Array, models: fj.Model) -> tuple[fj.Model, fj.PyTree]:
         cohort = round.cohort
-        key = trees.select(
-            index == 0, cohort.key, fj.derive(cohort.key, fj.Purpose.METHOD, index)
-        )  # First as FedAvg draws.
+        later_key = fj.derive(cohort.key, fj.Purpose.METHOD, index)
+        key = trees.select(index == 0, cohort.key, later_key)  # The first edge round draws as FedAvg does.
         inbox = round.with_cohort(cohort.replace(key=key)).exchange(state.with_server(edges=models))
         heard = inbox.accepted * inbox.cluster_weights
         moved = fj.Model(trees.add(models.params, inbox.by_cluster.delta), inbox.by_cluster.model_state)
@@ -68,14 +67,12 @@ def hierarchical(
 
     def play(round: fj.Round, state: fj.State) -> fj.State:
         below = round.extend(send=partial(send_from_edge, round.method.send)).over("client_edge")
-        models, (weights, statistics) = below.repeat(
-            edge_rounds, edge_rounds, partial(edge_round, state), tier.copies(state.model)
-        )
+        start = tier.copies(state.model)
+        models, (weights, statistics) = below.repeat(edge_rounds, edge_rounds, partial(edge_round, state), start)
         above = round.over("edge_cloud")
-        above.transmit(
-            "down", trees.size_in_bytes(state.model), tier.serving(round.cohort.clients, round.members.asked)
-        )
-        above.transmit("up", trees.size_in_bytes(state.model), weights > 0)
+        size = trees.size_in_bytes(state.model)
+        above.transmit("down", size, tier.serving(round.cohort.clients, round.members.asked))
+        above.transmit("up", size, weights > 0)
 
         changes = fj.Reply(trees.subtract(models.params, state.params), models.model_state)
         mean = trees.mean_of_rows(changes, weights if edge_weighting == "members" else jnp.sign(weights))

@@ -23,7 +23,8 @@ Attackers = int | float | Sequence[int]
 """How many clients attack, or what share of them, or their ids."""
 Poison = Callable[[Examples, FederatedData, np.random.Generator], Examples]
 
-_CHOICE, _POISON = 6, 7  # Streams of one seed, after those of the shifts and the drift.
+_CHOICE = 6  # Streams of one seed, after those of the shifts and the drift.
+_POISON = 7
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -54,11 +55,11 @@ class Attack:
     stop: int | None = None
 
     def __post_init__(self) -> None:
-        for number in self.attackers if np.ndim(self.attackers) else [self.attackers]:  # type: ignore[union-attr]
-            if np.ndim(self.attackers) or not isinstance(number, float):
+        if not isinstance(self.attackers, float):
+            for number in np.atleast_1d(np.asarray(self.attackers, object)):
                 checks.count("attackers", number, at_least=0)
-            elif not 0 <= number < 1:
-                raise UsageError(f"attackers must be a share below 1, a count or a list of ids; got {number}.")
+        elif not 0 <= self.attackers < 1:
+            raise UsageError(f"attackers must be a share below 1, a count or a list of ids; got {self.attackers}.")
         checks.count("seed", self.seed, at_least=0)
         checks.count("start", self.start, at_least=0)
         if self.stop is not None:

@@ -2,12 +2,11 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from fedjax_lib.attacks.attack import Attack
-from fedjax_lib.attacks.poisoning import scoring_trigger
+from fedjax_lib.attacks.poisoning import Index, scoring_trigger
 from fedjax_lib.core.base import checks
 from fedjax_lib.core.data import FederatedData
 from fedjax_lib.core.tasks.task import Task
@@ -37,7 +36,7 @@ def passive_backdoor(party: int = 1, *, target: int = 0, share: float = 0.05, si
     checks.number("share", share, at_least=0, at_most=1)
     checks.count("size", size)
 
-    def places(data: FederatedData) -> tuple[Any, Any]:
+    def places(data: FederatedData) -> tuple[Index, Index]:
         """The indices of the party's inputs, and of the mark."""
         require_parties(data)
         held = holdings(data.sample())
@@ -47,11 +46,9 @@ def passive_backdoor(party: int = 1, *, target: int = 0, share: float = 0.05, si
         if size > len(columns := np.asarray(held[party])):
             raise UsageError(f"size must be at most the {len(columns)} columns that the party holds; got {size}.")
         between = column_axis(x) - 1
-        return (slice(None), *[slice(None)] * between, columns), (
-            slice(None),
-            *[slice(-size, None)] * between,
-            columns[-size:],
-        )
+        own: Index = (slice(None), *[slice(None)] * between, columns)
+        mark: Index = (slice(None), *[slice(-size, None)] * between, columns[-size:])
+        return own, mark
 
     def marked(x: np.ndarray, data: FederatedData) -> np.ndarray:
         own, mark = places(data)

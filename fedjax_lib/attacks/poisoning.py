@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,7 @@ from fedjax_lib.errors import UsageError
 
 Target = Literal["reverse", "random"] | int
 Boost = Scalar | Literal["exact"]
+Index = tuple[slice | np.ndarray, ...]
 
 
 def label_flip(
@@ -116,16 +117,20 @@ def backdoor(
     return _boosted(Attack("backdoor", attackers, seed, poison, scored=scored, start=start, stop=stop), boost)
 
 
-def scoring_trigger(task: Task, data: FederatedData, target: int, place: Any, with_patch: Callable[..., Any]) -> Task:
+def scoring_trigger(
+    task: Task, data: FederatedData, target: int, place: Index, with_patch: Callable[..., np.ndarray]
+) -> Task:
     """`task` with the score "backdoor_success", for the patch that `with_patch(x, data)` puts at `x[place]`."""
     task.require("metrics")
     example = data.replace(example={**data.example, "x": with_patch(np.asarray(data.example.get("x", 0)), data)})
 
-    def metrics(model: PyTree, batch: Batch) -> dict[str, Any]:
+    def metrics(model: PyTree, batch: Batch) -> dict[str, PyTree]:
         # Batches are already preprocessed, so the patch comes from an example that is too.
         images = jnp.asarray(batch["x"]).at[place].set(example.sample()["x"][place].astype(batch["x"].dtype))
         triggered = {**batch, "x": images, "y": jnp.full_like(batch["y"], target)}
-        clean, fooled = (task.metrics(model, each) for each in (batch, triggered))  # type: ignore[misc]
+        assert task.metrics is not None
+        clean = task.metrics(model, batch)
+        fooled = task.metrics(model, triggered)
         if "accuracy" not in fooled:
             raise UsageError(f'A backdoor is scored by the task\'s metric "accuracy"; it has only {list(fooled)}.')
         hits, weights = fooled["accuracy"] if isinstance(fooled["accuracy"], Weighted) else (fooled["accuracy"], 1)
@@ -149,7 +154,7 @@ def _relabelling(target: Target, source: int | None) -> Poison:
         labels = examples["y"]
         _require_class("source", source, classes)
         _require_class("target", target, classes)
-        named: dict[Any, np.ndarray] = {
+        named: dict[Target, np.ndarray] = {
             "reverse": classes - 1 - labels,
             "random": rng.integers(classes, size=len(labels)),
         }
@@ -158,7 +163,7 @@ def _relabelling(target: Target, source: int | None) -> Poison:
     return poison
 
 
-def _require_class(name: str, label: Any, classes: int) -> None:
+def _require_class(name: str, label: Target | None, classes: int) -> None:
     if not isinstance(label, str | None) and label >= classes:
         raise UsageError(f"{name} must be a class, from 0 to {classes - 1}; got {label}.")
 

@@ -1,7 +1,6 @@
 """Repair by pruning: our reading of Fine-Pruning (Liu et al., arXiv 1805.12185) for a federation."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,12 +20,12 @@ from fedjax_lib.core.exchange.server_side import exchange
 from fedjax_lib.core.round.algorithm import Algorithm, Method, Stage, staged
 from fedjax_lib.core.step.client import Client, Memory
 from fedjax_lib.core.step.solver import Local
-from fedjax_lib.core.tasks.task import as_logits, labels_of
+from fedjax_lib.core.tasks.task import Task, as_logits, labels_of
 from fedjax_lib.errors import UsageError
 
 _BATCH_ROWS = 32
 
-Masks = dict[str, Any]
+Masks = dict[str, jax.Array | np.ndarray]
 """By the path of the weights that read the last hidden layer: which units are kept, shaped to multiply them."""
 
 
@@ -69,7 +68,7 @@ def repaired(algorithm: Algorithm, after: int, *, tolerance: float = 0.02, share
         else:
             count = jnp.minimum(round(share * len(places)), len(places) - 1)
         path, shape = _outgoing_weights(algorithm.task, algorithm.global_model(state), data.sample(), key)
-        masks = {path: (places >= count).reshape(shape)}
+        masks: Masks = {path: (places >= count).reshape(shape)}
         return state.replace(params=_masked(state.params, masks)).with_server(kept_units=masks)
 
     training = Stage(algorithm.varied(lambda method: method.extend(prepare=prepare)), rounds=after)
@@ -78,7 +77,7 @@ def repaired(algorithm: Algorithm, after: int, *, tolerance: float = 0.02, share
 
 def _require_sound(algorithm: Algorithm) -> None:
     if algorithm.method is None or algorithm.personal_model is not None:
-        instead = "personal models" if algorithm.personal_model else "stages or a round of its own"
+        instead = "personal models" if algorithm.personal_model is not None else "stages or a round of its own"
         raise UsageError(f"Repair prunes one global model, and {algorithm.name} has {instead}. Use another method.")
     algorithm.task.require("features", "head")
     refuse_conflicts([*(transform.party for transform in algorithm.uplink), Party("Repair", [Trait.ASKS_IN_THE_CLEAR])])
@@ -132,27 +131,24 @@ def _ask(
         return Reply(statistics=finish(totals)), {}
 
     cohort = cohort.replace(data=cohort.data.at(state.round))
-    inbox = exchange(
-        state, cohort, Request(lambda state, _: algorithm.global_model(state), respond, Channel("uniform"))
-    )
-    return inbox.combined.statistics
+    request = Request(lambda state, _: algorithm.global_model(state), respond, Channel("uniform"))
+    return exchange(state, cohort, request).combined.statistics
 
 
-def _outgoing_weights(task: Any, model: PyTree, batch: Batch, key: Key) -> tuple[str, list[int]]:
+def _outgoing_weights(task: Task, model: PyTree, batch: Batch, key: Key) -> tuple[str, list[int]]:
     """The path of the weights whose zeroing equals masking features, and the shape of a mask for them."""
-    params, model_state = task.layout.split(model)
-    units = jax.eval_shape(task.features, model, batch).shape[1]
+    parts = task.split(model)
+    units = task.shapes_of("features", model, batch).shape[1]
     features = jax.random.normal(key, (_BATCH_ROWS, units))
     kept = np.arange(units) % 2 == 1
-    expected = task.head(model, features * kept, batch)
-    for (keys, leaf), in_head in zip(
-        jax.tree.leaves_with_path(params), jax.tree.leaves(task.in_head(model, batch)), strict=True
-    ):
+    expected = task.from_features(model, features * kept, batch)
+    flags = jax.tree.leaves(task.in_head(model, batch))
+    for (keys, leaf), in_head in zip(jax.tree.leaves_with_path(parts.params), flags, strict=True):
         for axis in np.flatnonzero(np.equal(leaf.shape, units) & in_head):
             path = jax.tree_util.keystr(keys)
             shape = [units if each == axis else 1 for each in range(leaf.ndim)]
-            zeroed = task.layout.join(_masked(params, {path: kept.reshape(shape)}), model_state)
-            if jnp.allclose(task.head(zeroed, features, batch), expected, atol=1e-5):
+            zeroed = task.join(parts.replace(params=_masked(parts.params, {path: kept.reshape(shape)})))
+            if jnp.allclose(task.from_features(zeroed, features, batch), expected, atol=1e-5):
                 return path, shape
     raise UsageError("Repair masks a unit by zeroing its weights in the head, which must begin with a dense layer.")
 
@@ -173,8 +169,8 @@ def _keeping_masks(method: Method) -> Method:
         return state.replace(params=_masked(state.params, state.server["kept_units"]))
 
     def global_model(state: State) -> PyTree:
-        params, model_state = method.task.layout.split(method.global_model(state))
-        return method.task.layout.join(_masked(params, state.server["kept_units"]), model_state)
+        parts = method.task.split(method.global_model(state))
+        return method.task.join(parts.replace(params=_masked(parts.params, state.server["kept_units"])))
 
     def report(state: State, data: FederatedData) -> dict[str, float]:
         (kept,) = state.server["kept_units"].values()

@@ -11,7 +11,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from fedjax_lib.core.base import checks
-from fedjax_lib.core.base.types import Key, PyTree
+from fedjax_lib.core.base.types import Key, PyTree, Scalar
 from fedjax_lib.datasets.source import Source
 from fedjax_lib.environments.agents import EPISODES, from_environment
 from fedjax_lib.environments.environment import Environment
@@ -49,7 +49,7 @@ def from_gymnax(
         raise UsageError(f"environment must be one of gymnax, or its name; got {environment!r:.60}.")
     shared, ranges = _read(parameters or {}, environment.default_params)
 
-    def ranged(place: Any) -> dict[str, Any]:
+    def ranged(place: Scalar) -> dict[str, Any]:
         return {name: first + place * (last - first) for name, (first, last) in ranges.items()}
 
     adapted = _adapt(environment, shared, ranged, int(shared.max_steps_in_episode) if horizon is None else horizon)
@@ -67,8 +67,11 @@ def _read(changes: dict[str, Any], defaults: Any) -> tuple[Any, dict[str, Any]]:
         default = np.asarray(getattr(defaults, name))
         if name in ranges and (len(value) != 2 or default.ndim or name == "max_steps_in_episode"):
             raise UsageError(f"parameters has {name} = {value}. A range is [first, last], of one real parameter.")
-        for number in value if name in ranges else () if default.ndim or isinstance(value, bool) else [value]:
-            checks.number(f"parameters.{name}", number)
+        if name in ranges:
+            for end in value:
+                checks.number(f"parameters.{name}", end)
+        elif not default.ndim and not isinstance(value, bool):
+            checks.number(f"parameters.{name}", value)
     return defaults.replace(**{name: changes[name] for name in changes.keys() - ranges.keys()}), ranges
 
 
@@ -82,7 +85,9 @@ def _adapt(original: Any, shared: Any, ranged: Callable[[jax.Array], dict[str, A
         observation, state = original.reset(key, shared.replace(**ranged(place)))
         return _as_array(observation), state
 
-    def step(key: Key, state: PyTree, action: jax.Array, place: jax.Array) -> tuple[jax.Array, PyTree, Any, Any]:
+    def step(
+        key: Key, state: PyTree, action: jax.Array, place: jax.Array
+    ) -> tuple[jax.Array, PyTree, jax.Array, jax.Array]:
         own = shared.replace(**ranged(place))
         if continuous:
             bounds = original.action_space(own)

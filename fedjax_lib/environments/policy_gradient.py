@@ -60,8 +60,10 @@ def policy_task(
         returns = play(environment, policy, model, batch["x"], jax.vmap(jax.random.key)(batch["seed"])).returns
         return {"return": returns, "loss": -returns}
 
-    parts: dict[str, Any] = {"environment": environment, "policy": policy, "layout": layout, **options}
-    return PolicyTask(init, loss, metrics=metrics, check=requiring("x", "seed"), **parts)
+    check = requiring("x", "seed")
+    return PolicyTask(
+        init, loss, metrics=metrics, layout=layout, check=check, environment=environment, policy=policy, **options
+    )
 
 
 def training_keys(batch: Batch, key: Key) -> Key:

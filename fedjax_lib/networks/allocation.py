@@ -4,11 +4,12 @@ Dinh et al., Federated Learning over Wireless Networks, arXiv 1910.13067. The co
 """
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from fedjax_lib.core.base import checks, trees
 from fedjax_lib.core.base.types import Scalar
@@ -82,7 +83,7 @@ def hardware(clients: jax.Array, seed: int = 0) -> Hardware:
 
 
 def cpu_frequencies(
-    cycles: Any, max_frequency: Any, kappa: Scalar, *, min_frequency: Any = 3e8, alpha: Scalar = 2e-28
+    cycles: ArrayLike, max_frequency: Scalar, kappa: Scalar, *, min_frequency: Scalar = 3e8, alpha: Scalar = 2e-28
 ) -> Computing:
     """The first problem: minimise `sum_n alpha / 2 cycles_n f_n^2 + kappa max_n cycles_n / f_n`.
 
@@ -109,14 +110,14 @@ def cpu_frequencies(
 
 
 def upload_powers(
-    nats: Any,
-    gains: Any,
+    nats: ArrayLike,
+    gains: ArrayLike,
     kappa: Scalar,
     *,
     bandwidth: Scalar = 1e6,
     noise: Scalar = 1e-10,
-    min_power: Any = 0.2,
-    max_power: Any = 1.0,
+    min_power: Scalar = 0.2,
+    max_power: Scalar = 1.0,
 ) -> Uploading:
     """The second problem: minimise `sum_n (p_n + kappa) tau_n`, where `nats / tau = bandwidth ln(1 + gain p / noise)`.
 
@@ -133,7 +134,7 @@ def upload_powers(
         checks.number(name, value, above=0)
     _require_range("power", min_power, max_power)
     if not checks.is_traced(gains) and not np.all(np.asarray(gains) > 0):
-        raise UsageError(f"gains must all be above 0; got {gains}.")
+        raise UsageError(f"gains must all be above 0; got {gains!s}.")
     quality = jnp.asarray(gains, float) / noise
     efficiency = _balance(kappa * quality, jnp.log1p(quality * min_power), jnp.log1p(quality * max_power))
     powers = jnp.expm1(efficiency) / quality
@@ -149,7 +150,7 @@ def _balance(price: jax.Array, lowest: jax.Array, highest: jax.Array) -> jax.Arr
         series = x**2 * (1 / 2 + x * (1 / 3 + x * (1 / 8 + x / 30)))
         return jnp.where(x < 0.02, series, x * jnp.exp(x) - jnp.expm1(x)) - price
 
-    def halve(_: Any, bounds: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    def halve(_: jax.Array, bounds: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         middle = (bounds[0] + bounds[1]) / 2
         return trees.select(excess(middle) > 0, (bounds[0], middle), (middle, bounds[1]))
 
@@ -158,8 +159,8 @@ def _balance(price: jax.Array, lowest: jax.Array, highest: jax.Array) -> jax.Arr
     return jnp.clip(near - excess(near) / (near * jnp.exp(near)), lowest, highest)
 
 
-def _require_range(name: str, lowest: Any, highest: Any) -> None:
-    if not checks.is_traced((lowest, highest)) and not np.all(
-        (np.asarray(lowest) > 0) & np.less_equal(lowest, highest)
-    ):
+def _require_range(name: str, lowest: Scalar, highest: Scalar) -> None:
+    if checks.is_traced((lowest, highest)):
+        return
+    if not np.all(np.greater(lowest, 0) & np.less_equal(lowest, highest)):
         raise UsageError(f"min_{name} must be above 0 and at most max_{name}; got {lowest} and {highest}.")

@@ -25,17 +25,17 @@ _PATH_LOSS = 3.5
 class FadingCell:
     """The settings of `rayleigh`, and its formulas. `places` is the cohort's size. All arguments broadcast."""
 
-    bandwidth: Any
+    bandwidth: Scalar
     efficiency: Any
     power: Any
-    noise_density: Any
-    nearest: Any
-    farthest: Any
-    loss_rate: Any
-    slack: Any
-    mean_delay: Any
-    step_seconds: Any
-    step_joules: Any
+    noise_density: Scalar
+    nearest: Scalar
+    farthest: Scalar
+    loss_rate: Scalar | None
+    slack: Scalar | None
+    mean_delay: Scalar
+    step_seconds: Scalar
+    step_joules: Scalar
     seed: int
 
     def distances(self, clients: jax.Array) -> jax.Array:
@@ -44,27 +44,27 @@ class FadingCell:
     def bit_rate(self, places: Any) -> Any:
         return self.efficiency * self.bandwidth / places
 
-    def link_chance(self, distance: Any, places: Any) -> Any:
+    def link_chance(self, distance: Scalar, places: Any) -> jax.Array:
         """The chance that the faded channel carries that rate."""
         if self.loss_rate is not None:
             return 1 - self.loss_rate + jnp.zeros_like(distance)
         noise = self.noise_density * self.bandwidth / places / _GAIN_AT_ONE_METRE * distance**_PATH_LOSS
         return jnp.exp(-jnp.expm1(self.efficiency * jnp.log(2)) * noise / self.power)
 
-    def ready_chance(self, spare_steps: Any = 0) -> Any:
+    def ready_chance(self, spare_steps: Scalar = 0) -> Scalar:
         """The chance of meeting the deadline, for a client with so many steps fewer than the largest."""
         return 1.0 if self.slack is None else -jnp.expm1(-self._spare_seconds(spare_steps) / self.mean_delay)
 
     def delay(self, key: Key) -> jax.Array:
         return self.mean_delay * jax.random.exponential(derive(key, Purpose.FAULTS))
 
-    def is_ready(self, delay: jax.Array, spare_steps: Any) -> jax.Array:
+    def is_ready(self, delay: jax.Array, spare_steps: Scalar) -> jax.Array:
         return jnp.ones_like(delay, bool) if self.slack is None else delay <= self._spare_seconds(spare_steps)
 
     def cost(self, load: Load) -> Cost:
         """The late send nothing, so the round's bytes are those of the ready."""
         cohort = load.cohort
-        longest = _longest(load.cohort.work, load.cohort.data)
+        longest = _longest(cohort.work, cohort.data)
         delays = jax.vmap(lambda key: self.delay(derive(key, Purpose.UPLINK, Position.LINK, 0)))(load.keys)
         if self.slack is None:
             waiting = jnp.max(load.responds * (load.steps * self.step_seconds + delays))
@@ -75,7 +75,8 @@ class FadingCell:
         joules = self.step_joules * load.steps.sum() + self.power * airtime
         return Cost(waiting + airtime / jnp.maximum(senders, 1), joules)
 
-    def _spare_seconds(self, spare_steps: Any) -> Any:
+    def _spare_seconds(self, spare_steps: Scalar) -> Scalar:
+        assert self.slack is not None
         return self.slack + spare_steps * self.step_seconds
 
 

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedjax_lib.core.base import checks, trees
-from fedjax_lib.core.base.types import Scalar
+from fedjax_lib.core.base.types import Count, Scalar
 from fedjax_lib.core.exchange.compatibility import Trait
-from fedjax_lib.core.exchange.roles import Role
+from fedjax_lib.core.exchange.roles import Payload, Role
 from fedjax_lib.core.exchange.uplink import Arrivals, Position, Uplink, Upload
 from fedjax_lib.core.step.client import Client
 from fedjax_lib.errors import UsageError
@@ -28,8 +28,8 @@ class Passage(NamedTuple):
     """One upload's fate, the chance that it had, and the bytes that were sent if they are not just its own."""
 
     arrives: jax.Array
-    chance: Any
-    size: Any = None
+    chance: Scalar
+    size: Count | None = None
 
 
 def erasures(loss_rate: Scalar | Sequence[float] = 0.1, aggregation: Aggregation = "received_mean") -> Uplink:
@@ -119,7 +119,7 @@ def losing(name: str, send: Callable[[Upload, Client], Passage], aggregation: Ag
     )
 
 
-def require_chance(blamed: str, chance: Any, aggregation: Aggregation) -> None:
+def require_chance(blamed: str, chance: Scalar, aggregation: Aggregation) -> None:
     """Refuse to divide by a chance that is known to be too small. One that is traced is raised to the least."""
     if aggregation == "inverse_probability" and not checks.is_traced(chance) and float(chance) < LEAST_CHANCE:
         raise UsageError(
@@ -128,6 +128,6 @@ def require_chance(blamed: str, chance: Any, aggregation: Aggregation) -> None:
         )
 
 
-def _scaled(payload: dict[Role, Any], factor: Any) -> dict[Role, Any]:
+def _scaled(payload: Payload, factor: Scalar) -> Payload:
     """Only the change is scaled: a variance or a count of steps means nothing once it is."""
     return {role: trees.scale(tree, factor) if role is Role.DELTA else tree for role, tree in payload.items()}

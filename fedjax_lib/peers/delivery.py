@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -41,7 +41,7 @@ class StepResult(NamedTuple):
     table: dict[str, PyTree]
     handled: jax.Array
     rejected: jax.Array
-    load: Any = 0
+    load: jax.Array | int = 0
     bytes_each: int = 0
 
 
@@ -50,13 +50,13 @@ def play_step(
 ) -> StepResult:
     """Have every live node take `step`. The table in `state` has each node's model, its start and its memory."""
     live = availability.live
-    ids = jnp.arange(len(availability.live), dtype=jnp.int32)
+    ids = jnp.arange(len(live), dtype=jnp.int32)
 
     def keys_for(purpose: int) -> Key:
         return jax.vmap(lambda node: derive(key, Purpose.CLIENTS, purpose, node))(ids)
 
-    def of_everyone(function: Callable[[Node], Any], purpose: int) -> Any:
-        def of(row: dict[str, PyTree], node: jax.Array, key: Key) -> Any:
+    def of_everyone(function: Callable[[Node], PyTree], purpose: int) -> PyTree:
+        def of(row: dict[str, PyTree], node: jax.Array, key: Key) -> PyTree:
             return function(_node(row, node, key, state, cohort.data.replace(preprocess=_unreadable), cohort.work))
 
         return jax.vmap(of)(state.clients, ids, keys_for(purpose))
@@ -71,7 +71,7 @@ def play_step(
         live = live & (asked >= 0).any(axis=1)
     outbox = of_everyone(step.send, _SENDING)
 
-    def receive(node: Node, own: Links, outbox: Any) -> Node:
+    def receive(node: Node, own: Links, outbox: PyTree) -> Node:
         senders = jnp.where(own.arrived, own.senders, node.id)
         messages = jax.vmap(step.message, (0, None))(trees.take(outbox, senders), node.id)
         sent = step.message(trees.take(outbox, node.id), node.id)
@@ -81,13 +81,13 @@ def play_step(
     for block in links:
         load = load.at[block.senders].add(block.arrived, mode="drop").at[block.nodes].add(block.arrived.sum(axis=1))
     bytes_each = trees.size_in_bytes(jax.eval_shape(lambda: step.message(trees.take(outbox, 0), ids[0])))
-    outcome = _handle(receive, outbox, links, live, keys_for(_HANDLING), state, cohort)
-    return outcome._replace(load=load, bytes_each=bytes_each)
+    result = _handle(receive, outbox, links, live, keys_for(_HANDLING), state, cohort)
+    return result._replace(load=load, bytes_each=bytes_each)
 
 
 def _handle(
-    handler: Callable[[Node, Links, Any], Node],
-    outbox: Any,
+    handler: Callable[[Node, Links, PyTree], Node],
+    outbox: PyTree,
     links: list[Links],
     active: jax.Array,
     keys: Key,
@@ -155,7 +155,7 @@ def _changes(row: dict[str, PyTree], node: Node) -> dict[int, jax.Array]:
     return {index: trees.cast_like(leaf, before) for index, (leaf, before) in pairs if leaf is not before}
 
 
-def _as_ids(asked: Any) -> jax.Array:
+def _as_ids(asked: object) -> jax.Array:
     if not isinstance(asked, jax.Array) or asked.ndim != 2 or not jnp.issubdtype(asked.dtype, jnp.integer):
         raise UsageError("ask must return a flat array of clients' ids, with -1 in empty places.")
     return asked.astype(jnp.int32)

@@ -94,7 +94,7 @@ def random_matching() -> Graph:
     return Graph("random_matching", lambda nodes: np.arange(nodes - nodes % 2).reshape(-1, 2), shuffled=True)
 
 
-def from_edges(edges: Iterable[Sequence[Any]], *, directed: bool = False) -> Graph:
+def from_edges(edges: Iterable[Sequence[int | str]], *, directed: bool = False) -> Graph:
     """A graph of your own, from pairs `(source, target)` such as the `edges` of a NetworkX graph.
 
     An end is a client's id. As text it is a client's name, or its id if the clients have no names. The edges of a

@@ -19,7 +19,7 @@ Weights = Literal["metropolis", "push_sum", "uniform"]
 
 
 class Links(NamedTuple):
-    """A `DegreeBlock` in one round: the links that carry a message, and the weights of those and of each node itself."""
+    """A block in one round: the links that carry a message, and the weights of those and of each node itself."""
 
     nodes: jax.Array
     senders: jax.Array
@@ -97,9 +97,8 @@ def mixing_matrix(graph: Graph, nodes: int, weights: Weights = "metropolis") -> 
     if (edges := graph.edges(nodes)).dtype.kind == "U" or ((edges < 0) | (edges >= nodes)).any():
         raise UsageError(f"The graph's ends must be whole numbers from 0 to {nodes - 1}, as nodes is {nodes}.")
     blocks = blocks_of(adjacency(edges, nodes, graph.directed), np.arange(nodes))
-    opened = jax.jit(Availability.open, static_argnums=2)(
-        Availability(jnp.ones(nodes, bool), jax.random.key(0)), blocks, weights
-    )
+    all_live = Availability(jnp.ones(nodes, bool), jax.random.key(0))
+    opened = jax.jit(Availability.open, static_argnums=2)(all_live, blocks, weights)
     entries = []
     for ids, senders, arrived, shares, own in jax.device_get(opened):
         entries += [(own, ids, ids), (shares[arrived], np.repeat(ids, arrived.sum(axis=1)), senders[arrived])]

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Callable
-from typing import Any, Generic, Self, TypeVar
+from typing import Generic, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -118,10 +118,10 @@ class Exchange(Generic[M]):
     """
 
     kind: type[M]
-    send: Callable[[Node], Any]
+    send: Callable[[Node], PyTree]
     receive: Callable[[Node, Mail[M]], Node]
     ask: Callable[[Node], jax.Array] | None = None
-    address: Callable[[Any, jax.Array], M] | None = None
+    address: Callable[[PyTree, jax.Array], M] | None = None
 
     def __post_init__(self) -> None:
         if not (isinstance(self.kind, type) and issubclass(self.kind, Message)):
@@ -132,7 +132,7 @@ class Exchange(Generic[M]):
         """The name under which its bytes are counted."""
         return re.sub(r"(?<=[a-z\d])(?=[A-Z])", "_", self.kind.__name__).lower()
 
-    def message(self, draft: Any, receiver: jax.Array) -> M:
+    def message(self, draft: PyTree, receiver: jax.Array) -> M:
         """What `receiver` gets of a result of `send`."""
         message = self.address(draft, receiver) if self.address else draft
         if not isinstance(message, self.kind):

@@ -103,13 +103,13 @@ def protocol(
             blocks = shuffled(blocks, derive(key, Purpose.SAMPLING), rows) if graph.shuffled else blocks
             links = availability.open(blocks, weights)
         table = {**trained.clients, START: before[MODEL]}
-        outcomes = []
+        results = []
         for index, step in enumerate(steps):
             now = state.replace(clients=table)
-            outcomes.append(play_step(step, now, round.cohort, availability, links, derive(key, Purpose.STEPS, index)))
-            table = outcomes[-1].table
+            results.append(play_step(step, now, round.cohort, availability, links, derive(key, Purpose.STEPS, index)))
+            table = results[-1].table
         trained = trained.replace(clients={entry: table[entry] for entry in before})
-        return _with_mean(_counted(round, trained, steps, outcomes), round.cohort.data)
+        return _with_mean(_counted(round, trained, steps, results), round.cohort.data)
 
     def personal_model(state: State, client: Client) -> PyTree:
         is_node = (client.id < client.data.participants) & (trees.take(client.data.train.sizes, client.id) > 0)
@@ -165,15 +165,15 @@ def _first_memory(memory: NodeInitialisers, setup: Setup) -> dict[str, PyTree]:
     return table() if memory else {}
 
 
-def _counted(round: Round, state: State, steps: Sequence[Step], outcomes: list[StepResult]) -> State:
+def _counted(round: Round, state: State, steps: Sequence[Step], results: list[StepResult]) -> State:
     """`state` after the steps' traffic and failures have been counted."""
     diverged = state.metrics["diverged"]
-    for step, outcome in zip(steps, outcomes, strict=True):
-        round.record(rejected=outcome.rejected)
-        diverged |= (outcome.rejected > 0) & (outcome.rejected == outcome.handled)
+    for step, result in zip(steps, results, strict=True):
+        round.record(rejected=result.rejected)
+        diverged |= (result.rejected > 0) & (result.rejected == result.handled)
         if isinstance(step, Exchange):
-            round.over(step.link).transmit("up", outcome.bytes_each, outcome.load.sum() // 2)
-    round.record(busiest_node_bytes=jnp.max(sum(each.load * float(each.bytes_each) for each in outcomes)))
+            round.over(step.link).transmit("up", result.bytes_each, jnp.sum(result.load) // 2)
+    round.record(busiest_node_bytes=jnp.max(sum(each.load * float(each.bytes_each) for each in results)))
     return state.with_metrics(diverged=diverged)
 
 

@@ -5,12 +5,12 @@ below: a failed reconstruction proves no privacy.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from numpy.typing import ArrayLike
 
 from fedjax_lib.core.base import checks, trees
 from fedjax_lib.core.base.state import State
@@ -99,14 +99,14 @@ def invert(
 
 def mismatch(task: Task, model: PyTree, gradient: PyTree, x: jax.Array, labels: jax.Array, key: Key) -> jax.Array:
     """One minus the cosine between `gradient` and that of some examples. No scale changes it, so nor does clipping."""
-    params, model_state = task.layout.split(model)
+    parts = task.split(model)
     batch = {"x": x, "y": labels, "mask": jnp.ones(len(x), bool)}
 
     def loss(params: PyTree) -> jax.Array:
-        return masked_mean(task.forward(task.layout.join(params, model_state), batch, key).losses, batch)
+        return masked_mean(task.forward(task.join(parts.replace(params=params)), batch, key).losses, batch)
 
     with jax.default_matmul_precision("highest"):  # Near a match, the result is a small difference.
-        own = jax.grad(loss)(params)
+        own = jax.grad(loss)(parts.params)
     lengths = trees.safe_sqrt(trees.dot(own, own)) * trees.safe_sqrt(trees.dot(gradient, gradient))
     return 1 - trees.safe_divide(trees.dot(own, gradient), lengths)
 
@@ -121,7 +121,9 @@ def descend(
 ) -> jax.Array:
     """The last `kept` iterates of a descent, in no particular order. A step that is not finite is skipped."""
 
-    def iterate(index: jax.Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
+    def iterate(
+        index: jax.Array, carry: tuple[jax.Array, optax.OptState, jax.Array]
+    ) -> tuple[jax.Array, optax.OptState, jax.Array]:
         sample, state, last = carry
         step, state = optimizer.update(jax.grad(objective)(sample), state, sample)
         sample = jnp.where(trees.all_finite(step), sample + step, sample)
@@ -131,7 +133,7 @@ def descend(
     return jax.lax.fori_loop(0, steps, iterate, (start, optimizer.init(start), jnp.stack([start] * kept)))[2]
 
 
-def psnr(recovered: Any, true: Any, peak: float = 1.0) -> tuple[np.ndarray, np.ndarray]:
+def psnr(recovered: ArrayLike, true: ArrayLike, peak: float = 1.0) -> tuple[np.ndarray, np.ndarray]:
     """Each true input's peak signal-to-noise ratio in decibels, and its recovered input, matched one to one.
 
     Read it beside the ratio of the data set's mean input, which takes no attack.

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import math
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -61,13 +61,13 @@ class Mechanism(abc.ABC):
             report=self._report,
         )
 
-    def _first_state(self, payload: Payload, data: FederatedData) -> dict[str, Any]:
+    def _first_state(self, payload: Payload, data: FederatedData) -> dict[str, PyTree]:
         _check_payload(self.name, payload)
         self.budget.check_population(data.participants)
         bound = {"bound": jnp.asarray(self.clipping.first_bound, float)} if self.clipping.adaptive else {}
         return {"ledger": PrivacyLedger.blank(data.participants), **bound}
 
-    def _report(self, server: dict[str, Any], state: State, data: FederatedData) -> dict[str, float]:
+    def _report(self, server: dict[str, PyTree], state: State, data: FederatedData) -> dict[str, float]:
         ledger = server["ledger"]
         delta = self.budget.delta
         # Only a target withholds rounds. Any other that the ledger lacks was played without the transform.
@@ -75,7 +75,7 @@ class Mechanism(abc.ABC):
         bypassed = ledger.played < state.round and not withheld
         return {"epsilon": math.inf if bypassed else ledger.epsilon(float(delta)), "delta": delta}
 
-    def _bound(self, server: dict[str, Any] | None) -> jax.Array:
+    def _bound(self, server: dict[str, PyTree] | None) -> jax.Array:
         if server is None or ("bound" in server) != self.clipping.adaptive:
             raise UsageError(f"The state was not made with this kind of {self.name}. Call algorithm.init.")
         return server["bound"] if self.clipping.adaptive else jnp.asarray(self.clipping.first_bound, float)
@@ -86,7 +86,9 @@ class Mechanism(abc.ABC):
         Counters in the model's state stay behind. The change stays wide, as rounding could take it past the bound.
         """
         if upload.notes:
-            raise UsageError(f"{self.name} does not cover the note {next(iter(upload.notes))!r} of an earlier transform.")
+            raise UsageError(
+                f"{self.name} does not cover the note {next(iter(upload.notes))!r} of an earlier transform."
+            )
         bound = self._bound(upload.server)
         size = upload.sizes.get(Role.DELTA, trees.size_in_bytes(delta))
         within = trees.dot(delta, delta) <= bound**2
@@ -99,7 +101,7 @@ class Mechanism(abc.ABC):
         ), within
 
     def _recorded(
-        self, arrivals: Arrivals, terms: Terms, shares: jax.Array, allowed: jax.Array, mean_vote: Any
+        self, arrivals: Arrivals, terms: Terms, shares: jax.Array, allowed: jax.Array, mean_vote: jax.Array
     ) -> Arrivals:
         """`arrivals` with the round charged and the bound moved. A round that fails afterwards is charged too."""
         bound = self._bound(arrivals.server)

@@ -1,7 +1,7 @@
 """Secure aggregation and other cryptographic protocols. They are simulations, and have not been audited.
 
-`secagg`, `turbo_aggregate`, `paillier` and `dtahe` are transforms for a method's `uplink`. The protocols behind them are
-plain functions of integer arrays: `pairwise_sum`, `circular_sum`, `paillier_sum` and `linear_sum`.
+`secagg`, `turbo_aggregate`, `paillier` and `dtahe` are transforms for a method's `uplink`. The protocols behind them
+are plain functions of integer arrays: `pairwise_sum`, `circular_sum`, `paillier_sum` and `linear_sum`.
 """
 
 from collections.abc import Callable

@@ -8,9 +8,9 @@ import functools
 import math
 import secrets
 from collections.abc import Collection, Mapping
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fedjax_lib.core.base import checks
 from fedjax_lib.secure.protocol import CLIENT, SERVER, Aborted, Costs, Outcome, as_inputs, attendance, require_room
@@ -21,7 +21,7 @@ ROOM = _PRIME // 2
 
 
 def circular_sum(
-    inputs: Any, *, dropouts: Collection[int] = (), group_size: int | None = None, seed: int | None = None
+    inputs: ArrayLike, *, dropouts: Collection[int] = (), group_size: int | None = None, seed: int | None = None
 ) -> Outcome:
     """The sum of the survivors' inputs, in a number of messages that grows as clients times `group_size`.
 
@@ -84,7 +84,9 @@ def _deal(masked: np.ndarray, size: int, costs: Costs) -> np.ndarray:
     return np.stack([values, _product(_coding(size), values, costs)], axis=1).astype(np.uint32)
 
 
-def _receive(held: Mapping[int, np.ndarray], pairs: list[np.ndarray], size: int, length: int, costs: Costs) -> Any:
+def _receive(
+    held: Mapping[int, np.ndarray], pairs: list[np.ndarray], size: int, length: int, costs: Costs
+) -> np.ndarray:
     """A receiver's own pair: the sum that the senders' group `held`, plus what they dealt to it."""
     total = np.zeros((2, length), np.int64) + (_sum_so_far(held, size, costs) if held else 0)
     costs.operations["vector operations"] += 2 * len(pairs)

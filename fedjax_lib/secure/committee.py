@@ -1,9 +1,10 @@
 """A key that no party holds: the clients make it together, and any `threshold` of them can decrypt."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fedjax_lib.core.base import checks
 from fedjax_lib.errors import UsageError
@@ -77,13 +78,15 @@ class Committee:
         costs.send(SERVER, CLIENT, b"".join(directory.values()), copies=len(directory))
 
         with costs.working(CLIENT):
-            links = {client: SecureLinks(keys[client], directory, b"fedjax_lib dtahe") for client in self.present["shares"]}
+            links = {
+                client: SecureLinks(keys[client], directory, b"fedjax_lib dtahe") for client in self.present["shares"]
+            }
             self._shares = self._exchange_shares(secrets, links)
         require_enough("shares", links, self.threshold, costs)
         with costs.working(SERVER):
             self.key = costs.send(SERVER, CLIENT, scheme.joint_key([parts[each] for each in links]), len(links))
 
-    def encrypt(self, values: Any) -> bytes:
+    def encrypt(self, values: ArrayLike) -> bytes:
         with self.costs.working(CLIENT):
             return self.scheme.encrypt(self.key, as_integers("values", values, axes=[1], meaning="in one row"))
 
@@ -116,7 +119,9 @@ class Committee:
         with self.costs.working(SERVER):
             return self.scheme.decrypt(result, partials, shamir.recovery_weights(decryptors, self.scheme.modulus))
 
-    def _exchange_shares(self, secrets: Mapping[int, np.ndarray], links: Mapping[int, SecureLinks]) -> dict[int, Any]:
+    def _exchange_shares(
+        self, secrets: Mapping[int, np.ndarray], links: Mapping[int, SecureLinks]
+    ) -> dict[int, np.ndarray]:
         """Each client's sum of the shares that it was dealt, which is a share of the sum of the secrets."""
         costs = self.costs
         prime = self.scheme.modulus

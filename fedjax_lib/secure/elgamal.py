@@ -47,9 +47,8 @@ class CurveScheme:
         return b"".join(edwards.multiply(share[0], point) for point in edwards.points_in(self.request(ciphertext)))
 
     def decrypt(self, ciphertext: bytes, partials: Sequence[bytes], weights: Sequence[int]) -> np.ndarray:
-        hidden, blinds = (
-            edwards.points_in(x) for x in (ciphertext[len(ciphertext) // 2 :], self.combine(partials, weights))
-        )
+        hidden = edwards.points_in(ciphertext[len(ciphertext) // 2 :])
+        blinds = edwards.points_in(self.combine(partials, weights))
         return np.array([_logarithm(point, self.room) for point in map(edwards.subtract, hidden, blinds)], np.int64)
 
 

@@ -7,11 +7,12 @@ bound, such as a count or a variance, always takes several.
 import dataclasses
 import enum
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from fedjax_lib.core.base import checks, trees
 from fedjax_lib.core.base.types import Key, PyTree, Record, Scalar, static
@@ -29,7 +30,7 @@ class Contents(NamedTuple):
 
     payload: Payload
     notes: dict[str, PyTree]
-    weight: jax.Array
+    weight: PyTree
 
 
 class _Form(enum.Enum):
@@ -46,9 +47,9 @@ class Encoded(Record):
 
     words: list[jax.Array]
     carries: list[jax.Array]
-    structure: Any = static()
+    structure: jax.tree_util.PyTreeDef = static()
     forms: tuple[_Form, ...] = static()
-    dtypes: tuple[Any, ...] = static()
+    dtypes: tuple[DTypeLike, ...] = static()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -107,7 +108,7 @@ class FixedPoint:
         """The sum of the contents whose words were summed."""
         carries = iter(total.carries)
 
-        def leaf(words: jax.Array, form: _Form, dtype: Any) -> jax.Array:
+        def leaf(words: jax.Array, form: _Form, dtype: DTypeLike) -> jax.Array:
             if form is _Form.WHOLE:
                 digits = words.astype(_whole_type(dtype))
                 return jnp.asarray(sum(digits[i] << shift for i, shift in enumerate(self._shifts(dtype)))).astype(dtype)
@@ -139,7 +140,7 @@ class FixedPoint:
         lowest = round(math.log2(2 * _USUAL_REACH))
         return [2.0**power for power in reversed(range(lowest, _WIDE_RANGE_BITS + 1, self.bits))]
 
-    def _shifts(self, dtype: Any) -> range:
+    def _shifts(self, dtype: DTypeLike) -> range:
         return range(0, 8 * _whole_type(dtype).itemsize, self.bits - 1)
 
     def _whole_digits(self, values: jax.Array) -> jax.Array:
@@ -180,7 +181,7 @@ def _value(digits: jax.Array, units: list[float]) -> jax.Array:
     return jnp.asarray(sum(digits[place] * unit for place, unit in enumerate(units)))
 
 
-def _whole_type(dtype: Any) -> np.dtype:
+def _whole_type(dtype: DTypeLike) -> np.dtype:
     return np.dtype(np.int64 if np.dtype(dtype).itemsize == 8 else np.int32)
 
 

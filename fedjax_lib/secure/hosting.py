@@ -2,26 +2,28 @@
 
 import itertools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fedjax_lib.core.base.types import Count, PyTree
 from fedjax_lib.core.exchange.traffic import ByteCount
 from fedjax_lib.core.exchange.uplink import Arrivals
 from fedjax_lib.secure.masking import Summed
 from fedjax_lib.secure.protocol import SERVER, Aborted, Costs, Outcome
 
 
-def sum_on_host(protocol: Callable[..., Outcome], arrivals: Arrivals, rows: list[jax.Array], **numbers: Any) -> Summed:
+def sum_on_host(
+    protocol: Callable[..., Outcome], arrivals: Arrivals, rows: list[jax.Array], **numbers: Count
+) -> Summed:
     """Run `protocol(inputs, dropouts=..., **numbers)` among the members who were asked.
 
     The call counts as pure: the protocol's secrets cancel, so its sum and its traffic do not depend on them.
     """
     inputs = jnp.concatenate([each.reshape(len(each), -1) for each in rows], axis=1)
 
-    def run(*arguments: Any) -> tuple[Any, ...]:
+    def run(*arguments: PyTree) -> tuple[np.ndarray, np.bool_, ByteCount, ByteCount]:
         inputs, asked, responds, numbers = jax.tree.map(np.asarray, arguments)
         total = np.zeros(inputs.shape[1])
         costs = Costs()

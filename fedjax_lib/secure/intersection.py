@@ -4,7 +4,7 @@ import numbers
 import secrets
 import unicodedata
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,7 +25,7 @@ class Alignment(NamedTuple):
     costs: Costs
 
 
-def intersect(active: Iterable[Any], *passive: Iterable[Any]) -> Alignment:
+def intersect(active: Iterable[str | int], *passive: Iterable[str | int]) -> Alignment:
     """Find the ids that all parties hold, while none shows its others.
 
     The active party learns the size of each other set, and its own intersection with each. The others learn the
@@ -77,7 +77,7 @@ class BlindingParty:
         return b"".join(edwards.multiply(self._secret, point) for point in edwards.points_in(points))
 
 
-def _first_rows(ids: Iterable[Any]) -> dict[str, int]:
+def _first_rows(ids: Iterable[str | int]) -> dict[str, int]:
     if isinstance(ids, str | bytes):
         raise UsageError(f"A party's ids must be a list; got the one string {ids!r}.")
     rows: dict[str, int] = {}

@@ -1,9 +1,9 @@
 """Secure linear aggregation under decentralised threshold additive homomorphic encryption (DTAHE), in our reading."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fedjax_lib.errors import UsageError
 from fedjax_lib.secure.committee import Committee, Variant
@@ -24,8 +24,8 @@ CONTRACT = "contract"
 
 
 def linear_sum(
-    inputs: Any,
-    coefficients: Any = None,
+    inputs: ArrayLike,
+    coefficients: ArrayLike | None = None,
     *,
     variant: Variant = "lattice",
     dropouts: Dropouts = (),

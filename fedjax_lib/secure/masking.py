@@ -51,6 +51,7 @@ def masking_transform(
         # Without replies the bound reads 0, and noise that is scaled by `rounding` must not show that.
         heaviest = jnp.where(arrivals.heaviest > 0, arrivals.heaviest, 1)
         bytes_down = jax.tree.map(jnp.add, arrivals.counts["bytes_down"], summed.bytes_down)
+        secret = arrivals.secret and not (aborts and arrivals.lost is not None)  # Some clients lose more than others.
         return arrivals.replace(
             sums={role: trees.scale(tree, heaviest) if role in AVERAGED else tree for role, tree in payload.items()},
             notes=notes,
@@ -58,8 +59,7 @@ def masking_transform(
             weight=weight * heaviest,
             rounding=arrivals.rounding + encoding.rounding(encoded) * heaviest,
             aborted=arrivals.aborted | summed.aborted,
-            secret=arrivals.secret
-            and not (aborts and arrivals.lost is not None),  # Some clients lose more than others.
+            secret=secret,
             counts={**arrivals.counts, "bytes_up": summed.bytes_up, "bytes_down": bytes_down},
             metrics={**arrivals.metrics, "aborted": summed.aborted.astype(float)},
         )
@@ -97,9 +97,8 @@ def _sums(summation: Summation, arrivals: Arrivals, name: str) -> tuple[Summed, 
     in_vain = ByteCount.of(0, 0)
     if arrivals.lost is not None:
         heard = arrivals.members.responds & (arrivals.lost == 0)
-        in_vain = trees.subtract(
-            arrivals.counts["bytes_up"], ByteCount.of(heard.sum(), trees.size_in_bytes(total.words))
-        )
+        arrived = ByteCount.of(heard.sum(), trees.size_in_bytes(total.words))
+        in_vain = trees.subtract(arrivals.counts["bytes_up"], arrived)
         arrivals = arrivals.replace(members=arrivals.members.replace(responds=heard))
     first = summation(arrivals, encoded.words)
     first = first._replace(bytes_up=trees.add(first.bytes_up, in_vain))

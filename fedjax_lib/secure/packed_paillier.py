@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fedjax_lib.core.base import checks
 from fedjax_lib.errors import UsageError
@@ -52,7 +53,7 @@ class Packing:
     def shift(self) -> int:
         return 2 ** (self.value_bits - 1)
 
-    def encrypt(self, values: Any) -> "Encrypted":
+    def encrypt(self, values: ArrayLike) -> "Encrypted":
         values = as_integers("values", values, axes=[1], meaning="in one row")
         if len(values) != self.length or values.min() < -self.shift or values.max() >= self.shift:
             raise UsageError(
@@ -81,7 +82,7 @@ class Encrypted:
         return shamir.to_bytes(self.chunks, 2 * shamir.width_of(self.packing.modulus))
 
 
-def add_encrypted(vectors: Sequence[Encrypted], weights: Any) -> Encrypted:
+def add_encrypted(vectors: Sequence[Encrypted], weights: ArrayLike) -> Encrypted:
     """The weighted sum. It takes no secret."""
     weights = _as_weights(weights, len(vectors))
     packing = vectors[0].packing
@@ -123,8 +124,8 @@ class PaillierKey:
 
 
 def paillier_sum(
-    inputs: Any,
-    weights: Any = None,
+    inputs: ArrayLike,
+    weights: ArrayLike | None = None,
     *,
     dropouts: Collection[int] = (),
     key: PaillierKey | None = None,
@@ -172,7 +173,7 @@ def check_key_bits(key_bits: int, allow_small_key: bool) -> None:
         )
 
 
-def _as_weights(weights: Any, count: int) -> list[int]:
+def _as_weights(weights: ArrayLike, count: int) -> list[int]:
     array = as_integers("weights", weights, axes=[1], meaning="one a vector")
     if len(array) != count or array.min() < 0:
         raise UsageError(f"weights must be {count} numbers, none negative; got {array}.")

@@ -2,10 +2,11 @@
 
 import secrets
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from fedjax_lib.core.base.types import Count
 from fedjax_lib.secure import shamir
 from fedjax_lib.secure.links import KEY_BYTES, TAG_BYTES, KeyPair, SecureLinks
 from fedjax_lib.secure.protocol import (
@@ -27,9 +28,12 @@ ROOM = 2**31 - 1
 STEPS = ("keys", "shares", "input", "unmasking")
 _PRIME = 2**521 - 1
 _SHARE_BYTES = shamir.width_of(_PRIME)
+Products = list[tuple[Count, ...]]
 
 
-def pairwise_sum(inputs: Any, *, dropouts: Dropouts = (), threshold: int | None = None, round: int = 0) -> Outcome:
+def pairwise_sum(
+    inputs: ArrayLike, *, dropouts: Dropouts = (), threshold: int | None = None, round: int = 0
+) -> Outcome:
     """The sum of the inputs that arrive, while the server sees only masked ones.
 
     Args:
@@ -92,11 +96,11 @@ def pairwise_sum(inputs: Any, *, dropouts: Dropouts = (), threshold: int | None 
     return Outcome(total.view(np.int32).astype(np.int64), tuple(survivors), costs)
 
 
-def traffic(asked: Any, left: Any, revealing: Any, length: int) -> tuple[list[tuple[Any, ...]], list[tuple[Any, ...]]]:
+def traffic(asked: Count, left: Count, revealing: Count, length: int) -> tuple[Products, Products]:
     """The bytes up and down, each a sum of products, when all drop-outs are before the input."""
     keys = 2 * KEY_BYTES
     letter = 2 * _SHARE_BYTES + TAG_BYTES
-    up = [(asked, keys), (asked, asked - 1, letter), (left, length, 4), (revealing, asked, _SHARE_BYTES)]
+    up: Products = [(asked, keys), (asked, asked - 1, letter), (left, length, 4), (revealing, asked, _SHARE_BYTES)]
     return up, [(asked, asked - 1, keys + letter), (revealing, left, 4)]
 
 

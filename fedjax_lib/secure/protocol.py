@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fedjax_lib.core.base import checks
 from fedjax_lib.errors import UsageError, from_extra
@@ -67,7 +68,7 @@ def library(module: str) -> Any:
     return from_extra(module, "crypto")
 
 
-def as_integers(name: str, values: Any, *, axes: Collection[int], meaning: str) -> np.ndarray:
+def as_integers(name: str, values: ArrayLike, *, axes: Collection[int], meaning: str) -> np.ndarray:
     array = np.asarray(values)
     if array.dtype.kind not in "iub" or array.ndim not in axes or not array.size:
         raise UsageError(f"{name} must be whole numbers, {meaning}; got {array.dtype} of shape {array.shape}.")
@@ -76,11 +77,11 @@ def as_integers(name: str, values: Any, *, axes: Collection[int], meaning: str) 
     return array.astype(np.int64)
 
 
-def as_inputs(inputs: Any) -> np.ndarray:
+def as_inputs(inputs: ArrayLike) -> np.ndarray:
     return as_integers("inputs", inputs, axes=[2], meaning="one row a client")
 
 
-def require_room(inputs: np.ndarray, room: int, coefficients: Any = None) -> None:
+def require_room(inputs: np.ndarray, room: int, coefficients: ArrayLike | None = None) -> None:
     """Refuse inputs whose sum could wrap around."""
     sizes = np.abs(inputs).max(axis=1).astype(object)
     reach = sizes.sum() if coefficients is None else np.abs(coefficients).astype(object) @ sizes

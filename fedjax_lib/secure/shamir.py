@@ -3,7 +3,6 @@
 import math
 import secrets
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -17,7 +16,7 @@ def split(secret: np.ndarray, holders: Sequence[int], threshold: int, prime: int
     return (shares + secret) % prime
 
 
-def recover(shares: Any, holders: Sequence[int], prime: int) -> np.ndarray:
+def recover(shares: Sequence[np.ndarray] | np.ndarray, holders: Sequence[int], prime: int) -> np.ndarray:
     return np.array(recovery_weights(holders, prime), object) @ np.asarray(shares, object) % prime
 
 

@@ -3,10 +3,10 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from fedjax_lib.core.base import checks
 from fedjax_lib.core.base.types import Scalar
@@ -65,7 +65,6 @@ def turbo_aggregate(group_size: int | None = None, clip: Scalar | None = None, b
     protocol = functools.partial(circular.circular_sum, group_size=group_size)
 
     def summation(arrivals: Arrivals, rows: list[jax.Array]) -> Summed:
-        assert arrivals.key is not None
         return sum_on_host(protocol, arrivals, rows, seed=jax.random.bits(arrivals.key, dtype=jnp.uint32))
 
     return masking_transform("turbo_aggregate", FixedPoint(clip, bits), summation, room=circular.ROOM, on_host=True)
@@ -87,7 +86,7 @@ def paillier(
         library(module)
     key = functools.cache(lambda: PaillierKey(key_bits, allow_small_key=allow_small_key))
 
-    def protocol(inputs: Any, dropouts: Sequence[int]) -> Outcome:
+    def protocol(inputs: np.ndarray, dropouts: Sequence[int]) -> Outcome:
         return paillier_sum(inputs, dropouts=dropouts, key=key(), value_bits=bits + 1)
 
     summation = functools.partial(sum_on_host, protocol)
@@ -123,12 +122,12 @@ def dtahe(
     return masking_transform("dtahe", FixedPoint(clip, bits), summation, room=scheme.room, on_host=True)
 
 
-def _needed(threshold: Scalar, asked: Any) -> jax.Array:
+def _needed(threshold: Scalar, asked: Scalar) -> jax.Array:
     """The fewest that are more than a share of those asked. The margin keeps 2/3 of 3 from falling short of 2."""
     return jnp.minimum(jnp.floor(threshold * (1 + 1e-6) * asked).astype(int) + 1, asked)
 
 
-def _bytes(products: Sequence[Sequence[Any]]) -> ByteCount:
+def _bytes(products: Sequence[Sequence[Scalar]]) -> ByteCount:
     """A sum of products, any of which may pass 32 bits."""
     return ByteCount(
         *(

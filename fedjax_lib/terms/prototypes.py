@@ -68,10 +68,10 @@ def _keeping_prototypes(weighting: PrototypeWeighting, method: Method) -> Method
     task.require("predict", "features")
 
     def no_prototypes(setup: Setup) -> dict[str, jax.Array]:
-        classes, width = _table_shape(task, task.layout.join(setup.params, setup.model_state), setup.data.sample())
+        classes, width = _table_shape(task, task.join(setup.model), setup.data.sample())
         return {"means": jnp.zeros((classes, width)), "known": jnp.zeros(classes, bool)}
 
-    def report(model: dict[str, PyTree], client: Client) -> tuple[jax.Array, jax.Array]:
+    def report(model: Model, client: Client) -> tuple[jax.Array, jax.Array]:
         sums, counts = _class_sums(task, task.join(model), client)
         if weighting == "examples":
             return sums, counts

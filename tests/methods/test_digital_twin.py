@@ -13,7 +13,7 @@ from problems import KEY, assert_close, constant_clients, distance, quadratic
 import fedjax_lib as fj
 from fedjax_lib import algorithms, compression, datasets, secure
 from fedjax_lib.algorithms.networks.digital_twin.association import Association, decode, greedy
-from fedjax_lib.algorithms.networks.digital_twin.latency import Allocation, Conditions, Latency, EdgeNetwork
+from fedjax_lib.algorithms.networks.digital_twin.latency import Allocation, Conditions, EdgeNetwork, Latency
 from fedjax_lib.algorithms.networks.digital_twin.maddpg import MADDPG, Transition
 from fedjax_lib.secure.ledger import model_digest, next_block, signing_keys
 

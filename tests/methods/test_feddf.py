@@ -127,13 +127,14 @@ def test_a_student_keeps_its_best_checkpoint_and_stops_when_its_patience_ends(pe
         return fj.Forward(jnp.zeros(1), model[1] + 1, outputs=model[0][None])
 
     distillation = Distillation([fj.Task(None, loss, layout=fj.PARAMS_AND_STATE)], 13, 0.1, None, 1.0)
-    ((_, steps_of_best),), steps = jax.jit(
+    (model,), steps = jax.jit(
         lambda: distillation.run_validated(
-            [(jnp.zeros(2), jnp.int32(0))], lambda index: ({"mask": jnp.ones(1, bool)}, jnp.eye(2)[:1]), KEY, True,
+            [fj.Model(jnp.zeros(2), jnp.int32(0))],
+            lambda index: ({"mask": jnp.ones(1, bool)}, jnp.eye(2)[:1]), KEY, True,
             Stopping(lambda task, model: 1 / (1 + jnp.abs(model[1] - peak)), 2, 6, start_competes),
         )
     )()  # fmt: skip
-    assert (steps_of_best, steps) == (best, taken)
+    assert (model.model_state, steps) == (best, taken)
 
 
 @pytest.mark.parametrize(

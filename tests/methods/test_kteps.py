@@ -10,8 +10,9 @@ from two_layers import CLIENTS, DATA, softmax, two_layers
 
 import fedjax_lib as fj
 from fedjax_lib import algorithms, datasets, models
-from fedjax_lib.algorithms.personalisation.kteps.embeddings import auc, factorise, table_of
+from fedjax_lib.algorithms.personalisation.kteps.embeddings import factorise, table_of
 from fedjax_lib.algorithms.personalisation.kteps.method import hsic
+from fedjax_lib.algorithms.splitting.vertical.leakage import auc
 
 RNG = np.random.default_rng(0)
 TABLE = RNG.normal(size=(9, 4)).astype(np.float32)
@@ -101,8 +102,8 @@ def test_tables_travel_as_factors_and_are_averaged_as_rebuilt():
 
 def test_auc_counts_ties_as_half():
     scores = jnp.array([3.0, 1.0, 1.0, 0.0, 2.0])
-    assert auc(scores, jnp.array([True, True, False, False, False])) == 4.5 / 6
-    assert auc(scores, jnp.ones(5, bool)) == 0.5
+    assert auc(scores, jnp.array([True, True, False, False, False]), jnp.ones(5, bool)).values == 4.5 / 6
+    assert auc(scores, jnp.ones(5, bool), jnp.ones(5, bool)).values == 0.5
 
 
 def test_the_gru_reads_no_padding_and_an_empty_sentence_is_the_zero_vector():

@@ -3,11 +3,11 @@
 import dataclasses
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 import fedjax_lib as fj
 
@@ -22,7 +22,7 @@ def assignments(algorithm: fj.Algorithm, state: fj.State, data: fj.FederatedData
     return recovery.assignments(state, data)
 
 
-def matched_accuracy(truth: Any, found: Any) -> float:
+def matched_accuracy(truth: ArrayLike, found: ArrayLike) -> float:
     """The share of labels that agree, under the best one-to-one renaming of those `found`."""
     truth, found = (np.unique(np.ravel(labels), return_inverse=True)[1] for labels in (truth, found))
     return float(np.mean(_renamed(found, truth, by=np.ones(len(found), bool)) == truth))
@@ -82,5 +82,5 @@ class Recovery:
             return {"loss": jnp.broadcast_to(cluster, batch["mask"].shape)}
 
         task = dataclasses.replace(self.base.task, metrics=index, compute_dtype=None)
-        hooks = {"global_model": lambda state: None, "personal_model": self.cluster_of}
-        return dataclasses.replace(self.base.build("assignments"), task=task, **hooks)  # type: ignore[arg-type]
+        probe = self.base.build("assignments")
+        return dataclasses.replace(probe, task=task, global_model=lambda state: None, personal_model=self.cluster_of)

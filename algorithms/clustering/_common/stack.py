@@ -37,7 +37,7 @@ def stacked(base: fj.Method, first_models: Callable[[fj.Setup], fj.Model], clust
 
         heard = inbox.cluster_weights > 0
         state = with_trained(state, jax.vmap(update)(trained(state), inbox.by_cluster, heard))
-        return state.replace(metrics={**state.metrics, "clusters": heard.sum()})
+        return state.with_metrics(clusters=heard.sum())
 
     def personal_model(state: fj.State, client: fj.Client) -> fj.PyTree:
         return base.task.join(trees.take(state.model, cluster_of(state, client)))
@@ -74,8 +74,7 @@ def trained(state: fj.State) -> dict[str, fj.PyTree]:
 
 
 def with_trained(state: fj.State, parts: dict[str, fj.PyTree]) -> fj.State:
-    state = state.with_server(optimizer=parts["optimizer"])
-    return state.with_model(fj.Model.of(parts))
+    return state.with_model(fj.Model.of(parts)).with_server(optimizer=parts["optimizer"])
 
 
 def updated(base: fj.Method, own: dict[str, fj.PyTree], state: fj.State, inbox: fj.Inbox) -> dict[str, fj.PyTree]:

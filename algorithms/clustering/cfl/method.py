@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 import fedjax_lib as fj
-from fedjax_lib import checks, trees
+from fedjax_lib import checks, samplers, trees
 from fedjax_lib.algorithms.clustering._common.losses import losses_of, lowest, training_losses
 from fedjax_lib.algorithms.clustering._common.stack import (
     UNLABELLED,
@@ -18,7 +18,6 @@ from fedjax_lib.algorithms.clustering._common.stack import (
     with_trained,
 )
 from fedjax_lib.algorithms.clustering.cfl.bipartition import Linkage, bipartition, similarities
-from fedjax_lib import samplers
 
 
 class _Tree(fj.Record):
@@ -94,7 +93,7 @@ def cfl(
 
     def members_of(labels: jax.Array, inbox: fj.Inbox) -> jax.Array:
         """For each cluster, which of the cohort are its members and have replied."""
-        return (trees.take(labels, inbox.cohort.clients) == jnp.array(slots)[:, None]) & (inbox.weights > 0)
+        return (trees.take(labels, inbox.cohort.clients) == jnp.array(slots)[:, None]) & inbox.usable
 
     def split(tree: _Tree, ripe: jax.Array, inbox: fj.Inbox) -> _Tree:
         similarity = similarities(jax.lax.stop_gradient(inbox.rows.delta))
@@ -125,8 +124,7 @@ def cfl(
         tree = fj.when(may_split, lambda tree: split(tree, ripe, inbox), tree)
         state = with_trained(state, trees.take(trained(state), tree.parents)).with_server(labels=tree.labels)
         state = stack.server_update(state, _by_cluster(inbox, members_of(tree.labels, inbox)))
-        norms = {"largest_update": largest.max(), "mean_update": mean[largest.argmax()]}
-        return state.replace(metrics={**state.metrics, **norms})
+        return state.with_metrics(largest_update=largest.max(), mean_update=mean[largest.argmax()])
 
     return stack.extend(
         server_state={"labels": first_labels},

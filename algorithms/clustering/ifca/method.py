@@ -1,6 +1,5 @@
 """IFCA. Ghosh et al., An Efficient Framework for Clustered Federated Learning, arXiv 2006.04088."""
 
-import dataclasses
 from functools import partial
 from typing import Literal, Unpack
 

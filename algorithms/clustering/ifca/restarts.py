@@ -31,7 +31,8 @@ def with_restarts(method: fj.Method, restarts: int, rounds: int) -> fj.Method:
         return reply.replace(statistics={**reply.statistics, "loss": local.scratch["first_loss"]}), memory
 
     def server_update(state: fj.State, inbox: fj.Inbox) -> fj.State:
-        state, age = method.server_update(state, inbox), state.server["starts"]["age"] + 1
+        state = method.server_update(state, inbox)
+        age = state.server["starts"]["age"] + 1
         loss = trees.safe_divide(inbox.combined.statistics["loss"], inbox.counts["replies"])
 
         def end_start(carry: fj.PyTree) -> fj.PyTree:
@@ -45,6 +46,6 @@ def with_restarts(method: fj.Method, restarts: int, rounds: int) -> fj.Method:
         now = trees.cast_like(now, state.server["starts"]["best"])
         ends = (age % rounds == 0) & (age <= (1 + restarts) * rounds)
         (params, model_state, server), starts = fj.when(ends, end_start, (now, {**state.server["starts"], "age": age}))
-        return state.replace(params=params, model_state=model_state).with_server(**server, starts=starts)
+        return state.with_model(fj.Model(params, model_state)).with_server(**server, starts=starts)
 
     return method.extend(server_state={"starts": no_start_yet}, reply=reply, server_update=server_update)

@@ -1,9 +1,10 @@
 """The two halves of k-FED as pure functions: a device's centres, and the server's anchors among them."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 import fedjax_lib as fj
 from fedjax_lib import checks, trees
@@ -30,7 +31,9 @@ def nearest(points: jax.Array, centres: jax.Array, among: jax.Array | bool = Tru
     return jnp.argmin(jnp.where(among, _squared_distances(points, centres), jnp.inf), axis=-1).astype(jnp.int32)
 
 
-def local_centres(points: Any, count: int, key: fj.Key, *, mask: Any = None, used: Any = None) -> Centres:
+def local_centres(
+    points: jax.Array, count: int, key: fj.Key, *, mask: ArrayLike | None = None, used: ArrayLike | None = None
+) -> Centres:
     """A device's k-means, after Awasthi and Sheffet. With no more points than centres, it returns the points.
 
     The points are projected on their top singular vectors, and k-means++ picks rough centres among them. Each has

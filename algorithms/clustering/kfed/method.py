@@ -1,6 +1,5 @@
 """k-FED. Dennis, Li and Smith, Heterogeneity for the Win: One-Shot Federated Clustering, arXiv 2103.00697."""
 
-import dataclasses
 from functools import partial
 from typing import Literal, Unpack
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -98,14 +98,16 @@ def one_shot_clustering(
 
 
 @partial(jax.jit, static_argnums=2)
-def label_late_device(anchors: jax.Array, points: Any, local_clusters: int, key: fj.Key) -> jax.Array:
+def label_late_device(anchors: jax.Array, points: jax.Array, local_clusters: int, key: fj.Key) -> jax.Array:
     """The global cluster of each point of a device that missed the exchange. Nothing else changes."""
     points = points.reshape(len(points), -1)
     centres = local_centres(points, local_clusters, key)
     return nearest(centres.means, anchors)[centres.labels(points)]
 
 
-def client_centres(client: fj.Client, points: Points, count: int, used: Any = None) -> tuple[Centres, jax.Array]:
+def client_centres(
+    client: fj.Client, points: Points, count: int, used: jax.Array | None = None
+) -> tuple[Centres, jax.Array]:
     """A client's centres, and its points, which are padded to the largest client's."""
     places = jnp.arange(client.data.train.largest)
     mask = places < client.size
@@ -141,9 +143,8 @@ def _cluster(
 ) -> tuple[jax.Array, jax.Array, jax.Array, Centres]:
     def visit(member: tuple[jax.Array, ...], state: fj.State, data: fj.FederatedData, chunked: bool) -> Results:
         index, count, key = member
-        centres, own = client_centres(
-            fj.Client(index, key, state.round, {}, data, chunked=chunked), points, most, count
-        )
+        client = fj.Client(index, key, state.round, {}, data, chunked=chunked)
+        centres, own = client_centres(client, points, most, count)
         return Results(stacked=(centres, centres.labels(own)))
 
     clients = jnp.arange(data.num_clients)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, Literal, Unpack, get_args
+from typing import Literal, Unpack, get_args
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +27,7 @@ def feddf(
     learning_rate: fj.Rate = fj.DEFAULT_RATE,
     *,
     pool: Pool = None,
-    validation: Mapping[str, Any] | None = None,
+    validation: Mapping[str, fj.PyTree] | None = None,
     distillation_steps: int | None = None,
     distillation_rate: fj.Scalar = 1e-3,
     distillation_batch_size: int = 128,
@@ -132,7 +132,7 @@ def feddf(
         groups, weights = choose_teachers(groups)
         states = [group.updated() for group in groups]
         cohort = groups[0].inbox.cohort
-        models = [(state.params, state.model_state) for state in states]
+        models = [state.model for state in states]
         examples = states[0].server["validation"]
         usual_steps = _STEPS_WITHOUT if examples is None else _STEPS_WITH_VALIDATION
         steps = usual_steps if distillation_steps is None else distillation_steps
@@ -148,10 +148,7 @@ def feddf(
                 stopping = Stopping(score, validate_every, patience, average_competes)
                 models, taken = distillation.run_validated(models, batch_at, key, weights.any(), stopping)
         metrics = {**states[0].metrics, "teachers": jnp.sum(weights > 0), "distillation_steps": taken}
-        return [
-            state.replace(params=params, model_state=model_state, metrics=metrics)
-            for state, (params, model_state) in zip(states, models, strict=True)
-        ]
+        return [state.with_model(model).replace(metrics=metrics) for state, model in zip(states, models, strict=True)]
 
     def add_examples(state: fj.State, data: fj.FederatedData, key: fj.Key) -> fj.State:
         output_shape(tasks, data.sample())

@@ -15,9 +15,9 @@ from fedjax_lib.core.data import count_rows
 from fedjax_lib.core.placement.devices import Execution, replicate
 from fedjax_lib.datasets.sources import check_name
 
-InputGenerator = Callable[[fj.Key, int], Any]
+InputGenerator = Callable[[fj.Key, int], jax.Array]
 """`(key, rows) ->` that many inputs, as the model sees them after the data's preprocessing."""
-Pool = Mapping[str, Any] | InputGenerator | str | None
+Pool = Mapping[str, fj.PyTree] | InputGenerator | str | None
 
 _BLOCK_ROWS = 128
 
@@ -31,7 +31,7 @@ def check_pool(pool: Pool) -> None:
         raise fj.UsageError(f'pool must be examples such as {{"x": x}}, a generator or a name; got {pool!r:.60}.')
 
 
-def validation_examples(given: Mapping[str, Any] | None, data: fj.FederatedData) -> fj.Batch | None:
+def validation_examples(given: Mapping[str, fj.PyTree] | None, data: fj.FederatedData) -> fj.Batch | None:
     """Those that are `given`, or else the data's without those of held-out clients, or None."""
     if given is not None:
         return _like_the_data("validation", given, data)
@@ -107,8 +107,8 @@ def accuracy(task: fj.Task, model: fj.PyTree, examples: fj.Batch, data: fj.Feder
     return jax.lax.stop_gradient(trees.safe_divide(jnp.sum(hits * weights), weights.sum()))
 
 
-def _like_the_data(name: str, examples: Mapping[str, Any], data: fj.FederatedData) -> fj.Batch:
-    def form(column: Any) -> str:
+def _like_the_data(name: str, examples: Mapping[str, fj.PyTree], data: fj.FederatedData) -> fj.Batch:
+    def form(column: jax.Array) -> str:
         return f"{'floats' if trees.is_float(column) else 'whole numbers'} of shape {column.shape[1:]}"
 
     if count_rows(examples, name) == 0:

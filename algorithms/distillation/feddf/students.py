@@ -13,8 +13,6 @@ from fedjax_lib import trees
 from fedjax_lib.algorithms.distillation._common import ADAM, divergence
 from fedjax_lib.core import kernels
 
-Weights = tuple[fj.PyTree, fj.PyTree]
-"""Parameters and model state."""
 BatchAt = Callable[[jax.Array], tuple[fj.Batch, jax.Array]]
 """From a step's index to its batch, and the ensemble's probabilities for that batch."""
 
@@ -30,7 +28,7 @@ class Student(fj.Record):
 class Checkpoint(fj.Record):
     """A student's best model so far, its validation accuracy, and the steps that it had then taken."""
 
-    model: Weights
+    model: fj.Model
     accuracy: jax.Array
     steps: jax.Array
 
@@ -58,21 +56,21 @@ class Distillation:
         return self.temperature**2 * divergence(target, fj.as_logits(outputs) / self.temperature).mean()
 
     def run(
-        self, models: Sequence[Weights], batch_at: BatchAt, key: fj.Key, wanted: jax.Array
-    ) -> tuple[list[Weights], jax.Array]:
+        self, models: Sequence[fj.Model], batch_at: BatchAt, key: fj.Key, wanted: jax.Array
+    ) -> tuple[list[fj.Model], jax.Array]:
         """The models after all the steps, and their number; none are taken unless `wanted`."""
         taken = jnp.where(wanted, self.steps, 0)
         students = fj.repeat(taken, self.steps, lambda i, now: self._step(now, batch_at, key, i), _as_students(models))
         return _as_models(students, models), taken
 
     def run_validated(
-        self, models: Sequence[Weights], batch_at: BatchAt, key: fj.Key, wanted: jax.Array, stopping: Stopping
-    ) -> tuple[list[Weights], jax.Array]:
+        self, models: Sequence[fj.Model], batch_at: BatchAt, key: fj.Key, wanted: jax.Array, stopping: Stopping
+    ) -> tuple[list[fj.Model], jax.Array]:
         """Each model's best checkpoint, and the steps taken until the last student ran out of patience."""
         score, every, patience, start_competes = stopping
 
-        def checkpoint(task: fj.Task, model: Weights, taken: jax.Array) -> Checkpoint:
-            return Checkpoint(model, score(task, task.layout.join(*model)), taken)
+        def checkpoint(task: fj.Task, model: fj.Model, taken: jax.Array) -> Checkpoint:
+            return Checkpoint(model, score(task, task.join(model)), taken)
 
         def is_patient(best: Checkpoint, taken: jax.Array) -> jax.Array:
             return wanted & ((taken - best.steps < patience) | (taken == 0))
@@ -108,7 +106,7 @@ class Distillation:
 
         def step(task: fj.Task, student: Student) -> Student:
             def objective(params: fj.PyTree) -> tuple[jax.Array, fj.PyTree]:
-                forward = task.forward(task.layout.join(params, student.model_state), batch, key)
+                forward = task.forward(task.join(fj.Model(params, student.model_state)), batch, key)
                 return self.loss(forward.outputs, target), forward.model_state
 
             differentiate = kernels.accelerate_backward(jax.grad(objective, has_aux=True), task.convolution)
@@ -120,9 +118,12 @@ class Distillation:
         return list(map(step, self.tasks, students))
 
 
-def _as_students(models: Sequence[Weights]) -> list[Student]:
-    return [Student(trees.widen(params), model_state, ADAM.init(trees.widen(params))) for params, model_state in models]
+def _as_students(models: Sequence[fj.Model]) -> list[Student]:
+    widened = [trees.widen(model.params) for model in models]
+    return [
+        Student(params, model.model_state, ADAM.init(params)) for params, model in zip(widened, models, strict=True)
+    ]
 
 
-def _as_models(students: Sequence[Student], like: Sequence[Weights]) -> list[Weights]:
-    return trees.cast_like([(student.params, student.model_state) for student in students], list(like))
+def _as_models(students: Sequence[Student], like: Sequence[fj.Model]) -> list[fj.Model]:
+    return trees.cast_like([fj.Model(student.params, student.model_state) for student in students], list(like))

@@ -36,9 +36,8 @@ class Targets:
             size = server_data.size_of(examples)
             rows = min(self.batch_size, size)
             epoch, place = jnp.divmod(index, size // rows)
-            return fj.permute(
-                fj.derive(key, fj.Purpose.SHUFFLING), place * rows + jnp.arange(rows), size, variant=epoch
-            )
+            positions = place * rows + jnp.arange(rows)
+            return fj.permute(fj.derive(key, fj.Purpose.SHUFFLING), positions, size, variant=epoch)
 
         def asking_at_each_step(index: jax.Array) -> tuple[fj.Batch, jax.Array]:
             if examples is None:

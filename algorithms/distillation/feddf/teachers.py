@@ -51,18 +51,18 @@ def _ask(groups: Sequence[fj.Group], question: Question, inputs: fj.Batch, weigh
     def ask_group(group: fj.Group) -> Results:
         task = group.method.task
         inbox = group.inbox
-        cohort = group.inbox.cohort
+        cohort = inbox.cohort
 
         def visit(member: tuple[fj.Reply, jax.Array | None], state: fj.State, *_: object) -> Results:
             reply, weight = member
-            model = task.layout.join(trees.add(state.params, reply.delta), reply.model_state)
+            model = task.join(fj.Model(trees.add(state.params, reply.delta), reply.model_state))
             answer = question(task, model, state.server["inputs"])
             return Results(stacked=answer) if weight is None else Results(summed=trees.scale(answer, weight))
 
         # Arrays reach the devices as arguments: `shard_map` cannot index one that it closes over.
         state = group.state.replace(server={"inputs": inputs})
         costs = inbox.usable.astype(jnp.int32)
-        results = map_clients(visit, (inbox.replies, weights), costs, None, state, cohort.data, cohort.execution)
+        results = map_clients(visit, (inbox.rows, weights), costs, None, state, cohort.data, cohort.execution)
         return results._replace(kept=None)
 
     return jax.tree.map(lambda *parts: sum(parts), *map(ask_group, groups))

@@ -1,7 +1,6 @@
 """The mean features of classes, and the classifier that predicts with them."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -95,7 +94,7 @@ def by_prototypes(task: fj.Task) -> fj.Task:
         nearness = jnp.where(prototypes.valid, -distances, _RULED_OUT)
         return jnp.where(prototypes.valid.any(), nearness, logits(model, batch))
 
-    def metrics(model: PrototypeModel, batch: fj.Batch) -> dict[str, Any]:
+    def metrics(model: PrototypeModel, batch: fj.Batch) -> dict[str, jax.Array]:
         labels = fj.labels_of(batch)
         scores = task.scores(model.network, {"mask": jnp.ones(len(labels), bool), **batch}, jax.random.key(0))
         outputs = {"accuracy": predict(model, batch), "head_accuracy": logits(model, batch)}

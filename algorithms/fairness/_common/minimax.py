@@ -28,8 +28,8 @@ def with_running_mean(method: fj.Method, publish: Iterate) -> fj.Method:
 
     def server_update(state: fj.State, inbox: fj.Inbox) -> fj.State:
         state = method.server_update(state, inbox)
-        mean = state.server["mean"]
         count = state.server["iterates"] + 1
+        mean = state.server["mean"]
         mean = trees.add(mean, trees.subtract(trees.widen(state.model), mean), 1 / count)
         return state.with_server(mean=mean, iterates=count)
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +11,8 @@ from fedjax_lib import trees
 from fedjax_lib.algorithms.fairness._common.cells import cell_sums, ones
 from fedjax_lib.core.evaluation.groups import group_of
 
+Inference = Callable[[fj.PyTree, fj.Batch], fj.PyTree]
+
 
 def offsets_of(client: fj.Client, keep: fj.Scalar) -> jax.Array:
     """What is subtracted from the inputs of each of two groups: `(1 - keep) (A - mean A) cov(x, A) / var(A)`.
@@ -19,7 +20,8 @@ def offsets_of(client: fj.Client, keep: fj.Scalar) -> jax.Array:
     For a binary `A` that is the group's mean input less the client's, so a client of one group changes nothing.
     """
     sums, counts = cell_sums(client, (2, 1), lambda batch: (trees.widen(batch["x"]), ones(batch)))
-    sums, counts = sums[:, 0], counts.reshape(2, *[1] * (sums.ndim - 2))
+    counts = counts.reshape(2, *[1] * (sums.ndim - 2))
+    sums = sums[:, 0]
     offsets = trees.safe_divide(sums, counts) - trees.safe_divide(sums.sum(axis=0), counts.sum())
     return (1 - keep) * jnp.where(counts > 0, offsets, 0)
 
@@ -35,15 +37,14 @@ def with_offsets(task: fj.Task) -> fj.Task:
             raise fj.UsageError('debias="fairrep" needs real-valued inputs in batch["x"]. Use debias="reweight".')
         return task.init(key, batch), jnp.zeros((2, *batch["x"].shape[1:]))
 
-    def shifted(function: Callable[..., Any] | None) -> Any:
-        def call(model: fj.PyTree, batch: fj.Batch, *rest: Any) -> Any:
-            x = batch["x"] - trees.take(model[1], group_of(batch)).astype(batch["x"].dtype)
-            return function(model[0], {**batch, "x": x}, *rest)  # type: ignore[misc]
+    def shifted(batch: fj.Batch, offsets: jax.Array) -> fj.Batch:
+        return {**batch, "x": batch["x"] - trees.take(offsets, group_of(batch)).astype(batch["x"].dtype)}
 
-        return function and call
+    def inferring(function: Inference | None) -> Inference | None:
+        return function and (lambda model, batch: function(model[0], shifted(batch, model[1])))
 
     def loss(model: fj.PyTree, batch: fj.Batch, key: fj.Key) -> fj.Forward:
-        result = shifted(task.loss)(model, batch, key)
+        result = task.loss(model[0], shifted(batch, model[1]), key)
         result = result if isinstance(result, fj.Forward) else fj.Forward(result)
         return result if result.model_state is None else result.replace(model_state=(result.model_state, model[1]))
 
@@ -57,9 +58,9 @@ def with_offsets(task: fj.Task) -> fj.Task:
         task,
         init=init,
         loss=loss,
-        predict=shifted(task.predict),
-        features=shifted(task.features),
-        metrics=shifted(task.metrics),
+        predict=inferring(task.predict),
+        features=inferring(task.features),
+        metrics=inferring(task.metrics),
         head=head and (lambda model, *rest: head(model[0], *rest)),
         check=check and (lambda _, data: check(task, data)),
         layout=fj.Layout(split, lambda params, model_state: (task.layout.join(params, model_state[0]), model_state[1])),
@@ -79,6 +80,6 @@ def with_fairrep(method: fj.Method, keep: fj.Scalar) -> fj.Method:
         return method.local_init({**message, "model_state": own_state(message["model_state"], client)}, client)
 
     def personal_model(state: fj.State, client: fj.Client) -> fj.PyTree:
-        return method.task.layout.join(state.params, own_state(state.model_state, client))
+        return method.task.join(fj.Model(state.params, own_state(state.model_state, client)))
 
     return method.extend(local_init=local_init, personal_model=personal_model)

@@ -127,7 +127,7 @@ def _draw(sampling: fj.Sampling) -> jax.Array:
 def _uniform_cohort(trained: fj.Inbox, key: fj.Key) -> fj.Cohort:
     """As many clients as trained, drawn without replacement. Nobody is asked if there is no snapshot."""
     cohort = trained.cohort
-    clients = trained.cohort.data.participants
+    clients = cohort.data.participants
     places = jnp.arange(min(cohort.size, clients))
     present = jnp.broadcast_to(trained.accepted, places.shape)
     return cohort.replace(clients=fj.permute(key, places, clients), present=present, repeats=False)

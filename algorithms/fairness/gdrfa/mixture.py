@@ -89,7 +89,6 @@ def first_mixture(task: fj.Task, axes: tuple[str, ...], setup: fj.Setup) -> Grou
 
 def _count_classes(task: fj.Task, setup: fj.Setup) -> int:
     sample = setup.data.sample()
-    model = task.join(setup.model)
     if task.predict is None or "y" not in sample or trees.is_float(sample["y"]):
         raise fj.UsageError('groups="label" needs a classifier and whole-number labels. Try groups="client".')
-    return jax.eval_shape(lambda: fj.as_logits(task.infer("predict", model, sample))).shape[-1]
+    return jax.eval_shape(fj.as_logits, task.shapes_of("predict", task.join(setup.model), sample)).shape[-1]

@@ -43,9 +43,9 @@ def gains(units: jax.Array, sums: jax.Array, counts: jax.Array, clients: fj.Scal
     joined = norms + 2 * jnp.matmul(units, weighted.T, precision="highest") + jnp.sum(units**2, axis=1)[:, None]
     fit = joined / (precision + 1 / prior.noise_variance) - norms / precision
 
-    members = jnp.maximum(counts, 1)
-    members, factor = (members, 2) if prior.popularity == "paper" else (jnp.minimum(members, _POPULARITY_CAP), 1)
-    popularity = factor * jnp.log(members / jnp.maximum(clients - members, 1))
+    is_paper = prior.popularity == "paper"
+    members = jnp.clip(counts, 1, None if is_paper else _POPULARITY_CAP)
+    popularity = (2 if is_paper else 1) * jnp.log(members / jnp.maximum(clients - members, 1))
     novelty = 2 * jnp.log(prior.gamma / clients / jnp.maximum(jnp.cumsum(counts == 0), 1))
     return fit + jnp.where(counts > 0, popularity, novelty)
 
@@ -58,7 +58,7 @@ def match(units: jax.Array, present: jax.Array, slots: int, prior: Prior, sweeps
     """
     units = lax.stop_gradient(units)
     clients = present.sum()
-    prior = Prior(*lax.stop_gradient(prior[:-1]), prior.popularity)  # type: ignore[call-arg]
+    prior = Prior._make((*lax.stop_gradient(prior[:-1]), prior.popularity))
 
     def reassign(client: jax.Array, found: _Found) -> _Found:
         before = found.assignments[client]

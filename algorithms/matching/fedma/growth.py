@@ -12,7 +12,7 @@ from flax.errors import FlaxError
 
 import fedjax_lib as fj
 from fedjax_lib import trees
-from fedjax_lib.algorithms.matching._common import Chain, read_chain, unsupported
+from fedjax_lib.algorithms.matching._common import Chain, predict, read_chain, unsupported
 from fedjax_lib.core.tasks.intercept import intercepted
 
 _RESIZABLE = (nn.Dense, nn.Conv, nn.ConvTranspose, nn.Embed, nn.LSTMCell, nn.OptimizedLSTMCell)
@@ -29,7 +29,7 @@ def growable(task: fj.Task, spare_units: int) -> fj.Task:
     return dataclasses.replace(intercepted(task, lambda model, batch: _fit_to_weights), check=check)
 
 
-def _fit_to_weights(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+def _fit_to_weights(call: Callable[..., Any], args: tuple, kwargs: dict, context: nn.module.InterceptorContext) -> Any:
     """A linen layer refuses weights of another width than its `features`, so the running copy is told theirs."""
     # An RNN sizes its carry before it calls its cell.
     layer = context.module.cell if isinstance(context.module, nn.RNN) else context.module
@@ -69,7 +69,7 @@ def _survives_moving(
 
     def outputs(model: fj.PyTree, batch: fj.Batch) -> list[jax.Array]:
         with jax.default_matmul_precision("highest"):
-            return [task.predict(each, batch) for each in (model, chain.pick(model, units))]  # type: ignore[misc]
+            return [predict(task, each, batch) for each in (model, chain.pick(model, units))]
 
     try:
         lowered = jax.jit(outputs).lower(model, batch)
@@ -85,7 +85,7 @@ def _at_random(shapes: fj.PyTree) -> fj.PyTree:
     """Floats at a scale that carries a signal through many layers, and ones for the rest."""
     rng = np.random.default_rng(0)
 
-    def fill(leaf: Any) -> np.ndarray:
+    def fill(leaf: jax.ShapeDtypeStruct) -> np.ndarray:
         if not trees.is_float(leaf):
             return np.ones(leaf.shape, leaf.dtype)
         scale = np.sqrt(2 / np.prod(leaf.shape[:-1])) if leaf.ndim > 1 else 0.1

@@ -7,14 +7,14 @@ from typing import Literal, Unpack, get_args
 import jax.numpy as jnp
 
 import fedjax_lib as fj
-from fedjax_lib import checks, trees
+from fedjax_lib import checks, samplers, trees
 from fedjax_lib.algorithms.matching._common import read_chain
 from fedjax_lib.algorithms.matching.fedma.bbp_map import Popularity, Prior
 from fedjax_lib.algorithms.matching.fedma.fusion import fuse_hidden, fuse_output
 from fedjax_lib.algorithms.matching.fedma.growth import growable
 from fedjax_lib.algorithms.matching.fedma.passes import Pass
 from fedjax_lib.algorithms.matching.fedma.retraining import layer_bytes, retraining, upload
-from fedjax_lib import samplers
+from fedjax_lib.core.tasks.task import require_task
 
 
 @fj.tunable("learning_rate")
@@ -92,7 +92,8 @@ def fedma(
     if head_epochs is not None:
         checks.count("head_epochs", head_epochs)
 
-    task = growable(fj.local_solver(task, learning_rate, **options).task, spare_units)
+    require_task(task)
+    task = growable(task, spare_units)
     task.refuse_frozen_part("fedma", "it reorders the units of every layer")
     middle_solver = fj.local_solver(task, learning_rate, **middle_options)
     head_solver = fj.local_solver(task, learning_rate if head_learning_rate is None else head_learning_rate, **options)
@@ -105,8 +106,8 @@ def fedma(
         current: Pass = state.server["current"]
         params = current.sliced(state.params, client.id)
         if independent_init:
-            own, _ = task.layout.split(task.init(fj.derive(client.key, fj.Purpose.MODEL), state.server["blank_batch"]))
-            params = trees.select(current.finished == 0, own, params)
+            own = task.init(fj.derive(client.key, fj.Purpose.MODEL), state.server["blank_batch"])
+            params = trees.select(current.finished == 0, task.split(own).params, params)
         return {"params": params, "model_state": None, "chain": current.chain}
 
     def fuse(index: int, state: fj.State, inbox: fj.Inbox) -> fj.State:
@@ -117,9 +118,8 @@ def fedma(
             params = current.chain.join([*current.fused, head], state.params)
             return state.replace(params=params).with_server(current=current.after_output(replied))
         usual_gamma = 1e-3 if any(layer.recurrent for layer in current.fused) else 7.0
-        prior = Prior(
-            usual_gamma if gamma is None else gamma, noise_variance, prior_variance, bias_prior_mean, popularity
-        )
+        mass = usual_gamma if gamma is None else gamma
+        prior = Prior(mass, noise_variance, prior_variance, bias_prior_mean, popularity)
         slots = len(current.matchings[index].active)
         key = inbox.cohort.server_key(state.round)
         fused, matching = fuse_hidden(replies.auxiliary, replied, slots, prior, sweeps, posterior_mean, key)

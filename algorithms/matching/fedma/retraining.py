@@ -44,13 +44,13 @@ def upload(task: fj.Task, index: int, local: fj.Local, client: fj.Client) -> tup
     return reply, {"layers": [*client.memory["layers"][:index], *layers[index + 1 :]]}
 
 
-def layer_bytes(current: Pass, index: int, itemsize: int, fresh: bool) -> tuple[jax.Array, jax.Array]:
+def layer_bytes(current: Pass, index: int, itemsize: int, fresh: bool) -> tuple[fj.Scalar, fj.Scalar]:
     """What would travel down and up: no empty slots, and only the newest fused layer with the client's assignment.
 
     If clients draw `fresh` initial models, the very first round sends nothing.
     """
     layers = current.chain.layers
-    widths = [1, *(matching.active.sum() for matching in current.matchings)]
+    widths: list[fj.Scalar] = [1, *(matching.active.sum() for matching in current.matchings)]
     up = itemsize * layers[index].size(layers[index].width, widths[index])
     if index > 0:
         return itemsize * layers[index - 1].size(widths[index], widths[index - 1]) + 4 * layers[index - 1].width, up
@@ -66,11 +66,11 @@ def _freezing(solver: fj.Solver, chain: Chain, index: int) -> fj.Solver:
         flags = [jax.tree.map(lambda _, i=i: i < index, layer.leaves) for i, layer in enumerate(chain.layers)]
         return chain.join(flags, tree)
 
-    def loss(model: fj.PyTree, batch: fj.Batch, key: fj.Key) -> Any:
+    def loss(model: fj.PyTree, batch: fj.Batch, key: fj.Key) -> jax.Array | fj.Forward:
         layers = chain.split(model)
         return task.loss(chain.join([*trees.held(layers[:index]), *layers[index:]], model), batch, key)
 
-    def optimizer(*moment: Any) -> optax.GradientTransformation:
+    def optimizer(*moment: jax.Array | None) -> optax.GradientTransformation:
         return optax.partition({False: solver.optimizer(*moment), True: optax.set_to_zero()}, frozen)
 
     return dataclasses.replace(solver, task=dataclasses.replace(task, loss=loss), optimizer=optimizer)
@@ -79,7 +79,7 @@ def _freezing(solver: fj.Solver, chain: Chain, index: int) -> fj.Solver:
 def _class_counts(task: fj.Task, params: fj.PyTree, client: fj.Client) -> jax.Array:
     """For each output, the client's examples or tokens of that class. Without classes, all of its examples."""
     sample = client.data.sample()
-    *places, outputs = jax.eval_shape(task.predict, task.layout.join(params, None), sample).shape  # type: ignore[arg-type]
+    *places, outputs = task.shapes_of("predict", task.join(fj.Model(params)), sample).shape
     labels = sample.get("y", sample.get("x"))
     if outputs == 1 or labels is None or labels.shape not in (tuple(places), (*places, 1)):
         return jnp.full(outputs, client.size, jnp.int32)

@@ -91,8 +91,10 @@ class Association:
         if agents is None:
             return None
         agents, network = jax.lax.stop_gradient((agents, network))  # A derivative takes the agents as given.
-        even, fixed = Association("even"), jax.random.key(0)  # One scale for the rewards of all rounds.
-        scale = even.costs(None, network, jax.random.split(fixed, _DRAWS_FOR_THE_SCALE)).mean()
+        fixed_keys = jax.random.split(
+            jax.random.key(0), _DRAWS_FOR_THE_SCALE
+        )  # One scale for the rewards of all rounds.
+        scale = Association("even").costs(None, network, fixed_keys).mean()
 
         def reset(key: fj.Key) -> tuple[Conditions, jax.Array]:
             conditions = network.draw(key)

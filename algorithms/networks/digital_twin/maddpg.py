@@ -42,6 +42,9 @@ class Agents(fj.Record):
     steps: jax.Array
 
 
+_Episode = tuple[Agents, fj.PyTree, jax.Array]
+
+
 @dataclasses.dataclass(frozen=True)
 class MADDPG:
     """Each agent has an actor, and a critic that sees everyone's actions. Episodes end only by their time limit.
@@ -127,9 +130,9 @@ class MADDPG:
         return Networks(jax.grad(actors_loss)(agents.online.actors), jax.grad(critics_loss)(agents.online.critics))
 
     def update(self, agents: Agents, batch: Transition) -> Agents:
-        (actors, for_actors), (critics, for_critics) = map(
-            optax.scale_by_adam().update, self.gradients(agents, batch), agents.optimizers
-        )
+        gradients = self.gradients(agents, batch)
+        actors, for_actors = optax.scale_by_adam().update(gradients.actors, agents.optimizers.actors)
+        critics, for_critics = optax.scale_by_adam().update(gradients.critics, agents.optimizers.critics)
         online = Networks(
             trees.add(agents.online.actors, actors, -self.actor_learning_rate),
             trees.add(agents.online.critics, critics, -self.critic_learning_rate),
@@ -140,9 +143,7 @@ class MADDPG:
     def practise(self, agents: Agents, reset: Reset, step: Step, key: fj.Key) -> Agents:
         """Play `episodes` episodes, and learn after every step."""
 
-        def learn(
-            carry: tuple[Agents, fj.PyTree, jax.Array], key: fj.Key
-        ) -> tuple[tuple[Agents, fj.PyTree, jax.Array], None]:
+        def learn(carry: _Episode, key: fj.Key) -> tuple[_Episode, None]:
             agents, world, observation = carry
             noise_key, world_key, batch_key = jax.random.split(key, 3)
             progress = jnp.minimum(agents.steps / self.exploration_steps, 1)
@@ -151,7 +152,9 @@ class MADDPG:
             actions = jnp.clip(actions + deviation * jax.random.normal(noise_key, actions.shape), -1, 1)
             world, following, reward = step(world, actions, world_key)
             seen = Transition(observation, actions, reward, following)
-            agents = agents.replace(replay=trees.put(agents.replay, agents.steps % self.capacity, seen), steps=agents.steps + 1)
+            agents = agents.replace(
+                replay=trees.put(agents.replay, agents.steps % self.capacity, seen), steps=agents.steps + 1
+            )
             rows = jax.random.randint(batch_key, (self.batch_size,), 0, jnp.minimum(agents.steps, self.capacity))
             return (self.update(agents, trees.take(agents.replay, rows)), world, following), None
 

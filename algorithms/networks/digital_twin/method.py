@@ -4,21 +4,21 @@ Association in Digital Twin empowered 6G Networks, arXiv 2011.09902."""
 import dataclasses
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, Unpack
+from typing import Any, TypeVar, Unpack
 
 import jax
 import jax.numpy as jnp
 
 import fedjax_lib as fj
-from fedjax_lib import checks, trees
+from fedjax_lib import checks, samplers, trees
 from fedjax_lib.algorithms.networks.digital_twin.association import Association, Rule
-from fedjax_lib.algorithms.networks.digital_twin.latency import Allocation, Conditions, Latency, EdgeNetwork, mean_gains
-from fedjax_lib.algorithms.networks.digital_twin.maddpg import MADDPG
+from fedjax_lib.algorithms.networks.digital_twin.latency import Allocation, Conditions, EdgeNetwork, Latency, mean_gains
+from fedjax_lib.algorithms.networks.digital_twin.maddpg import MADDPG, Agents
 from fedjax_lib.algorithms.networks.digital_twin.producers import Judged, Producers
 from fedjax_lib.algorithms.topologies._common import Edges
-from fedjax_lib.core.base.types import T
-from fedjax_lib import samplers
 from fedjax_lib.core.step.views import prepared, stored, view
+
+_Settings = TypeVar("_Settings", Latency, MADDPG)
 
 
 @fj.tunable("learning_rate")
@@ -84,6 +84,9 @@ def digital_twin(
         twins = jnp.arange(setup.data.participants, dtype=jnp.int32)
         return Allocation(twins % stations, jnp.ones(len(twins)), jnp.full(stations, 1 / stations))
 
+    def first_agents(setup: fj.Setup) -> Agents | None:
+        return placing.start(fj.derive(setup.key, fj.Purpose.SERVER, 1), stations, setup.data.participants)
+
     def nothing_judged(setup: fj.Setup) -> Judged:
         models = Edges(stations).copies(task.join(setup.model))
         examples = jnp.zeros(stations, jnp.int32)
@@ -112,7 +115,7 @@ def digital_twin(
             Conditions(1e9 * jnp.asarray(frequencies, float), state.server["gains"]),
             jnp.zeros(cohort.data.participants, sizes.dtype).at[cohort.clients].add(sizes).astype(float),
             state.server["chain"].producers,
-            8 * trees.size_in_bytes((state.params, state.model_state)),
+            8 * trees.size_in_bytes(state.model),
             constants,
         )
         practice_key, conditions_key, rule_key = jax.random.split(round.key, 3)
@@ -125,7 +128,8 @@ def digital_twin(
     def judge(state: fj.State, inbox: fj.Inbox) -> Judged:
         means = inbox.by_cluster
         heard = inbox.cluster_weights > 0
-        models = task.layout.join(jax.vmap(partial(trees.add, state.params))(means.delta), means.model_state)
+        params = jax.vmap(partial(trees.add, state.params))(means.delta)
+        models = task.join(fj.Model(params, means.model_state))
         finite = jax.vmap(trees.all_finite)(models)
         models = jax.vmap(trees.select)(finite, models, trees.zeros_like(models))
         verdicts = judges.verdicts(task, models, base.global_model(state), state, inbox.cohort) & finite & heard
@@ -152,9 +156,7 @@ def digital_twin(
     return base.extend(
         server_state={
             "gains": lambda setup: mean_gains(fj.derive(setup.key, fj.Purpose.SERVER, 0), stations),
-            "team": lambda setup: placing.start(
-                fj.derive(setup.key, fj.Purpose.SERVER, 1), stations, setup.data.participants
-            ),
+            "team": first_agents,
             "chain": lambda setup: judges.start(fj.derive(setup.key, fj.Purpose.SERVER, 2), setup.data),
             "allocation": first_allocation,
             "judged": nothing_judged,
@@ -181,15 +183,14 @@ def _part_of(client: fj.Client, fraction: jax.Array) -> fj.Client:
     """The twin with a random `fraction` of its examples, rounded up."""
     size = jnp.ceil(fraction * client.size * (1 - 1e-6)).astype(jnp.int32)  # 0.3 of 10 must not round up to 4.
     key = fj.derive(client.key, fj.Purpose.METHOD)
-    return view(
-        client,
-        size,
-        client.data.train.largest,
-        lambda positions: prepared(client, stored(client, fj.permute(key, positions, client.size))),
-    )
+
+    def read(positions: jax.Array) -> fj.Batch:
+        return prepared(client, stored(client, fj.permute(key, positions, client.size)))
+
+    return view(client, size, client.data.train.largest, read)
 
 
-def _from_table(name: str, kind: type[T], table: dict[str, Any] | None) -> T:
+def _from_table(name: str, kind: type[_Settings], table: dict[str, Any] | None) -> _Settings:
     for key in table or {}:
-        checks.choice(f"setting of {name}", key, [field.name for field in dataclasses.fields(kind)])  # type: ignore[arg-type]
+        checks.choice(f"setting of {name}", key, [field.name for field in dataclasses.fields(kind)])
     return kind(**(table or {}))

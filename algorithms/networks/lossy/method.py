@@ -3,10 +3,10 @@
 Convergence Analysis and System Design for Federated Learning over Wireless Networks, IEEE JSAC 39(12).
 """
 
-import dataclasses
 from typing import Any, Unpack
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 import fedjax_lib as fj
 from fedjax_lib import checks
@@ -47,7 +47,7 @@ def lossy(
     return metered(method.extend(channel=channel).build("lossy"), network)
 
 
-def mean_inverse_arrivals(cohort_size: Any, chance: Any) -> np.ndarray:
+def mean_inverse_arrivals(cohort_size: ArrayLike, chance: ArrayLike) -> np.ndarray:
     """`H = E[1 / R | R >= 1]` for `R` arrivals. Under loss it takes the place of `1 / cohort_size`. It broadcasts."""
     from scipy import stats  # Slow to import, and most runs never need it.
 
@@ -63,7 +63,7 @@ def mean_inverse_arrivals(cohort_size: Any, chance: Any) -> np.ndarray:
 
 
 def convergence_bound(
-    rounds: Any,
+    rounds: ArrayLike,
     cohort_size: int,
     steps: int,
     chance: float,
@@ -99,7 +99,7 @@ def convergence_bound(
     checks.number("convexity", convexity, above=0)
     checks.number("smoothness", smoothness, at_least=convexity)
     others = {"variance": variance, "gradient_norm": gradient_norm, "heterogeneity": heterogeneity}
-    for name, value in {**others, "distance": distance, "rounds": float(np.min(rounds))}.items():
+    for name, value in {**others, "distance": distance, "rounds": float(np.asarray(rounds).min())}.items():
         checks.number(name, value, at_least=0)
     drift_and_sampling = 8 * (steps - 1) ** 2 + 4 * steps**2 * mean_inverse_arrivals(cohort_size, chance)
     noise = variance + 6 * smoothness * heterogeneity + drift_and_sampling * gradient_norm**2

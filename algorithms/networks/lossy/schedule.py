@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Unpack
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 import fedjax_lib as fj
 from fedjax_lib import checks
@@ -51,7 +52,7 @@ class RoundsModel(NamedTuple):
     drift: float
     sampling: float
 
-    def rounds(self, cohort_size: Any, steps: Any, chance: Any) -> np.ndarray:
+    def rounds(self, cohort_size: ArrayLike, steps: ArrayLike, chance: ArrayLike) -> np.ndarray:
         start, drift, sampling = _terms(cohort_size, steps, chance)
         return self.start * start + self.drift * drift + self.sampling * sampling
 
@@ -125,9 +126,8 @@ def run_pilots(
         work = {"cohort_size": cohort_size, "steps": steps, "batch_size": batch_size}
         runs = join([run_to_target(algorithm, data, target, key=each, max_rounds=max_rounds, **work) for each in keys])
         uploads = sum(runs[name].sum() for name in ("replies", "rejected", "lost"))
-        return Pilot(
-            cohort_size, steps, loss_rate, len(runs["round"]) / repeats, float(runs["bytes_up"].sum() / uploads)
-        )
+        upload_bytes = float(runs["bytes_up"].sum() / uploads)
+        return Pilot(cohort_size, steps, loss_rate, len(runs["round"]) / repeats, upload_bytes)
 
     return [pilot(*setting) for setting in settings]
 
@@ -202,10 +202,11 @@ def recommend(
     return min(map(best, slacks), key=lambda found: found[0])[1]
 
 
-def _terms(cohort_size: Any, steps: Any, chance: Any) -> list[np.ndarray]:
+def _terms(cohort_size: ArrayLike, steps: ArrayLike, chance: ArrayLike) -> list[np.ndarray]:
     inverse = mean_inverse_arrivals(cohort_size, chance)
-    useful = 1 - (1 - np.asarray(chance)) ** cohort_size
-    return [term / useful for term in (1 / np.asarray(steps), steps, steps * inverse)]
+    useful = 1 - np.power(1 - np.asarray(chance), cohort_size)
+    steps = np.asarray(steps)
+    return [term / useful for term in (1 / steps, steps, steps * inverse)]
 
 
 def _within(values: Sequence[int]) -> np.ndarray:

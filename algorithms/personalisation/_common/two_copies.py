@@ -6,7 +6,6 @@ written out, and the compiler drops whatever no output reads.
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +14,7 @@ from jax.extend.core import Var
 import fedjax_lib as fj
 from fedjax_lib import filters, parts, trees
 from fedjax_lib.algorithms.distillation._common import cross_entropy, output_shape
+from fedjax_lib.core.base.types import unset
 from fedjax_lib.core.kernels.rewrite import Values, needed
 from fedjax_lib.core.tasks.layers import Anatomy
 
@@ -38,7 +38,7 @@ class Wiring:
     """
 
     doubled: filters.Filter
-    blends: Callable[[int, Any, fj.Key | None], Sequence[Blend]]
+    blends: Callable[[int, fj.PyTree, fj.Key | None], Sequence[Blend]]
     two_outputs: bool = True
     logits_shape: tuple[int, ...] | None = None
 
@@ -75,7 +75,8 @@ def _only_shared(shared: jax.Array, private: jax.Array) -> tuple[jax.Array, jax.
 
 
 def _mean(shared: jax.Array, private: jax.Array) -> tuple[jax.Array, jax.Array]:
-    return (mean := (shared + private) / 2), mean
+    mean = (shared + private) / 2
+    return mean, mean
 
 
 def two_copies(task: fj.Task, wiring: Wiring, penalty: Penalty | None = None) -> fj.Task:
@@ -101,7 +102,10 @@ def two_copies(task: fj.Task, wiring: Wiring, penalty: Penalty | None = None) ->
 
         def run(own: fj.Model, batch: fj.Batch) -> fj.PyTree:
             whole = task.join(own)
-            return fj.Forward(None, outputs=task.predict(whole, batch)) if key is None else task.loss(whole, batch, key)  # type: ignore[arg-type,misc]
+            if key is not None:
+                return task.loss(whole, batch, key)
+            assert task.predict is not None
+            return fj.Forward(unset(), outputs=task.predict(whole, batch))
 
         def blends(layers: int) -> Sequence[Blend]:
             return wiring.blends(layers, model[0]["mixing"], None if key is None else fj.derive(key, fj.Purpose.METHOD))
@@ -118,13 +122,13 @@ def two_copies(task: fj.Task, wiring: Wiring, penalty: Penalty | None = None) ->
     def loss(model: fj.PyTree, batch: fj.Batch, key: fj.Key) -> fj.Forward:
         paths = passes(model, batch, key)
         model_state = dict(model[1])
-        losses = sum(cross_entropy(logits, fj.labels_of(batch)) for logits in outputs_of(paths))
+        losses = jnp.asarray(sum(cross_entropy(logits, fj.labels_of(batch)) for logits in outputs_of(paths)))
         if penalty is not None and len(paths) == 2:
             losses += penalty(paths[0], paths[1], batch)
         for name, path in zip(("shared", "private"), paths, strict=False):
             if path.model_state is not None:
                 model_state[name] = parts.within(path.model_state, model_state[name])
-        return fj.Forward(losses, model_state, _pooled(outputs_of(paths)), paths[0].features)  # type: ignore[arg-type]
+        return fj.Forward(losses, model_state, _pooled(outputs_of(paths)), paths[0].features)
 
     def predict(model: fj.PyTree, batch: fj.Batch) -> jax.Array:
         return _pooled(outputs_of(passes(model, batch, None)))

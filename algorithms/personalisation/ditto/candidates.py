@@ -1,7 +1,7 @@
 """Several models of one client that differ in a setting, and the choice among them on its validation examples."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,16 +27,16 @@ class Candidates(NamedTuple):
         """The index of the one that is used where there is nothing to choose by."""
         return len(self.values) // 2
 
-    def map(self, function: Callable[..., Any], *each: fj.PyTree) -> Any:
+    def map(self, function: Callable[..., fj.PyTree], *each: fj.PyTree) -> fj.PyTree:
         """`function(value, *rows)` for every candidate."""
         if not self.several:
             return function(self.values[0], *each)
         return jax.vmap(function)(jnp.asarray(self.values, float), *each)
 
-    def pick(self, each: fj.PyTree, index: Any) -> fj.PyTree:
+    def pick(self, each: fj.PyTree, index: jax.Array) -> fj.PyTree:
         return trees.take(each, index) if self.several else each
 
-    def best(self, task: fj.Task, models: fj.PyTree, client: fj.Client, *, by_accuracy: bool = True) -> jax.Array:
+    def best(self, task: fj.Task, models: fj.Model, client: fj.Client, *, by_accuracy: bool = True) -> jax.Array:
         """The index of the most accurate of `models`, and of equally accurate ones that with the lowest loss.
 
         A task without "accuracy" goes by its loss. A model whose loss is not finite comes last.
@@ -47,16 +47,16 @@ class Candidates(NamedTuple):
         loss = totals["loss"]
         accuracy = totals["accuracy"] if by_accuracy and "accuracy" in totals else jnp.zeros_like(loss)
         first = jnp.lexsort((loss, -accuracy, ~jnp.isfinite(loss)))[0]
-        enough = client.data.validation.size_of(client.id) >= LEAST_EXAMPLES
+        enough = client.data.split("validation").size_of(client.id) >= LEAST_EXAMPLES
         return jnp.where(enough, first, self.middle).astype(jnp.int32)
 
 
-def _validation_totals(task: fj.Task, model: dict[str, fj.PyTree], client: fj.Client) -> dict[str, jax.Array]:
+def _validation_totals(task: fj.Task, model: fj.Model, client: fj.Client) -> dict[str, jax.Array]:
     def totals(batch: fj.Batch) -> dict[str, jax.Array]:
         scores = task.scores(task.join(model), batch, client.key)
         return {name: jnp.sum(values * weights) for name, (values, weights) in scores.items()}
 
     data = client.data
-    rows = min(BATCH_ROWS, -(-data.validation.num_examples // data.num_clients))
+    rows = min(BATCH_ROWS, -(-data.split("validation").num_examples // data.num_clients))
     nothing = trees.zeros_like(jax.eval_shape(lambda: totals(data.sample())))
     return client.visit(lambda so_far, batch: trees.add(so_far, totals(batch)), nothing, rows, "validation")

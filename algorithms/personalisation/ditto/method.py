@@ -62,7 +62,7 @@ def ditto(
         server_learning_rate: The server's step size; by default the solver's.
         server_optimizer: The server's optimiser; by default the solver's.
     """
-    lams = Candidates(tuple(lam) if isinstance(lam, Sequence) or jnp.ndim(lam) == 1 else (lam,))  # type: ignore[arg-type]
+    lams = Candidates(_values_of(lam))
     checks.count("The number of values of lam", len(lams.values))
     for value in lams.values:
         checks.number("lam", value, at_least=0)
@@ -77,11 +77,12 @@ def ditto(
         "server_learning_rate": server_learning_rate,
         "server_optimizer": server_optimizer,
     }
-    settings = {**options, **{name: x for name, x in server.items() if x is not None}, **(global_settings or {})}
+    given = {name: value for name, value in server.items() if value is not None}
+    settings: dict[str, Any] = {**options, **given, **(global_settings or {})}
     for_clients = local_options(options)
     if not isinstance(global_solver, fj.Algorithm):
         rate = settings.pop("learning_rate", learning_rate)
-        global_solver = solver_named(global_solver, task, rate, settings)  # type: ignore[arg-type]
+        global_solver = solver_named(global_solver, task, rate, settings)
     elif misplaced := [*(global_settings or ()), *sorted(settings.keys() - (for_clients.keys() - {"terms"}))]:
         raise fj.UsageError(f"{misplaced[0]} belongs to global_solver, which is built already. Give it there.")
     if global_solver.stages:
@@ -94,6 +95,10 @@ def ditto(
         return _with_personal_models(method, solver, lams, choose == "every_step" and lams.several, personal_steps)
 
     return dataclasses.replace(global_solver.varied(change), name="ditto")
+
+
+def _values_of(lam: fj.PyTree) -> tuple[fj.Scalar, ...]:
+    return tuple(lam) if isinstance(lam, Sequence) or jnp.ndim(lam) == 1 else (lam,)
 
 
 def _with_personal_models(
@@ -132,11 +137,9 @@ def _with_personal_models(
 
     def train_in_turn(local: fj.Local, client: fj.Client) -> fj.Local:
         work = None if steps is None else fj.Work(client.work.batch_size, steps=steps)
-        tracks = client.train(
-            partial(greedy_step, client) if greedy else personal_step, local.scratch["personal"], work
-        )
-        local = method.train(local, client) if method.train else client.train(method.step, local)
-        return local.with_scratch(personal=tracks)
+        own_step = partial(greedy_step, client) if greedy else personal_step
+        tracks = client.train(own_step, local.scratch["personal"], work)
+        return method.fit(local, client).with_scratch(personal=tracks)
 
     def keep_if_finite(lam: fj.Scalar, track: fj.Local, before: fj.PyTree) -> tuple[fj.PyTree, dict[str, fj.Scalar]]:
         finite = trees.all_finite((track.model, track.mean_loss))
@@ -149,7 +152,7 @@ def _with_personal_models(
         models, figures = kept.map(keep_if_finite, local.scratch["personal"], before["models"])
         trained = before["trained"] | (figures["personal_diverged"] == 0)
         choice = kept.best(task, models, client)
-        reply = reply.replace(metrics={**reply.metrics, **kept.pick(figures, choice)})
+        reply = reply.with_metrics(**kept.pick(figures, choice))
         return reply, {**memory, "personal": {"models": models, "trained": trained, "choice": choice}}
 
     def personal_model(state: fj.State, client: fj.Client) -> fj.PyTree:
@@ -159,7 +162,7 @@ def _with_personal_models(
 
     return method.extend(
         client_state={"personal": first_memory},
-        metrics=("personal_train_loss", "personal_diverged", *["lam"] * kept.several),
+        metrics=("personal_train_loss", "personal_diverged", *(["lam"] if kept.several else [])),
         local_init=local_init,
         step=step,
         train=train_in_turn if method.train or greedy or steps else None,  # Otherwise one loop serves both tracks.

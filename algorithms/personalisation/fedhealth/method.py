@@ -7,12 +7,11 @@ import jax
 import jax.numpy as jnp
 
 import fedjax_lib as fj
-from fedjax_lib import checks, trees
+from fedjax_lib import checks, filters, trees
 from fedjax_lib.algorithms.personalisation.fedhealth.server_examples import at_the_server, server_training
 from fedjax_lib.core.base.compiling import Program
 from fedjax_lib.core.step.adaptation import PartSolver, adaptation_work
 from fedjax_lib.core.step.solver import local_options
-from fedjax_lib import filters
 
 _INFERENCE_BATCH = 256
 

@@ -12,8 +12,7 @@ from fedjax_lib.algorithms.baselines.centralized import centralized, train_at_th
 def at_the_server(data: fj.FederatedData) -> fj.FederatedData:
     """The server's examples, as a federation of one client."""
     pooled = data.pooled()
-    train = data.train
-    offsets = jnp.stack([train.offsets[-1], train.num_examples]).astype(jnp.int32)
+    offsets = jnp.stack([data.train.offsets[-1], data.train.num_examples]).astype(jnp.int32)
     return pooled.replace(train=pooled.train.replace(offsets=offsets))
 
 

@@ -1,12 +1,14 @@
 """A table of word embeddings in transit: projected onto few directions, and what it gives away."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import KeyPath
 
 import fedjax_lib as fj
 from fedjax_lib import parts, trees
+from fedjax_lib.algorithms.splitting.vertical.leakage import auc
 from fedjax_lib.core.tasks.layers import path_of
 
 
@@ -112,17 +114,10 @@ def measuring_exposure(method: fj.Method) -> fj.Method:
     def reply(local: fj.Local, client: fj.Client) -> tuple[fj.Reply, fj.Memory]:
         reply, memory = method.reply(local, client)
         moved = jnp.sum(jax.lax.stop_gradient(trees.widen(table_of(reply.delta))) ** 2, axis=1)
-        return reply.replace(metrics={**reply.metrics, "exposure": auc(moved[1:], local.scratch["used"][1:])}), memory
+        is_word = jnp.arange(len(moved)) > 0  # Row 0 is the padding token's.
+        return reply.with_metrics(exposure=auc(moved, local.scratch["used"], is_word).values), memory
 
     return method.extend(metrics=("exposure",), local_init=local_init, step=step, reply=reply)
-
-
-def auc(scores: jax.Array, positive: jax.Array) -> jax.Array:
-    """The chance that a positive scores above a negative, with ties as half. It is 0.5 if either kind is missing."""
-    negatives = jnp.sort(jnp.where(positive, jnp.inf, scores))
-    beaten = sum(jnp.searchsorted(negatives, scores, side=side).astype(float) for side in ("left", "right")) / 2
-    pairs = positive.sum().astype(float) * (~positive).sum()
-    return jnp.where(pairs > 0, trees.safe_divide(jnp.sum(beaten, where=positive), pairs), 0.5)
 
 
 def table_of(params: fj.PyTree) -> jax.Array:
@@ -137,7 +132,7 @@ def table_of(params: fj.PyTree) -> jax.Array:
 
 
 def _is_table(params: fj.PyTree) -> fj.PyTree:
-    def test(keys: Any, leaf: jax.Array) -> bool:
+    def test(keys: KeyPath, leaf: jax.Array) -> bool:
         names = path_of(keys).split("/")
         return names[-1] == "embedding" and names[0] != "private"
 
@@ -148,5 +143,5 @@ def _with_table(params: fj.PyTree, table: jax.Array | Factors) -> fj.PyTree:
     return jax.tree.map(lambda is_table, leaf: table if is_table else leaf, _is_table(params), params)
 
 
-def _is_factors(node: Any) -> bool:
+def _is_factors(node: object) -> bool:
     return isinstance(node, Factors)

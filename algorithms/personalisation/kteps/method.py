@@ -11,6 +11,7 @@ from fedjax_lib.algorithms.distillation._common import divergence
 from fedjax_lib.algorithms.personalisation._common.two_copies import keeping_the_private_copy, two_copies, two_tops
 from fedjax_lib.algorithms.personalisation.kteps.embeddings import measuring_exposure, projecting
 from fedjax_lib.core.step.adaptation import adaptation_work
+from fedjax_lib.core.tasks.task import require_task
 
 
 @fj.tunable("learning_rate", "diversity_weight", "transfer_weight")
@@ -71,7 +72,8 @@ def kteps(
         diversity = hsic(shared.features, private.features, batch["mask"])
         return diversity_weight * diversity + transfer_weight * transfer(shared.outputs, private.outputs, temperature)
 
-    doubled = two_copies(fj.local_solver(task).task, two_tops(-branch_layers), penalty)
+    require_task(task)
+    doubled = two_copies(task, two_tops(-branch_layers), penalty)
     method = keeping_the_private_copy(fj.averaging(doubled, learning_rate, weighting=weighting, **options), work)
     if rank is not None or dropped_components:
         method = projecting(method, rank, dropped_components)

@@ -74,12 +74,13 @@ def multitask(
             rows = jax.vmap(lambda model: ravel_pytree(trees.widen(model))[0])(models)
             relations = fit_relations(rows, relations.members, epsilon)
         model_state = state.model_state if inbox.combined.model_state is None else inbox.combined.model_state
-        state = state.replace(params=_mix(relations.even_shares, models), model_state=model_state)
+        state = state.with_model(fj.Model(_mix(relations.even_shares, models), model_state))
         return state.with_server(models=models, relations=relations)
 
-    method = anchored(
-        base, step_size(learning_rate, options), lambda message, _: (message["params"], lam * message["strength"])
-    ).extend(
+    def anchor(message: fj.Message, own: fj.PyTree) -> tuple[fj.PyTree, fj.Scalar]:
+        return message["params"], lam * message["strength"]
+
+    method = anchored(base, step_size(learning_rate, options), anchor).extend(
         server_state={"models": initial_models, "relations": initial_relations},
         channel=base.channel.keeping(lambda reply, _: fj.Reply(reply.delta)),
         send=send,

@@ -104,9 +104,8 @@ def pfedhn_pc(
         gradient: The paper's "first_order" rule, or the "exact" one; see `pfedhn`.
     """
     clients = _Clients(learning_rate, momentum, weight_decay, clip_norm, gradient)
-    methods = [
-        clients.method(each, filters.untrained | filters.as_filter("private", private)) for each in fj.as_tasks(task)
-    ]
+    kept = filters.untrained | filters.as_filter("private", private)
+    methods = [clients.method(each, kept) for each in fj.as_tasks(task)]
     if not checks.is_exactly(momentum, 0):
         methods = [_keeping_momentum(method) for method in methods]
     return with_hypernetwork("pfedhn_pc", methods, server_learning_rate, **options)
@@ -227,7 +226,8 @@ class _Clients:
 
 
 def _generated_part(method: fj.Method, setup: fj.Setup) -> fj.PyTree:
-    params, _ = method.server_model(setup)  # type: ignore[misc]
+    assert method.server_model is not None
+    params, _ = method.server_model(setup)
     if not jax.tree.leaves(params):
         raise fj.UsageError(
             "private covers the whole model, which leaves nothing to generate. Keep less, or use local."

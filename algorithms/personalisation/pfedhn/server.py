@@ -81,7 +81,7 @@ class HyperServer:
 
     def update(self, state: fj.State, inbox: fj.Inbox) -> fj.State:
         """The whole server update, for a round of your own."""
-        return self._move_heads(*self._propose(state, inbox), state.round, inbox.accepted)
+        return self._move_heads(*self._propose(state, inbox), state.round, jnp.asarray(inbox.accepted))
 
     def _propose(self, state: fj.State, *inboxes: fj.Inbox) -> tuple[fj.State, LowRank | None]:
         """The state with all but the heads moved, and their gradient.

@@ -18,7 +18,7 @@ from fedjax_lib.environments.episodes import Episodes, Policy
 from fedjax_lib.environments.policy_gradient import surrogate
 from fedjax_lib.models import MLP
 
-NOBODY = -1
+_UNOBSERVED = -1
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -33,8 +33,8 @@ class JointPolicy:
     def __post_init__(self) -> None:
         checks.number("sigma", self.sigma, at_least=0)
         for agent in self.observers:
-            checks.count("observers", agent, at_least=NOBODY)
-        if self.observers and {*self.observers} - {NOBODY} != {*range(max(0, *self.observers) + 1)}:
+            checks.count("observers", agent, at_least=_UNOBSERVED)
+        if self.observers and {*self.observers} - {_UNOBSERVED} != {*range(max(0, *self.observers) + 1)}:
             raise fj.UsageError(f"observers must number the agents from 0, without gaps; got {list(self.observers)}.")
 
     @property
@@ -75,7 +75,7 @@ class JointPolicy:
         return self._decide(model["decision"], own_view, messages)
 
     def _message(self, encoder: fj.PyTree, view: jax.Array, noise: jax.Array | None = None) -> jax.Array:
-        clean = jnp.tanh(self.encoder.apply(encoder, view))  # type: ignore[arg-type]
+        clean = jnp.tanh(jnp.asarray(self.encoder.apply(encoder, view)))
         return clean if noise is None or checks.is_exactly(self.sigma, 0) else clean + self.sigma * noise
 
     def _decide(self, decision: fj.PyTree, view: jax.Array, messages: list[jax.Array]) -> jax.Array:

@@ -10,12 +10,11 @@ import jax
 import jax.numpy as jnp
 
 import fedjax_lib as fj
-from fedjax_lib import checks
+from fedjax_lib import checks, samplers
 from fedjax_lib.algorithms.baselines.centralized import centralized
 from fedjax_lib.algorithms.reinforcement.horizontal_rl import ADAM_RATE
 from fedjax_lib.algorithms.reinforcement.vertical_rl.agents import JointPolicy
 from fedjax_lib.core.base.loops import varying
-from fedjax_lib import samplers
 from fedjax_lib.environments.episodes import play
 from fedjax_lib.environments.policy_gradient import PolicyTask, policy_task, training_keys
 from fedjax_lib.models import MLP
@@ -66,9 +65,7 @@ def vertical_rl(
     environment = task.environment
     agents = JointPolicy(task.policy, MLP(message_size, encoder_hidden), tuple(observers), sigma)
     joint = policy_task(environment, agents.policy, convolution=task.convolution)
-    base: fj.Method = centralized(
-        joint, learning_rate, optimizer=optimizer, learning_rate_decay=learning_rate_decay
-    ).method
+    base = centralized(joint, learning_rate, optimizer=optimizer, learning_rate_decay=learning_rate_decay).method
 
     def local_init(message: fj.Message, client: fj.Client) -> fj.Local:
         return base.local_init(message, client).with_scratch(played=jnp.zeros((), jnp.int32))

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 import fedjax_lib as fj
 from fedjax_lib import trees
@@ -14,7 +15,7 @@ from fedjax_lib.algorithms.splitting.bpda.probes import in_batches
 from fedjax_lib.algorithms.splitting.bpda.target_party import target_examples
 from fedjax_lib.core.base import frozen
 
-Query = Callable[[np.ndarray], Any]
+Query = Callable[[np.ndarray], ArrayLike]
 """From a NumPy array of inputs to one row of class probabilities for each."""
 
 _MOST_ROWS = 512
@@ -22,10 +23,10 @@ _ROUNDING = 0.02
 
 
 class Answers(NamedTuple):
-    """The mean of the sources' usable answers, and how many those are."""
+    """The mean of the sources' usable answers, and how many sources gave one."""
 
     mean: jax.Array
-    count: jax.Array
+    sources: jax.Array
 
 
 def answer_of(task: fj.Task, model: fj.Model, x: jax.Array, votes: bool) -> jax.Array:
@@ -86,7 +87,7 @@ def _counted(probabilities: jax.Array, votes: bool) -> jax.Array:
     return jnp.where(jnp.isfinite(probabilities), winners, jnp.nan)
 
 
-def _query_all(queries: Sequence[Query], shape: jax.ShapeDtypeStruct, x: Any) -> np.ndarray:
+def _query_all(queries: Sequence[Query], shape: jax.ShapeDtypeStruct, x: ArrayLike) -> np.ndarray:
     x = np.asarray(x)
     answers = np.full(shape.shape, np.nan, shape.dtype)
     if not np.isfinite(x).all():  # Training has diverged, and the sources are not troubled with it.

@@ -8,14 +8,13 @@ import jax
 import numpy as np
 
 import fedjax_lib as fj
-from fedjax_lib import checks
+from fedjax_lib import checks, samplers
 from fedjax_lib.algorithms.baselines.local import local
 from fedjax_lib.algorithms.splitting.bpda.black_boxes import Query, accuracy_of_clients, ask_clients, ask_functions
 from fedjax_lib.algorithms.splitting.bpda.probes import Perturbation, Public, check_public, public_inputs
 from fedjax_lib.algorithms.splitting.bpda.rounds import probing
 from fedjax_lib.algorithms.splitting.bpda.target_party import needing_no_labels
 from fedjax_lib.core.base.compiling import Program
-from fedjax_lib import samplers
 
 
 @fj.tunable("distillation_rate", "refinement_rate")
@@ -73,7 +72,8 @@ def bpda(
     sources = local(task, learning_rate, **options).method
     if not isinstance(queries, Sequence) or not all(map(callable, queries)):
         raise fj.UsageError(f"queries must be a list of functions, one a source; got {queries!r:.60}.")
-    if queries and (unused := [*["learning_rate"] * (not isinstance(learning_rate, fj.DefaultRate)), *options]):
+    unused = list(options) if isinstance(learning_rate, fj.DefaultRate) else ["learning_rate", *options]
+    if queries and unused:
         raise fj.UsageError(f"{unused[0]} must be left out: it trains the sources, and queries gives trained ones.")
     task.require("predict", "features", "head")
     check_public(public)

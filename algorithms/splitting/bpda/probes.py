@@ -1,7 +1,7 @@
 """The public inputs with which black boxes are probed, and how they are moved towards a target domain."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from fedjax_lib import datasets, trees
 from fedjax_lib.core.data import count_rows
 from fedjax_lib.datasets.sources import check_name
 
-Public = Mapping[str, Any] | str
+Public = Mapping[str, fj.PyTree] | str
 
 
 class Perturbation(NamedTuple):
@@ -22,12 +22,14 @@ class Perturbation(NamedTuple):
     step_size: fj.Scalar
     radius: fj.Scalar
 
-    def minimise(self, objective: Callable[[jax.Array], jax.Array], start: jax.Array, bounds: Any) -> jax.Array:
+    def minimise(
+        self, objective: Callable[[jax.Array], jax.Array], start: jax.Array, bounds: tuple[jax.Array, jax.Array]
+    ) -> jax.Array:
         """`bounds` are the least and the greatest value of an input."""
         low = jnp.maximum(start - self.radius, bounds[0])
         high = jnp.minimum(start + self.radius, bounds[1])
 
-        def step(_: Any, x: jax.Array) -> jax.Array:
+        def step(_: jax.Array, x: jax.Array) -> jax.Array:
             direction = jnp.sign(jax.lax.stop_gradient(jax.grad(objective)(x)))
             return jnp.clip(x - self.step_size * direction, low, high).astype(x.dtype)
 

@@ -45,7 +45,7 @@ def probing(
         answers = ask(round, state, x)
         state = _train(round.extend(step=distilling.step), state, target_party.answered(x, answers.mean))
         # The replies of such a round are the sources', and not the target's own.
-        round.record(queries=answers.count * len(x), replies=answers.count - round.counts["replies"])
+        round.record(queries=answers.sources * len(x), replies=answers.sources - round.counts["replies"])
         chosen = jax.nn.one_hot(answers.mean.argmax(axis=1), answers.mean.shape[1])
         return state.with_server(label_shares=chosen.mean(axis=0))
 

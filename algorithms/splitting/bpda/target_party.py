@@ -63,10 +63,10 @@ def refining(task: fj.Task, rate: fj.Scalar) -> fj.Solver:
     """Adam on `mean Ent(q) - Ent(mean q)`, with the head frozen."""
 
     def head_frozen(model: fj.PyTree, batch: fj.Batch) -> fj.PyTree:
-        params, model_state = task.layout.split(model)
+        parts = task.split(model)
         in_head = task.in_head(model, batch)
-        params = jax.tree.map(lambda frozen, leaf: trees.held(leaf) if frozen else leaf, in_head, params)
-        return task.layout.join(params, model_state)
+        params = jax.tree.map(lambda frozen, leaf: trees.held(leaf) if frozen else leaf, in_head, parts.params)
+        return task.join(parts.replace(params=params))
 
     return _training(task, rate, lambda logits, batch: indecision(logits, batch["mask"]), head_frozen)
 
@@ -85,7 +85,8 @@ def _training(
     prepared: Callable[[fj.PyTree, fj.Batch], fj.PyTree],
 ) -> fj.Solver:
     def loss(model: fj.PyTree, batch: fj.Batch, key: fj.Key) -> fj.Forward:
-        forward: fj.Forward = task.loss(prepared(model, batch), with_blank_labels(batch), key)  # type: ignore[assignment]
+        forward = task.loss(prepared(model, batch), with_blank_labels(batch), key)
+        assert isinstance(forward, fj.Forward)  # `classes_and_features` has refused any other task.
         return forward.replace(losses=losses(fj.as_logits(forward.outputs), batch))
 
     return fj.local_solver(dataclasses.replace(task, loss=loss), rate, optimizer=adam)

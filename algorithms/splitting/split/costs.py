@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import Var, jaxprs_in_params
+from jax.tree_util import PyTreeDef
+from jax.typing import DTypeLike
 
 import fedjax_lib as fj
 from fedjax_lib import parts, trees
@@ -61,7 +63,7 @@ class Pricing:
         return self._of_shapes(structure, *((leaf.shape[1:], leaf.dtype) for leaf in leaves))
 
 
-def _costs(cutting: Cutting, structure: Any, *columns: tuple[tuple[int, ...], Any]) -> CutCosts:
+def _costs(cutting: Cutting, structure: PyTreeDef, *columns: tuple[tuple[int, ...], DTypeLike]) -> CutCosts:
     task = dataclasses.replace(cutting.task, convolution="native")
     key = jax.eval_shape(jax.random.key, 0)
     pair, four = (
@@ -94,11 +96,11 @@ def _bytes_to(party: int, division: Division) -> int:
 
 
 def _training_flops(section: Section, learned: set[Var]) -> float:
-    def both_passes(inputs: list[Any]) -> Any:
+    def both_passes(inputs: list[jax.Array]) -> fj.PyTree:
         values = dict(zip(section.inputs, inputs, strict=True))
         moving = [variable for variable in section.inputs if variable in learned]
 
-        def forward(*moved: Any) -> list[Any]:
+        def forward(*moved: jax.Array) -> list[jax.Array]:
             outputs = section.run(values | dict(zip(moving, moved, strict=True)))
             return [value for variable, value in outputs.items() if variable in learned]
 

@@ -9,12 +9,11 @@ from typing import Literal, Unpack, get_args
 import jax
 
 import fedjax_lib as fj
-from fedjax_lib import checks
+from fedjax_lib import checks, filters
 from fedjax_lib.algorithms.splitting.split.costs import Pricing
 from fedjax_lib.algorithms.splitting.split.sections import Cutting
 from fedjax_lib.algorithms.splitting.split.turns import train_in_turns
 from fedjax_lib.core.step.solver import PartOptions
-from fedjax_lib import filters
 
 Form = Literal["relay", "u_shaped", "splitfed_v1", "splitfed_v2"]
 
@@ -62,7 +61,9 @@ def split(
     u_shaped = form == "u_shaped"
     task.refuse_frozen_part("split", "it must give every array to the client or to the server")
     usual_part = ["first:1", "last:1"] if u_shaped else "first:1"
-    cutting = Cutting(task, filters.as_filter("client_part", usual_part if client_part is None else client_part), u_shaped)
+    cutting = Cutting(
+        task, filters.as_filter("client_part", usual_part if client_part is None else client_part), u_shaped
+    )
     costs_on = Pricing(cutting)
 
     def checked_model(setup: fj.Setup) -> tuple[fj.PyTree, fj.PyTree]:

@@ -7,15 +7,14 @@ to none: whoever needs it runs it.
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
-from jax.extend.core import Var
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
 import fedjax_lib as fj
-from fedjax_lib import trees
+from fedjax_lib import filters, trees
 from fedjax_lib.core.kernels.rewrite import Values, needed
-from fedjax_lib import filters
 from fedjax_lib.core.tasks.layers import Anatomy, Leaf
 
 CLIENT = 0
@@ -28,12 +27,12 @@ class Section(NamedTuple):
     """One party's stretch of the forward pass. Of its inputs, the other party sends those that are `received`."""
 
     party: int
-    equations: list[Any]
+    equations: list[JaxprEqn]
     inputs: list[Var]
     received: list[Var]
     outputs: list[Var]
 
-    def run(self, values: dict[Var, Any]) -> dict[Var, Any]:
+    def run(self, values: dict[Var, jax.Array]) -> dict[Var, jax.Array]:
         own = Values({variable: values[variable] for variable in self.inputs})
         own.run(self.equations)
         return {variable: own[variable] for variable in self.outputs}
@@ -42,7 +41,7 @@ class Section(NamedTuple):
 class Division(NamedTuple):
     """A traced loss, its sections, and the values in it that have a gradient."""
 
-    traced: Any
+    traced: ClosedJaxpr
     results: fj.PyTree
     sections: list[Section]
     learned: set[Var]
@@ -69,17 +68,16 @@ class Cutting:
     def in_sections(self) -> fj.Task:
         """The task whose loss runs section by section."""
 
-        def loss(model: fj.PyTree, batch: fj.Batch, key: fj.Key) -> Any:
+        def loss(model: fj.PyTree, batch: fj.Batch, key: fj.Key) -> jax.Array | fj.Forward:
             parts = self.task.split(model)
             return self.divide(self.task.loss, parts, batch, key).run(parts, batch, key)
 
         return dataclasses.replace(self.task, loss=loss)
 
-    def divide(self, loss: Callable[..., Any], model: dict[str, fj.PyTree], batch: fj.Batch, key: fj.Key) -> Division:
+    def divide(self, loss: Callable[..., fj.PyTree], model: fj.Model, batch: fj.Batch, key: fj.Key) -> Division:
         """Trace `loss` and cut it. Only the arguments' shapes matter."""
-        traced, results = jax.make_jaxpr(
-            lambda model, batch, key: loss(self.task.join(model), batch, key), return_shape=True
-        )(model, batch, key)
+        trace = jax.make_jaxpr(lambda model, batch, key: loss(self.task.join(model), batch, key), return_shape=True)
+        traced, results = trace(model, batch, key)
         jaxpr = traced.jaxpr
         anatomy = Anatomy(self.task, model, batch)
         equations = needed(jaxpr.eqns, jaxpr.outvars)
@@ -104,7 +102,7 @@ class Cutting:
         return Division(traced, results, sections, learned)
 
 
-def _place(equations: list[Any], examples: list[Var], owners: dict[Var, set[int]], count: int) -> Places | None:
+def _place(equations: list[JaxprEqn], examples: list[Var], owners: dict[Var, set[int]], count: int) -> Places | None:
     """Give each operation its section, or None if they cannot be cut so. What has an owner never travels."""
     places = dict.fromkeys(examples, 0)
     owners = dict(owners)
@@ -132,7 +130,7 @@ def _place(equations: list[Any], examples: list[Var], owners: dict[Var, set[int]
     return places
 
 
-def _at_the_narrowest(index: int, flow: list[Any], bound: set[Var], places: Places) -> Places:
+def _at_the_narrowest(index: int, flow: list[JaxprEqn], bound: set[Var], places: Places) -> Places:
     """End a section where the least travels: after pooling, say, but before the other party's normalisation."""
     own = [equation for equation in flow if places[equation.outvars[0]] == index]
     choices = [places]
@@ -141,7 +139,7 @@ def _at_the_narrowest(index: int, flow: list[Any], bound: set[Var], places: Plac
     return min(choices, key=lambda places: trees.size_in_bytes([variable.aval for variable in _sent(flow, places)]))
 
 
-def _sent(flow: list[Any], places: Places) -> list[Var]:
+def _sent(flow: list[JaxprEqn], places: Places) -> list[Var]:
     """The values that the operations of `flow` get from the other party."""
     return _variables(
         variable
@@ -151,7 +149,7 @@ def _sent(flow: list[Any], places: Places) -> list[Var]:
     )
 
 
-def _section(index: int, equations: list[Any], results: Sequence[Any], places: Places) -> Section:
+def _section(index: int, equations: list[JaxprEqn], results: Sequence[object], places: Places) -> Section:
     flow = [equation for equation in equations if places.get(equation.outvars[0]) == index]
     later = [equation for equation in equations if places.get(equation.outvars[0], 0) > index]
     wanted = {*_variables(results), *(variable for equation in later for variable in _variables(equation.invars))}
@@ -162,7 +160,7 @@ def _section(index: int, equations: list[Any], results: Sequence[Any], places: P
     return Section(index % 2, own, inputs, _sent(flow, places), outputs)
 
 
-def _learned(equations: list[Any], params: list[Var]) -> set[Var]:
+def _learned(equations: list[JaxprEqn], params: list[Var]) -> set[Var]:
     learned = set(params)
     for equation in equations:
         if not learned.isdisjoint(_variables(equation.invars)):
@@ -170,6 +168,6 @@ def _learned(equations: list[Any], params: list[Var]) -> set[Var]:
     return learned
 
 
-def _variables(atoms: Iterable[Any]) -> list[Var]:
+def _variables(atoms: Iterable[object]) -> list[Var]:
     """Each once, in order, and without the literals."""
     return list(dict.fromkeys(atom for atom in atoms if isinstance(atom, Var)))

@@ -1,6 +1,7 @@
 """What passes between the parties for one batch, what each learns from it, and its size."""
 
 import dataclasses
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -39,7 +40,7 @@ class PartyExchange:
     noise: fj.Scalar
     secure: SecureSum | None
 
-    def play(self, local: fj.Local, batch: fj.Batch) -> tuple[fj.Local, Transcript]:
+    def step(self, local: fj.Local, batch: fj.Batch) -> tuple[fj.Local, Transcript]:
         key = fj.derive(local.key, fj.Purpose.STEPS, local.steps)
         anchor = local.params
         gradient, model_state, loss, transcript = self._gradient(local, batch, key, None)
@@ -80,13 +81,11 @@ class PartyExchange:
 
         def gradient(params: ByParty) -> tuple[ByParty, ByParty, jax.Array, Transcript]:
             others = {party: params[party] for party in passive(params)}
-            messages, pull_back, states = jax.vjp(
-                lambda at: network.messages(at, state, batch, key), others, has_aux=True
-            )
+            send = partial(network.messages, state=state, batch=batch, key=key)
+            messages, pull_back, states = jax.vjp(send, others, has_aux=True)
             received, clipped = (stale.received, stale.clipped) if stale else self._receive(messages, batch, key)
-            (loss, own_state), (own, at_cut) = jax.value_and_grad(active_loss, (0, 1), has_aux=True)(
-                params[ACTIVE], received
-            )
+            differentiate = jax.value_and_grad(active_loss, (0, 1), has_aux=True)
+            (loss, own_state), (own, at_cut) = differentiate(params[ACTIVE], received)
             sent = stale.sent if stale else self._defended(at_cut, batch, key)
             (theirs,) = pull_back(sent * len(messages) if network.sums_passive else sent)
             return {ACTIVE: own, **theirs}, {ACTIVE: own_state, **states}, loss, Transcript(received, sent, clipped)

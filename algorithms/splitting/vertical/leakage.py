@@ -65,7 +65,8 @@ def max_norm(gradients: jax.Array, mask: jax.Array, key: fj.Key) -> jax.Array:
 
 def auc(scores: jax.Array, positive: jax.Array, mask: jax.Array) -> fj.Weighted:
     """The chance that a positive row scores above another, with ties as half. With one class: 0.5, of weight 0."""
-    positive, negative = positive & mask, ~positive & mask
+    negative = ~positive & mask
+    positive = positive & mask
     others = jnp.where(negative, scores, jnp.inf)
     if len(scores) <= _MOST_ROWS_TO_PAIR:  # Quicker than a sort.
         twice_below = jnp.sum((others < scores[:, None]).astype(float) + (others <= scores[:, None]), axis=1)

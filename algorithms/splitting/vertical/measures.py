@@ -1,7 +1,6 @@
 """What the parties could learn of each other from the simulated transcript."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -31,7 +30,7 @@ def add_label_leaks(totals: Totals, sent: list[jax.Array], batch: fj.Batch) -> T
     labels = fj.labels_of(batch)
     mask = batch["mask"]
     gradients = jax.lax.stop_gradient(jnp.stack(sent))
-    measures: dict[str, Callable[[jax.Array], Any]] = {
+    measures: dict[str, Callable[[jax.Array], fj.Weighted]] = {
         DIRECT: lambda rows: leakage.direct_leak(rows, labels, mask),
         NORM: lambda rows: leakage.norm_leak(rows, labels == 1, mask),
         DIRECTION: lambda rows: leakage.direction_leak(rows, labels == 1, mask),
@@ -58,7 +57,7 @@ def feature_inference(
     """
 
     @Program
-    def views(state: fj.State, data: fj.FederatedData) -> tuple[Any, ...]:
+    def views(state: fj.State, data: fj.FederatedData) -> tuple[fj.PyTree, ...]:
         rows = jnp.arange(data.train.num_examples)
         holders = state.model_state
         batch = data.batch(data.train, rows, rows >= 0)

@@ -6,19 +6,18 @@ arXiv 1912.11187.
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, Literal, Unpack, get_args
+from typing import Literal, Unpack, get_args
 
 import jax.numpy as jnp
 
 import fedjax_lib as fj
-from fedjax_lib import checks, trees
+from fedjax_lib import checks, samplers, trees
 from fedjax_lib.algorithms.baselines.centralized import centralized
 from fedjax_lib.algorithms.splitting.vertical import measures
 from fedjax_lib.algorithms.splitting.vertical.exchange import PartyExchange
 from fedjax_lib.algorithms.splitting.vertical.leakage import Defence
 from fedjax_lib.algorithms.splitting.vertical.network import JointNetwork, Top, passive
 from fedjax_lib.algorithms.splitting.vertical.secure_sum import SecureSum
-from fedjax_lib import samplers
 from fedjax_lib.core.step.solver import PartOptions
 from fedjax_lib.core.tasks.task import require_task
 from fedjax_lib.secure.protocol import library
@@ -85,12 +84,10 @@ def vertical(
     _check_task(task, options)
     for name, value, kind in (("top", top, Top), ("defence", defence, Defence), ("secure_sum", secure_sum, Summing)):
         checks.choice(name, value, get_args(kind))
-    for name, count in (
-        ("cut_width", cut_width),
-        ("local_steps", local_steps),
-        *(("top_hidden", n) for n in top_hidden),
-    ):
-        checks.count(name, count)
+    checks.count("cut_width", cut_width)
+    checks.count("local_steps", local_steps)
+    for width in top_hidden:
+        checks.count("top_hidden", width)
     checks.count("known_rows", known_rows, at_least=2)
     checks.number("mu", mu, at_least=0)
     checks.number("noise", noise, at_least=0)
@@ -104,12 +101,12 @@ def vertical(
 
     secure = None if secure_sum == "off" else SecureSum(secure_clip, on_host=secure_sum == "on_host")
     network = JointNetwork(task, top, cut_width, tuple(top_hidden), sums_passive=top == "sum" or secure is not None)
-    leaks = (*[measures.DIRECT] * (top == "sum"), measures.NORM, measures.DIRECTION) * measure_labels
-    counts = ("out_of_range",) * (secure is not None)
+    direct = [measures.DIRECT] if top == "sum" else []
+    leaks = [*direct, measures.NORM, measures.DIRECTION] if measure_labels else []
     joint = network.as_task()
 
     def check(checked: fj.Task, data: fj.FederatedData) -> None:
-        joint.check(checked, data)  # type: ignore[misc]
+        network.check(checked, data)
         others = len(data.parties) - 1 if data.parties else 1
         if secure is not None:
             secure.check(others)
@@ -117,11 +114,8 @@ def vertical(
             raise fj.UsageError("The active party is alone, so nothing leaks. Leave out the measures and the defence.")
         if measure_labels and data.about.classes is None and trees.is_float(data.example["y"]):
             raise fj.UsageError("measure_labels needs classes, and these targets are amounts. Leave it out.")
-        if (
-            measure_features
-            and not checks.is_traced(rows := data.train.offsets[data.participants])
-            and known_rows + 2 > rows
-        ):
+        rows = data.train.offsets[data.participants]
+        if measure_features and not checks.is_traced(rows) and known_rows + 2 > rows:
             raise fj.UsageError(f"known_rows must leave two of the {rows} training rows to score; got {known_rows}.")
 
     base = centralized(dataclasses.replace(joint, check=check), learning_rate, **options).method
@@ -133,15 +127,17 @@ def vertical(
         return base.local_init(message, client).with_scratch(leaks=nothing, clipped=jnp.zeros(()))
 
     def step(local: fj.Local, batch: fj.Batch) -> fj.Local:
-        local, transcript = exchange.play(local, batch)
+        local, transcript = exchange.step(local, batch)
         if leaks:
             local = local.with_scratch(leaks=measures.add_label_leaks(local.scratch["leaks"], transcript.sent, batch))
         return local.with_scratch(clipped=local.scratch["clipped"] + transcript.clipped)
 
     def reply(local: fj.Local, client: fj.Client) -> tuple[fj.Reply, fj.Memory]:
         reply, memory = base.reply(local, client)
-        figures = measures.worst_label_leaks(local.scratch["leaks"]) | dict.fromkeys(counts, local.scratch["clipped"])
-        return reply.replace(metrics=reply.metrics | figures), memory
+        figures = measures.worst_label_leaks(local.scratch["leaks"])
+        if secure is not None:
+            figures["out_of_range"] = local.scratch["clipped"]
+        return reply.with_metrics(**figures), memory
 
     def play(round: fj.Round, state: fj.State) -> fj.State:
         if round.cohort.faults is not None:
@@ -151,7 +147,7 @@ def vertical(
         return trained
 
     return base.extend(
-        metrics=(*leaks, *counts),
+        metrics=leaks if secure is None else [*leaks, "out_of_range"],
         local_init=local_init,
         step=step,
         reply=reply,
@@ -161,7 +157,7 @@ def vertical(
     ).build("vertical")
 
 
-def _check_task(task: fj.Task, options: Any) -> None:
+def _check_task(task: fj.Task, options: PartOptions) -> None:
     require_task(task)
     task.require("predict", "features", "head", "criterion")
     if task.augment is not None:
@@ -170,7 +166,7 @@ def _check_task(task: fj.Task, options: Any) -> None:
         raise fj.UsageError(f"{others[0]} must be left out: there is no server, and no party sees another's weights.")
 
 
-def _refuse_unused(setting: str, is_set: bool, **dependants: Any) -> None:
+def _refuse_unused(setting: str, is_set: bool, **dependants: object) -> None:
     for name, value in dependants.items():
         if not is_set and not checks.is_traced(value) and value != (vertical.__kwdefaults__ or {})[name]:
             raise fj.UsageError(f"{name} has no effect without {setting}. Set that, or leave it out.")

@@ -2,11 +2,12 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
+from jax.typing import ArrayLike
 
 import fedjax_lib as fj
 from fedjax_lib import trees
@@ -64,26 +65,26 @@ class JointNetwork:
         def predict(model: fj.PyTree, batch: fj.Batch) -> jax.Array:
             return outputs(model, batch, None)[0]
 
-        def metrics(model: fj.PyTree, batch: fj.Batch) -> dict[str, Any]:
+        def metrics(model: fj.PyTree, batch: fj.Batch) -> dict[str, fj.PyTree]:
             return self.scores(predict(model, batch), batch)
 
         return fj.Task(
-            self._init, loss, predict, metrics=metrics, layout=_LAYOUT, check=self._check, convolution="native"
+            self._init, loss, predict, metrics=metrics, layout=_LAYOUT, check=self.check, convolution="native"
         )
 
     def messages(
         self, params: ByParty, state: ByParty, batch: fj.Batch, key: fj.Key | None
-    ) -> tuple[list[Any], ByParty]:
+    ) -> tuple[list[jax.Array], ByParty]:
         """Each passive party's output, and their next states."""
         results = {party: self._output(party, params[party], state, batch, key) for party in passive(state)}
         return [output for output, _ in results.values()], {party: new for party, (_, new) in results.items()}
 
-    def joined(self, messages: list[Any]) -> list[Any]:
+    def joined(self, messages: list[jax.Array]) -> list[jax.Array]:
         """What the active party reads of the messages."""
-        return [sum(messages)] if self.sums_passive and messages else messages
+        return [sum(messages[1:], messages[0])] if self.sums_passive and messages else messages
 
     def outputs(
-        self, params: fj.PyTree, state: ByParty, received: list[Any], batch: fj.Batch, key: fj.Key | None
+        self, params: fj.PyTree, state: ByParty, received: list[jax.Array], batch: fj.Batch, key: fj.Key | None
     ) -> tuple[jax.Array, fj.PyTree]:
         """The predictions, from the active party's `params` and what it `received`, and its next state."""
         own_state = state[ACTIVE]
@@ -93,10 +94,12 @@ class JointNetwork:
         if self.top == "sum":
             return sum(received[1:], received[0]), own_state
         top = MLP(len(params["top"]["head"]["bias"]), self.top_hidden)
-        return top.apply({"params": params["top"]}, nn.relu(jnp.concatenate(received, axis=1))), own_state  # type: ignore[return-value]
+        inputs = nn.relu(jnp.concatenate(received, axis=1))
+        return jnp.asarray(top.apply({"params": params["top"]}, inputs)), own_state
 
-    def scores(self, outputs: jax.Array, batch: fj.Batch) -> dict[str, Any]:
-        return self.bottom.criterion(outputs, batch)  # type: ignore[misc]
+    def scores(self, outputs: jax.Array, batch: fj.Batch) -> dict[str, fj.PyTree]:
+        assert self.bottom.criterion is not None
+        return self.bottom.criterion(outputs, batch)
 
     def _output(
         self, party: str, params: fj.PyTree, states: ByParty, batch: fj.Batch, key: fj.Key | None
@@ -108,26 +111,26 @@ class JointNetwork:
         if key is None:
             result = task.infer("predict" if self.top == "sum" else "features", model, batch)
         else:
-            forward = task.forward(
-                model, batch, fj.derive(key, fj.Purpose.CLIENTS, [ACTIVE, *passive(states)].index(party))
-            )
+            index = [ACTIVE, *passive(states)].index(party)
+            forward = task.forward(model, batch, fj.derive(key, fj.Purpose.CLIENTS, index))
             result = trees.widen(forward.outputs if self.top == "sum" else forward.features)
             state = state if forward.model_state is None else {**state, "bottom": forward.model_state}
         result = result.reshape(len(result), -1)
         if self.top == "trainable":
-            return nn.Dense(self.cut_width).apply({"params": params["cut"]}, result), state  # type: ignore[return-value]
+            return jnp.asarray(nn.Dense(self.cut_width).apply({"params": params["cut"]}, result)), state
         has_bias = party == (ACTIVE if "columns" in states[ACTIVE] else passive(states)[0])
         return result if has_bias else result - self._bias(model, batch), state
 
     def _bias(self, model: fj.PyTree, batch: fj.Batch) -> jax.Array:
         """What the head makes of no features. Every party but one takes it off, or the sum would have a bias each."""
-        features = jax.eval_shape(self.bottom.features, model, batch)  # type: ignore[arg-type]
-        return self.bottom.head(model, jnp.zeros((1, *features.shape[1:]), features.dtype), batch).reshape(1, -1)  # type: ignore[misc]
+        features = self.bottom.shapes_of("features", model, batch)
+        nothing = jnp.zeros((1, *features.shape[1:]), features.dtype)
+        return self.bottom.from_features(model, nothing, batch).reshape(1, -1)
 
     def _init(self, key: fj.Key, sample: fj.Batch) -> fj.PyTree:
         task = self.bottom
-        params = dict[str, Any]({ACTIVE: {}})
-        state = dict[str, Any]({ACTIVE: {}})
+        params: ByParty = {ACTIVE: {}}
+        state: ByParty = {ACTIVE: {}}
         for index, columns in enumerate(holdings(sample)):
             if not len(columns):
                 continue
@@ -140,19 +143,18 @@ class JointNetwork:
             if untrained is not None:
                 state[party]["bottom"] = untrained
             if self.top == "trainable":
-                features = jnp.zeros((1, jax.eval_shape(task.features, model, own).size))  # type: ignore[arg-type]
-                params[party]["cut"] = nn.Dense(self.cut_width).init(fj.derive(key, fj.Purpose.MODEL, index), features)[
-                    "params"
-                ]
+                features = jnp.zeros((1, task.shapes_of("features", model, own).size))
+                cut = nn.Dense(self.cut_width).init(fj.derive(key, fj.Purpose.MODEL, index), features)
+                params[party]["cut"] = cut["params"]
         if self.top == "trainable":
-            inputs = ("columns" in state[ACTIVE]) + len(self.joined([0] * len(passive(state))))
-            top = MLP(jax.eval_shape(task.predict, model, own).size, self.top_hidden)  # type: ignore[arg-type]
-            params[ACTIVE]["top"] = top.init(
-                fj.derive(key, fj.Purpose.SERVER), jnp.zeros((1, inputs * self.cut_width))
-            )["params"]
+            others = len(passive(state))
+            inputs = ("columns" in state[ACTIVE]) + (min(others, 1) if self.sums_passive else others)
+            top = MLP(task.shapes_of("predict", model, own).size, self.top_hidden)
+            joined = jnp.zeros((1, inputs * self.cut_width))
+            params[ACTIVE]["top"] = top.init(fj.derive(key, fj.Purpose.SERVER), joined)["params"]
         return _LAYOUT.join(params, state)
 
-    def _check(self, task: fj.Task, data: fj.FederatedData) -> None:
+    def check(self, task: fj.Task, data: fj.FederatedData) -> None:
         require_parties(data)
 
         def outputs(key: fj.Key) -> list[jax.Array]:
@@ -174,6 +176,6 @@ class JointNetwork:
             self.bottom.check(task, data)
 
 
-def seen_by(columns: Any, batch: fj.Batch) -> fj.Batch:
+def seen_by(columns: ArrayLike, batch: fj.Batch) -> fj.Batch:
     """The batch with only some columns of its inputs."""
     return {**batch, "x": jnp.take(batch["x"], columns, column_axis(batch["x"]), mode="clip")}

@@ -3,15 +3,15 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 import fedjax_lib as fj
 from fedjax_lib.secure import pairwise
-from fedjax_lib.secure.encoding import Contents, FixedPoint
+from fedjax_lib.secure.encoding import Contents, Encoded, FixedPoint
 
 _BITS = 24
 _LEAST_RANGE = 256.0
@@ -41,10 +41,9 @@ class SecureSum:
         clip = _range_of(jax.lax.stop_gradient(rows)) if self.clip is None else self.clip
         encoding = FixedPoint(clip, _BITS)
 
-        def encode(party: jax.Array, message: jax.Array) -> Any:
-            return encoding.encode(
-                Contents({fj.Role.DELTA: message}, {}, None), fj.derive(key, fj.Purpose.CLIENTS, party)
-            )  # type: ignore[arg-type]
+        def encode(party: jax.Array, message: jax.Array) -> tuple[Encoded, jax.Array]:
+            contents = Contents({fj.Role.DELTA: message}, {}, None)
+            return encoding.encode(contents, fj.derive(key, fj.Purpose.CLIENTS, party))
 
         encoded, clipped = jax.vmap(encode)(jnp.arange(len(rows)), jax.lax.stop_gradient(rows))
         (words,) = encoded.words
@@ -60,7 +59,7 @@ class SecureSum:
     def overhead(parties: int) -> tuple[int, int]:
         """The bytes of one exchange's keys and shares, up and down."""
         up, down = pairwise.traffic(parties, parties, parties, 0)
-        return sum(map(math.prod, up)), sum(map(math.prod, down))
+        return int(sum(map(math.prod, up))), int(sum(map(math.prod, down)))
 
 
 def _range_of(rows: jax.Array) -> jax.Array:
@@ -68,7 +67,7 @@ def _range_of(rows: jax.Array) -> jax.Array:
     return jnp.maximum(jnp.ldexp(1.0, exponent), _LEAST_RANGE)
 
 
-def _masked_sum(words: Any, mask: Any) -> np.ndarray:
+def _masked_sum(words: ArrayLike, mask: ArrayLike) -> np.ndarray:
     words = np.asarray(words)
     mask = np.asarray(mask)
     total = np.zeros(words.shape[1:], words.dtype)

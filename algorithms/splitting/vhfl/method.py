@@ -12,6 +12,7 @@ import fedjax_lib as fj
 from fedjax_lib import checks, models, trees
 from fedjax_lib.algorithms.splitting.vhfl.server_columns import Columns, ServerInputs, held_inputs, with_encoder
 from fedjax_lib.core.placement.devices import Execution, replicate
+from fedjax_lib.core.tasks.task import require_task
 
 _USUAL_RATE = fj.DefaultRate(0.05)
 _HasModel = TypeVar("_HasModel", fj.Local, fj.Model, fj.Setup, fj.State)
@@ -58,7 +59,8 @@ def vhfl(
     _check_columns(server_columns)
     checks.count("embedding_size", embedding_size, at_least=0)
     checks.rate("encoder_learning_rate", 0 if encoder_learning_rate is None else encoder_learning_rate)
-    if fj.local_solver(task).task.augment is not None:
+    require_task(task)
+    if task.augment is not None:
         raise fj.UsageError(
             "The task's augmentation could move inputs between the server and the clients. Leave it out."
         )
@@ -66,8 +68,10 @@ def vhfl(
     base = fj.averaging(joint, learning_rate, weighting=weighting, **options)
 
     def encoder_rate(round_index: jax.Array) -> jax.Array:
-        rate, share = (learning_rate, 0.5) if encoder_learning_rate is None else (encoder_learning_rate, 1)
-        return jnp.asarray(share * fj.rate_at(rate, options.get("learning_rate_decay", 1), round_index))
+        decay = options.get("learning_rate_decay", 1)
+        if encoder_learning_rate is None:
+            return jnp.asarray(0.5 * fj.rate_at(learning_rate, decay, round_index))
+        return jnp.asarray(fj.rate_at(encoder_learning_rate, decay, round_index))
 
     def local_init(message: fj.Message, client: fj.Client) -> fj.Local:
         optimizer = base.solver.optimizer(client.round).init(message["params"]["federated"])

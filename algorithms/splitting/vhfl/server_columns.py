@@ -22,8 +22,8 @@ class ServerInputs(NamedTuple):
     Both are arrays in the model's state, so that no shape depends on the columns. A slot past the end is not used.
     """
 
-    held: Any
-    slots: Any
+    held: jax.Array
+    slots: jax.Array
 
     @classmethod
     def of(cls, held: np.ndarray, embedding_size: int) -> "ServerInputs":
@@ -36,7 +36,7 @@ class ServerInputs(NamedTuple):
         return jnp.sum(self.slots < len(self.held))
 
 
-def held_inputs(columns: Columns | None, x: Any, encoding: Any) -> np.ndarray:
+def held_inputs(columns: Columns | None, x: jax.ShapeDtypeStruct, encoding: Any) -> np.ndarray:
     """True for the inputs of an example that `columns` became. `x` has the shape of a batch."""
     known = ColumnIndex.of(x, encoding)
     count = len(known.spans)
@@ -74,7 +74,8 @@ def with_encoder(task: fj.Task, encoder: fj.Task | None, embedding_size: int) ->
         seen = jnp.where(held, 0, flat)
         if encoder is not None:
             inputs = {"x": jnp.where(held, flat, 0).reshape(x.shape)}
-            embedding = encoder.predict(encoder.layout.join(params["encoder"], None), inputs)  # type: ignore[misc]
+            assert encoder.predict is not None
+            embedding = encoder.predict(encoder.layout.join(params["encoder"], None), inputs)
             seen = seen.at[:, slots].set(embedding.astype(x.dtype), mode="drop", unique_indices=True)
         return task.layout.join(params["federated"], model_state["federated"]), {**batch, "x": seen.reshape(x.shape)}
 
@@ -84,11 +85,11 @@ def with_encoder(task: fj.Task, encoder: fj.Task | None, embedding_size: int) ->
             return result.replace(model_state={**model[1], "federated": result.model_state})
         return result
 
-    def inferring(function: Callable[..., Any] | None) -> Any:
+    def inferring(function: Callable[..., fj.PyTree] | None) -> Callable[..., fj.PyTree] | None:
         return function and (lambda model, batch: function(*at_the_client(model, batch)))
 
     def head(model: fj.PyTree, features: fj.PyTree, batch: fj.Batch) -> fj.PyTree:
-        return task.head(at_the_client(model, batch)[0], features, batch)  # type: ignore[misc]
+        return task.from_features(at_the_client(model, batch)[0], features, batch)
 
     return dataclasses.replace(
         task,
@@ -110,7 +111,7 @@ def _encoder_params(encoder: fj.Task, key: fj.Key, batch: fj.Batch, embedding_si
         raise fj.UsageError(
             "encoder has untrained state, such as BatchNorm's, which nothing would update. Use LayerNorm."
         )
-    shape = jax.eval_shape(encoder.predict, model, {"x": batch["x"]}).shape[1:]  # type: ignore[arg-type]
+    shape = encoder.shapes_of("predict", model, {"x": batch["x"]}).shape[1:]
     if shape != (embedding_size,):
         raise fj.UsageError(f"encoder must give embedding_size={embedding_size} numbers an example; got shape {shape}.")
     return params

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import fedjax_lib as fj
-from fedjax_lib import checks, trees
+from fedjax_lib import checks, samplers, trees
 from fedjax_lib.algorithms.topologies.fedbuff.clock import Pending, Timetable, timetable
-from fedjax_lib.core.exchange.sampling import SCHEDULE, uniform
+from fedjax_lib.core.exchange.sampling import SCHEDULE
 from fedjax_lib.networks.devices import durations
 
 _CONCURRENCY = 30
@@ -146,7 +146,7 @@ def fedbuff(
         metrics=("seconds", "arrivals", "staleness", "max_staleness"),
         channel=base.channel.keeping().having(fj.Trait.BUFFERS_REPLIES),
         play=play,
-        sampler=dataclasses.replace(uniform(), name=name, size=places, law=SCHEDULE),
+        sampler=dataclasses.replace(samplers.uniform(), name=name, size=places, law=SCHEDULE),
         report=_participation,
     ).build("fedbuff")
     if algorithm.method.uploads != {fj.Role.DELTA}:
@@ -167,13 +167,11 @@ def _dispatch(round: fj.Round, state: fj.State, events: Timetable) -> Uploads:
     def train(round: fj.Round, index: jax.Array, uploads: Uploads) -> tuple[Uploads, None]:
         group = cohort.replace(clients=queue[index], present=contacted[index], quorum=1)
         inbox = round.with_cohort(group).exchange(state.with_server(uploads=None))
-        changes = inbox.rows.delta, inbox.rows.model_state
-        return Uploads(
-            *trees.put(uploads[:2], jnp.where(inbox.usable, rows[index], fj.NOBODY), changes),
-            *trees.put(
-                uploads[2:], jnp.where(contacted[index], rows[index], fj.NOBODY), (inbox.usable, inbox.reply_bytes)
-            ),
-        ), None
+        replied = jnp.where(inbox.usable, rows[index], fj.NOBODY)
+        taken = jnp.where(contacted[index], rows[index], fj.NOBODY)
+        changes = trees.put((uploads.delta, uploads.model_state), replied, (inbox.rows.delta, inbox.rows.model_state))
+        records = trees.put((uploads.usable, uploads.size), taken, (inbox.usable, inbox.reply_bytes))
+        return Uploads(*changes, *records), None
 
     return round.repeat(-(-contacted.sum() // width), groups, train, state.server["uploads"], required=False)[0]
 

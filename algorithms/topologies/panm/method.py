@@ -19,7 +19,7 @@ _LEAST_LOSS = 1e-8
 class Probe(Message):
     """A model to be scored and, for the gradient measure, its last local update."""
 
-    model: dict[str, fj.PyTree]
+    model: fj.Model
     update: fj.PyTree
 
 
