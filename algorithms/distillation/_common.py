@@ -12,6 +12,7 @@ from fedjax_lib import trees
 
 ADAM = optax.scale_by_adam(eps=0.0, eps_root=1e-16)
 """Adam's direction, with its 1e-8 under the root, where it keeps hypergradients finite at a gradient of zero."""
+cross_entropy = optax.softmax_cross_entropy_with_integer_labels
 
 
 def memberships(batch: fj.Batch, classes: int) -> jax.Array:
@@ -22,10 +23,6 @@ def memberships(batch: fj.Batch, classes: int) -> jax.Array:
 def shares_of(weights: jax.Array) -> jax.Array:
     """`weights` divided by their sum along the first axis; zeros stay zeros."""
     return trees.safe_divide(weights, weights.sum(axis=0)).astype(float)
-
-
-def cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
-    return optax.softmax_cross_entropy_with_integer_labels(logits, labels)
 
 
 def divergence(target: jax.Array, logits: jax.Array) -> jax.Array:

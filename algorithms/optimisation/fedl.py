@@ -2,7 +2,6 @@
 
 from typing import Literal, Unpack
 
-import jax
 import jax.numpy as jnp
 
 import fedjax_lib as fj
@@ -124,14 +123,3 @@ def convergence_rate(theta: fj.Scalar, eta: fj.Scalar, rho: fj.Scalar) -> fj.Sca
     checks.number("rho", rho, at_least=1)
     gain = 2 * (1 - theta) ** 2 - (1 + theta) * rho**2 * (theta * (3 * eta + 2) + eta)
     return eta * gain / (2 * rho * (((1 + theta) * eta * rho) ** 2 + 1))
-
-
-def rounds_needed(theta: fj.Scalar, eta: fj.Scalar, rho: fj.Scalar, reduction: fj.Scalar) -> jax.Array:
-    """The rounds within which that rate divides `F(w) - F*` by `reduction`."""
-    checks.number("reduction", reduction, at_least=1)
-    rate = convergence_rate(theta, eta, rho)
-    if not checks.is_traced(rate) and not 0 < rate < 1:
-        raise fj.UsageError(
-            f"theta={theta} and eta={eta} give a rate of {rate:.3g}, which promises nothing. Lower both."
-        )
-    return jnp.log(reduction) / rate

@@ -73,6 +73,9 @@ def apfl(
         reply = reply.with_metrics(personal_train_loss=local.scratch["personal"].mean_loss, alpha=share)
         return reply, {**memory, "alpha": share}
 
+    def own_model(local: fj.Local) -> fj.Model:
+        return local.scratch["personal"].model
+
     def mixture(state: fj.State, memory: fj.Memory) -> fj.Model:
         return memory["personal"].replace(params=towards(state.params, memory["personal"].params, memory["alpha"]))
 
@@ -84,6 +87,4 @@ def apfl(
         reply=reply,
     ).build("apfl")
     adaptation = Adaptation(adaptation_steps, adaptation_batch_size)
-    return algorithm.varied(
-        lambda method: remembering(adaptation, method, lambda local: local.scratch["personal"].model, mixture)
-    )
+    return algorithm.varied(partial(remembering, adaptation, keeps=own_model, predicts_with=mixture))

@@ -7,6 +7,7 @@ from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from fedjax_lib.core.base import trees
 from fedjax_lib.core.base.randomness import Purpose, derive
@@ -119,9 +120,7 @@ class Mechanism(abc.ABC):
             announced = ByteCount.of(arrivals.members.asked.sum(), 4)
             traffic = {**traffic, "bytes_down": jax.tree.map(jnp.add, traffic["bytes_down"], announced)}
         metrics = {"clip_bound": bound, "noise_multiplier": terms.noise, "withheld": ~allowed}
-        return arrivals.replace(
-            server=server, accepted=accepted, counts=traffic, metrics={**arrivals.metrics, **metrics}
-        )
+        return arrivals.replace(server=server, accepted=accepted, counts=traffic, metrics=arrivals.metrics | metrics)
 
 
 class CentralMechanism(Mechanism):
@@ -132,7 +131,8 @@ class CentralMechanism(Mechanism):
     traits = (Trait.HIDES_REPLIES, Trait.CLIPS_LAST)
 
     def pack(self, upload: Upload, client: Client) -> Upload:
-        upload, within = self._clipped(upload, delta := upload.payload[Role.DELTA])
+        delta = upload.payload[Role.DELTA]
+        upload, within = self._clipped(upload, delta)
         if not self.clipping.adaptive:
             return upload
         # A change of zero abstains. It is every change's neighbour, and its vote would double the sensitivity.
@@ -168,9 +168,8 @@ class CentralMechanism(Mechanism):
             shares *= jnp.zeros(cohort.data.participants, jnp.int32).at[cohort.clients].add(shares)[cohort.clients]
         shares += arrivals.members.asked & ~as_planned  # A cohort that is used again gives away the round of its draw.
         allowed = self.budget.allows(arrivals.server["ledger"], planned, as_planned)
-        arrivals = arrivals.replace(
-            sums={Role.DELTA: noised}, weight=size, share=size / cohort.data.participants, accepted=jnp.ones((), bool)
-        )
+        share = size / cohort.data.participants
+        arrivals = arrivals.replace(sums={Role.DELTA: noised}, weight=size, share=share, accepted=jnp.ones((), bool))
         return self._recorded(arrivals, terms, shares, allowed, votes / size)
 
 
@@ -188,8 +187,10 @@ class LocalMechanism(Mechanism):
         delta = upload.payload[Role.DELTA]
         finite = trees.all_finite((upload.payload, upload.metrics))
         sends = finite & self.budget.allows(upload.server["ledger"], terms)
-        metrics = {**trees.select(finite, upload.metrics, _zeros(upload.metrics)), "not_finite": 1.0 - finite}
-        upload, within = self._clipped(upload.replace(metrics=metrics), trees.select(sends, delta, _zeros(delta)))
+        metrics = trees.select(finite, upload.metrics, optax.tree.zeros_like(upload.metrics))
+        metrics = {**metrics, "not_finite": 1.0 - finite}
+        sent = trees.select(sends, delta, optax.tree.zeros_like(delta))
+        upload, within = self._clipped(upload.replace(metrics=metrics), sent)
 
         on_changes, on_votes = self.clipping.split(terms.noise, 1, 3 * terms.noise)
         noised = _noised(upload.payload[Role.DELTA], 2 * bound * on_changes, client.key, 0)
@@ -222,7 +223,3 @@ def _noised(tree: PyTree, deviation: Scalar, key: Key, release: int) -> PyTree:
     keys = [derive(key, Purpose.UPLINK, release, index) for index in range(len(leaves))]
     noise = [jax.random.normal(key, leaf.shape, leaf.dtype) for key, leaf in zip(keys, leaves, strict=True)]
     return trees.add(tree, jax.tree.unflatten(structure, noise), deviation)
-
-
-def _zeros(tree: PyTree) -> PyTree:
-    return jax.tree.map(jnp.zeros_like, tree)

@@ -78,9 +78,7 @@ class Committee:
         costs.send(SERVER, CLIENT, b"".join(directory.values()), copies=len(directory))
 
         with costs.working(CLIENT):
-            links = {
-                client: SecureLinks(keys[client], directory, b"fedjax_lib dtahe") for client in self.present["shares"]
-            }
+            links = {each: SecureLinks(keys[each], directory, b"fedjax_lib dtahe") for each in self.present["shares"]}
             self._shares = self._exchange_shares(secrets, links)
         require_enough("shares", links, self.threshold, costs)
         with costs.working(SERVER):

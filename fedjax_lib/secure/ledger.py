@@ -61,7 +61,7 @@ class Ledger:
     def __init__(self, producers: int = 1) -> None:
         checks.count("producers", producers)
         self._keys = signing_keys(producers, secrets.token_bytes(32))
-        self.public_keys: list[bytes] = [public_bytes(key) for key in self._keys]
+        self.public_keys: list[bytes] = [key.public_key().public_bytes_raw() for key in self._keys]
         self.blocks: list[Block] = []
 
     @property
@@ -101,10 +101,6 @@ def signing_keys(count: int, secret: bytes) -> list[Any]:
     """Ed25519 keys, all derived from one secret."""
     from_seed = library(_ED25519).Ed25519PrivateKey.from_private_bytes
     return [from_seed(hashlib.sha256(secret + index.to_bytes(8)).digest()) for index in range(count)]
-
-
-def public_bytes(key: Any) -> bytes:
-    return key.public_key().public_bytes_raw()
 
 
 def is_signed(message: str, signature: bytes, signer: int, public_keys: Sequence[bytes]) -> bool:

@@ -8,16 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from fedjax_lib.core.base.types import PyTree
-from fedjax_lib.secure.ledger import (
-    Block,
-    canonical,
-    first_invalid,
-    is_signed,
-    model_digest,
-    next_block,
-    public_bytes,
-    signing_keys,
-)
+from fedjax_lib.secure.ledger import Block, canonical, first_invalid, is_signed, model_digest, next_block, signing_keys
 from fedjax_lib.secure.protocol import library
 
 FIRST_COINS = 100
@@ -41,7 +32,8 @@ class Signers:
 
     def open(self, model: PyTree, stakes: list[int], producers: int, votes: list[int]) -> str:
         """The first line, which station 0 signs."""
-        rules = {"keys": [public_bytes(key).hex() for key in self._keys], "producers": producers, "votes": votes}
+        public_keys = [key.public_key().public_bytes_raw().hex() for key in self._keys]
+        rules = {"keys": public_keys, "producers": producers, "votes": votes}
         return next_block(None, rules | {"model": model_digest(model), "stakes": stakes}, 0, self._keys[0]).line
 
     def extend(

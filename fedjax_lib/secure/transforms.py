@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from fedjax_lib.core.base import checks
 from fedjax_lib.core.base.types import Scalar
@@ -129,9 +130,8 @@ def _needed(threshold: Scalar, asked: Scalar) -> jax.Array:
 
 def _bytes(products: Sequence[Sequence[Scalar]]) -> ByteCount:
     """A sum of products, any of which may pass 32 bits."""
-    return ByteCount(
-        *(
-            sum(math.prod(jnp.asarray(factor).astype(dtype) for factor in factors) for factors in products)
-            for dtype in (jnp.float32, jnp.uint32)
-        )
-    )
+
+    def total(dtype: DTypeLike) -> jax.Array:
+        return jnp.asarray(sum(math.prod(jnp.asarray(factor).astype(dtype) for factor in each) for each in products))
+
+    return ByteCount(total(jnp.float32), total(jnp.uint32))

@@ -9,7 +9,7 @@ from regression import DATA, EVERYONE, TASK, by_examples, gradient
 
 import fedjax_lib as fj
 from fedjax_lib import algorithms, datasets
-from fedjax_lib.algorithms.optimisation.fedl import convergence_rate, rounds_needed
+from fedjax_lib.algorithms.optimisation.fedl import convergence_rate
 
 COHORTS = [[0, 1], [1, 3], [2, 0]]
 RATE, ETA = 0.1, 0.5
@@ -109,12 +109,9 @@ def test_an_exact_solve_on_a_shared_hessian_reaches_the_optimum_in_one_round():
 )
 def test_the_rate_has_its_published_values(theta, eta, rho, rate):
     assert convergence_rate(theta, eta, rho) == pytest.approx(rate, abs=1e-6)
-    assert rounds_needed(theta, eta, rho, np.e**2) == pytest.approx(2 / rate, rel=1e-3)
 
 
-def test_settings_that_promise_nothing_are_refused():
-    with pytest.raises(fj.UsageError, match="promises nothing"):
-        rounds_needed(0.5, 1.0, 2.0, 10)
+def test_an_eta_of_zero_is_refused():
     with pytest.raises(fj.UsageError, match=r"eta must be .* above 0"):
         algorithms.fedl(TASK, eta=0.0)
 

@@ -7,16 +7,8 @@ import jax.numpy as jnp
 
 import fedjax_lib as fj
 from fedjax_lib import checks, samplers, trees
+from fedjax_lib.algorithms.clustering._common import stack
 from fedjax_lib.algorithms.clustering._common.losses import losses_of, lowest, training_losses
-from fedjax_lib.algorithms.clustering._common.stack import (
-    UNLABELLED,
-    copies,
-    label_of,
-    labelled_model,
-    stacked,
-    trained,
-    with_trained,
-)
 from fedjax_lib.algorithms.clustering.cfl.bipartition import Linkage, bipartition, similarities
 
 
@@ -80,16 +72,17 @@ def cfl(
 
     def first_labels(setup: fj.Setup) -> jax.Array:
         trains = (jnp.arange(setup.data.num_clients) < setup.data.participants) & (setup.data.train.sizes > 0)
-        return jnp.where(trains, 0, UNLABELLED).astype(jnp.int32)
+        return jnp.where(trains, 0, stack.UNLABELLED).astype(jnp.int32)
 
     def cluster_of(state: fj.State, client: fj.Client) -> jax.Array:
         def choose(_: jax.Array) -> jax.Array:
             losses = training_losses(losses_of(task, state.model), max_clusters, client)
             return lowest(losses, among=jnp.array(slots) <= state.server["labels"].max())
 
-        return fj.when(label_of(state, client) == UNLABELLED, choose, label_of(state, client))
+        label = stack.label_of(state, client)
+        return fj.when(label == stack.UNLABELLED, choose, label)
 
-    stack = stacked(base, copies(max_clusters), cluster_of)
+    method = stack.stacked(base, stack.copies(max_clusters), cluster_of)
 
     def members_of(labels: jax.Array, inbox: fj.Inbox) -> jax.Array:
         """For each cluster, which of the cohort are its members and have replied."""
@@ -122,16 +115,17 @@ def cfl(
         tree = _Tree(labels, jnp.array(slots, jnp.int32), labels.max() + 1)
         may_split = ripe.any() & (state.round >= warmup_rounds) & (tree.count < max_clusters)
         tree = fj.when(may_split, lambda tree: split(tree, ripe, inbox), tree)
-        state = with_trained(state, trees.take(trained(state), tree.parents)).with_server(labels=tree.labels)
-        state = stack.server_update(state, _by_cluster(inbox, members_of(tree.labels, inbox)))
+        inherited = trees.take(stack.trained(state), tree.parents)
+        state = stack.with_trained(state, inherited).with_server(labels=tree.labels)
+        state = method.server_update(state, _by_cluster(inbox, members_of(tree.labels, inbox)))
         return state.with_metrics(largest_update=largest.max(), mean_update=mean[largest.argmax()])
 
-    return stack.extend(
+    return method.extend(
         server_state={"labels": first_labels},
         metrics=("largest_update", "mean_update"),
         channel=base.channel.keeping(),
         sampler=samplers.everyone(),
-        send=labelled_model,
+        send=stack.labelled_model,
         server_update=server_update,
     ).build("cfl")
 

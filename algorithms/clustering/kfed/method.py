@@ -67,7 +67,8 @@ def kfed(
         def as_late(_: jax.Array) -> jax.Array:
             return main_cluster(client_centres(client, points, local_clusters)[0], state.server["anchors"])
 
-        return fj.when(label_of(state, client) == UNLABELLED, as_late, label_of(state, client))
+        known = label_of(state, client)
+        return fj.when(known == UNLABELLED, as_late, known)
 
     def send_centres(message: fj.PyTree, client: fj.Client) -> tuple[fj.Reply, fj.Memory]:
         centres = client_centres(client, points, local_clusters)[0]

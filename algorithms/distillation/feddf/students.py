@@ -119,10 +119,8 @@ class Distillation:
 
 
 def _as_students(models: Sequence[fj.Model]) -> list[Student]:
-    widened = [trees.widen(model.params) for model in models]
-    return [
-        Student(params, model.model_state, ADAM.init(params)) for params, model in zip(widened, models, strict=True)
-    ]
+    widened = [model.replace(params=trees.widen(model.params)) for model in models]
+    return [Student(model.params, model.model_state, ADAM.init(model.params)) for model in widened]
 
 
 def _as_models(students: Sequence[Student], like: Sequence[fj.Model]) -> list[fj.Model]:

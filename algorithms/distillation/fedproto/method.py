@@ -144,9 +144,8 @@ def _summing_last_epoch(method: fj.Method) -> fj.Method:
     task = method.task
 
     def local_init(message: fj.Message, client: fj.Client) -> fj.Local:
-        first = (
-            0 if client.data is None else client.steps - client.work.batches_per_epoch(client.data.train, client.size)
-        )
+        data = client.data
+        first = 0 if data is None else client.steps - client.work.batches_per_epoch(data.train, client.size)
         sums = ClassSums.empty(message["prototypes"])
         return method.local_init(message, client).with_scratch(sums=sums, first_counted=jnp.int32(first))
 

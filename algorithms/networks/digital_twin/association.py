@@ -42,13 +42,11 @@ def decode(actions: jax.Array) -> Allocation:
 
 def observe(network: EdgeNetwork, conditions: Conditions, loads: jax.Array) -> jax.Array:
     """The frequencies, the logarithms of the gains, the twins' sizes and the last round's loads, standardised."""
-    free = conditions.frequencies / network.nominal.frequencies
-    fading = conditions.gains / network.nominal.gains
+    free = (conditions.frequencies / network.nominal.frequencies - _FREE[0]) / _FREE[1]
+    fading = (jnp.log(conditions.gains / network.nominal.gains) - _FADING[0]) / _FADING[1]
     sizes = trees.safe_divide(network.examples - network.examples.mean(), trees.safe_sqrt(network.examples.var()))
     load_shares = trees.safe_divide(network.size * loads, network.examples.sum())
-    return jnp.concatenate(
-        [(free - _FREE[0]) / _FREE[1], (jnp.log(fading) - _FADING[0]) / _FADING[1], sizes, load_shares - 1]
-    )
+    return jnp.concatenate([free, fading, sizes, load_shares - 1])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,10 +89,8 @@ class Association:
         if agents is None:
             return None
         agents, network = jax.lax.stop_gradient((agents, network))  # A derivative takes the agents as given.
-        fixed_keys = jax.random.split(
-            jax.random.key(0), _DRAWS_FOR_THE_SCALE
-        )  # One scale for the rewards of all rounds.
-        scale = Association("even").costs(None, network, fixed_keys).mean()
+        keys = jax.random.split(jax.random.key(0), _DRAWS_FOR_THE_SCALE)  # One scale for the rewards of all rounds.
+        scale = Association("even").costs(None, network, keys).mean()
 
         def reset(key: fj.Key) -> tuple[Conditions, jax.Array]:
             conditions = network.draw(key)

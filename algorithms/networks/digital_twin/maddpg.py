@@ -152,9 +152,8 @@ class MADDPG:
             actions = jnp.clip(actions + deviation * jax.random.normal(noise_key, actions.shape), -1, 1)
             world, following, reward = step(world, actions, world_key)
             seen = Transition(observation, actions, reward, following)
-            agents = agents.replace(
-                replay=trees.put(agents.replay, agents.steps % self.capacity, seen), steps=agents.steps + 1
-            )
+            replay = trees.put(agents.replay, agents.steps % self.capacity, seen)
+            agents = agents.replace(replay=replay, steps=agents.steps + 1)
             rows = jax.random.randint(batch_key, (self.batch_size,), 0, jnp.minimum(agents.steps, self.capacity))
             return (self.update(agents, trees.take(agents.replay, rows)), world, following), None
 

@@ -70,8 +70,7 @@ def pfedhn(
             along the local steps, weighted by their step sizes. "exact", which is ours, differentiates through
             those steps, and keeps a copy of the model for each.
     """
-    clients = _Clients(learning_rate, momentum, weight_decay, clip_norm, gradient)
-    methods = [clients.method(each, filters.untrained) for each in fj.as_tasks(task)]
+    methods = _clients(task, filters.untrained, gradient, learning_rate, momentum, weight_decay, clip_norm)
     return with_hypernetwork("pfedhn", methods, server_learning_rate, **options)
 
 
@@ -103,9 +102,8 @@ def pfedhn_pc(
         private: What clients keep: "head", "last:N" layers, or paths such as "Dense_1". A list is their union.
         gradient: The paper's "first_order" rule, or the "exact" one; see `pfedhn`.
     """
-    clients = _Clients(learning_rate, momentum, weight_decay, clip_norm, gradient)
     kept = filters.untrained | filters.as_filter("private", private)
-    methods = [clients.method(each, kept) for each in fj.as_tasks(task)]
+    methods = _clients(task, kept, gradient, learning_rate, momentum, weight_decay, clip_norm)
     if not checks.is_exactly(momentum, 0):
         methods = [_keeping_momentum(method) for method in methods]
     return with_hypernetwork("pfedhn_pc", methods, server_learning_rate, **options)
@@ -207,22 +205,24 @@ def with_hypernetwork(
     return fj.mixed(name, [served(*each) for each in enumerate(methods)], assignment)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Clients:
-    learning_rate: fj.Rate
-    momentum: fj.Scalar
-    weight_decay: fj.Scalar
-    clip_norm: fj.Scalar | None
-    gradient: Gradient
-
-    def method(self, task: fj.Task, private: filters.Filter) -> fj.Method:
-        checks.choice("gradient", self.gradient, ("first_order", "exact"))
-        method = fj.averaging(
-            task, self.learning_rate, momentum=self.momentum, weight_decay=self.weight_decay, clip_norm=self.clip_norm
-        )
-        if self.gradient == "exact":
-            method = replying_exactly(method, self.learning_rate, self.momentum, self.weight_decay)
-        return fj.keeping_private(method, private)
+def _clients(
+    task: fj.Tasks,
+    private: filters.Filter,
+    gradient: Gradient,
+    rate: fj.Rate,
+    momentum: fj.Scalar,
+    weight_decay: fj.Scalar,
+    clip_norm: fj.Scalar | None,
+) -> list[fj.Method]:
+    """The clients' hooks, for each architecture."""
+    checks.choice("gradient", gradient, ("first_order", "exact"))
+    methods = []
+    for each in fj.as_tasks(task):
+        method = fj.averaging(each, rate, momentum=momentum, weight_decay=weight_decay, clip_norm=clip_norm)
+        if gradient == "exact":
+            method = replying_exactly(method, rate, momentum, weight_decay)
+        methods.append(fj.keeping_private(method, private))
+    return methods
 
 
 def _generated_part(method: fj.Method, setup: fj.Setup) -> fj.PyTree:

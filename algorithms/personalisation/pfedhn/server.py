@@ -107,9 +107,8 @@ class HyperServer:
         replied = jnp.zeros(len(table), bool).at[clients].max(weights > 0)
         moves = {"hypernetwork": jnp.array(True), "embeddings": replied[:, None] | self.move_all_embeddings}
         for name, part in trees.scale(gradient, shrinkage).items():
-            params[name], velocity[name] = self.descent.step(
-                params[name], velocity[name], part, state.round, moves[name]
-            )
+            moved = self.descent.step(params[name], velocity[name], part, state.round, moves[name])
+            params[name], velocity[name] = moved
         trained = state.server["trained"] | replied
         proposed = state.replace(params=params).with_server(velocity=velocity, trained=trained, gradient_norm=norm)
         return proposed, for_heads and for_heads.scaled(shrinkage)

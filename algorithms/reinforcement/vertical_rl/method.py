@@ -89,8 +89,9 @@ def vertical_rl(
             raise fj.UsageError("vertical_rl needs every agent at every step. Leave out drop-outs and stragglers.")
         inbox, kept = round.train_pooled(state)
         size = agents.policy.draws * jax.dtypes.canonicalize_dtype(float).itemsize
-        round.transmit("up", size, inbox.accepted * kept["played"])
-        round.transmit("down", size, inbox.accepted * kept["played"])
+        messages = inbox.accepted * kept["played"]
+        round.transmit("up", size, messages)
+        round.transmit("down", size, messages)
         return round.update(state, inbox).with_server(solver=kept["solver"])
 
     hooks = base.extend(local_init=local_init, step=step, reply=reply, play=play_round, sampler=samplers.everyone())

@@ -61,9 +61,8 @@ def split(
     u_shaped = form == "u_shaped"
     task.refuse_frozen_part("split", "it must give every array to the client or to the server")
     usual_part = ["first:1", "last:1"] if u_shaped else "first:1"
-    cutting = Cutting(
-        task, filters.as_filter("client_part", usual_part if client_part is None else client_part), u_shaped
-    )
+    chosen = filters.as_filter("client_part", usual_part if client_part is None else client_part)
+    cutting = Cutting(task, chosen, u_shaped)
     costs_on = Pricing(cutting)
 
     def checked_model(setup: fj.Setup) -> tuple[fj.PyTree, fj.PyTree]:
