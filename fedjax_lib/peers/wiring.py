@@ -34,7 +34,8 @@ def wire(graph: Graph, data: FederatedData) -> list[DegreeBlock]:
     else:
         hears = adjacency(edges, len(members), graph.directed)
     if not graph.shuffled and (part := components(hears)).any():
-        one, other = (names[each] if names else int(each) for each in members[[0, int(np.argmax(part != part[0]))]])
+        apart = members[0], members[np.argmax(part != part[0])]
+        one, other = (names[each] if names else int(each) for each in apart)
         raise UsageError(
             f"The graph is not connected: no path of clients that train leads from {one!r} to {other!r} and back, "
             "so their models could never agree. Add edges."

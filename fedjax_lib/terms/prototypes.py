@@ -53,12 +53,11 @@ def prototype_contrastive(
 
     def loss(objective: Objective) -> jax.Array:
         local = objective.local
-        losses = objective.forward.losses
         share = jnp.maximum(1 - local.round / (horizon or _PAPER_ROUNDS), 0) if alpha is None else alpha
         prototypes = local.received["prototypes"]
         labels = labels_of(objective.batch)
         contrast = prototype_contrast(objective.features, prototypes["means"], prototypes["known"], labels, temperature)
-        return share * (contrast - losses)
+        return share * (contrast - objective.forward.losses)
 
     return StatefulTerm(loss, partial(_keeping_prototypes, prototype_weighting))
 

@@ -38,8 +38,8 @@ def vertical_rl(
         decision:  pi = head(m_0, m_1, ...);   the loss of `horizontal_rl`;   G_k = d loss / d m_k
         support:   descends along G_k, taken back through its encoder
 
-    The task's model is the head. The agents together play the episodes of all the data's clients, so a
-    round is the cohort's epochs or steps over those. Messages are noisy in evaluation too.
+    The task's model is the head. The agents together play the episodes of all the data's clients, so a round is
+    the cohort's epochs or steps over those. Messages are noisy in evaluation too.
 
     Travels: up, each support agent's message for every step that is played; down, that message's gradient.
     Clients keep: an encoder each, and its optimiser's state.
