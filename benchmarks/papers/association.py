@@ -12,7 +12,7 @@ from scores import cell, line
 from setups.mnist import TWIN_SIZES
 
 from fedjax_lib.algorithms.networks.digital_twin.association import Association
-from fedjax_lib.algorithms.networks.digital_twin.latency import Conditions, Latency, Network, mean_gains
+from fedjax_lib.algorithms.networks.digital_twin.latency import Conditions, EdgeNetwork, Latency, mean_gains
 from fedjax_lib.algorithms.networks.digital_twin.maddpg import MADDPG
 
 STATIONS = 5
@@ -34,7 +34,7 @@ def costs(placing: Association, seed: int) -> list[jax.Array]:
     """A round's cost on 5,000 draws for choosing settings, and on 5,000 that are held out."""
     key = jax.random.key(seed)
     nominal = Conditions(1e9 * jnp.array([2.6, 1.8, 3.6, 2.4, 2.4]), mean_gains(key, STATIONS))
-    network = Network(nominal, jnp.asarray(TWIN_SIZES, float), jnp.arange(3), 10**6, Latency())
+    network = EdgeNetwork(nominal, jnp.asarray(TWIN_SIZES, float), jnp.arange(3), 10**6, Latency())
     agents = None
     if placing.rule == "ddpg":
         start_key, practice_key = jax.random.split(key)
