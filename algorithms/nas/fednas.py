@@ -1,7 +1,7 @@
 """FedNAS. He, Annavaram and Avestimehr, Federated Deep Learning via Neural Architecture Search, arXiv 2004.08546."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypedDict, Unpack
 
@@ -89,7 +89,9 @@ def fednas(
     return fj.staged("fednas", [search, fj.Stage(fedavg(task, restarted_rate).build("fednas"), enter=start_retraining)])
 
 
-def _searching(base: fj.Method, optimizer: fj.PyTree, lam: fj.Scalar, held_out: fj.Scalar) -> fj.Method:
+def _searching(
+    base: fj.Method, optimizer: Callable[..., optax.GradientTransformation], lam: fj.Scalar, held_out: fj.Scalar
+) -> fj.Method:
     """`base`, with a step of the logits before each step of the weights."""
 
     def supernet(setup: fj.Setup) -> tuple[fj.PyTree, fj.PyTree]:
@@ -100,9 +102,8 @@ def _searching(base: fj.Method, optimizer: fj.PyTree, lam: fj.Scalar, held_out: 
         return setup.params, setup.model_state
 
     def local_init(message: fj.Message, client: fj.Client) -> fj.Local:
-        return base.local_init(message, client).with_scratch(
-            adam=optimizer(client.round).init(message["params"][LOGITS])
-        )
+        adam = optimizer(client.round).init(message["params"][LOGITS])
+        return base.local_init(message, client).with_scratch(adam=adam)
 
     def logits_gradient(local: fj.Local, batch: fj.Batch) -> fj.PyTree:
         real = batch["mask"].any()  # Batch statistics of no rows would be NaN.

@@ -28,7 +28,8 @@ def with_active_classes(task: fj.Task) -> fj.Task:
 
     def init(key: fj.Key, batch: fj.Batch) -> fj.PyTree:
         model = task.init(key, batch)
-        shape, labels = jax.eval_shape(task.predict, model, batch).shape, batch["y"]  # type: ignore[arg-type]
+        shape = task.shapes_of("predict", model, batch).shape
+        labels = batch["y"]
         if len(shape) != 2 or shape[1] < 2 or labels.size != len(labels):
             raise fj.UsageError(
                 "Classes can arrive only in a classifier with one output a class and one label an example; got "
@@ -54,14 +55,17 @@ def with_active_classes(task: fj.Task) -> fj.Task:
         return fj.Forward(losses(model, logits, batch), after, logits, forward.features)
 
     def predict(model: fj.PyTree, batch: fj.Batch) -> jax.Array:
-        return masked(model, task.predict(model["model"], batch))  # type: ignore[misc]
+        assert task.predict is not None
+        return masked(model, task.predict(model["model"], batch))
+
+    def features(model: fj.PyTree, batch: fj.Batch) -> fj.PyTree:
+        assert task.features is not None
+        return task.features(model["model"], batch)
 
     def metrics(model: fj.PyTree, batch: fj.Batch) -> dict[str, jax.Array]:
         logits = predict(model, batch)
-        return {
-            "loss": losses(model, logits, batch),
-            "accuracy": (logits.argmax(-1) == fj.labels_of(batch)).astype(float),
-        }
+        hits = logits.argmax(-1) == fj.labels_of(batch)
+        return {"loss": losses(model, logits, batch), "accuracy": hits.astype(float)}
 
     def split(model: fj.PyTree) -> tuple[fj.PyTree, fj.PyTree]:
         params, model_state = task.layout.split(model["model"])
@@ -75,8 +79,8 @@ def with_active_classes(task: fj.Task) -> fj.Task:
         init=init,
         loss=loss,
         predict=predict,
-        features=lambda model, batch: task.features(model["model"], batch),  # type: ignore[misc]
-        head=lambda model, features, batch: masked(model, task.head(model["model"], features, batch)),  # type: ignore[misc]
+        features=features,
+        head=lambda model, features, batch: masked(model, task.from_features(model["model"], features, batch)),
         metrics=metrics,
         layout=fj.Layout(split, join),
     )

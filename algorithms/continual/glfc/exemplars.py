@@ -1,7 +1,5 @@
 """A client's memory of old classes: a fixed number of examples, chosen by herding (Rebuffi et al., iCaRL)."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
@@ -71,7 +69,7 @@ def survey(task: fj.Task, model: fj.PyTree, client: fj.Client) -> Survey:
     return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), filled)
 
 
-def herd(features: jax.Array, members: jax.Array, picks: Any) -> jax.Array:
+def herd(features: jax.Array, members: jax.Array, picks: int | jax.Array) -> jax.Array:
     """Each row's position in its class's list of `picks` examples, or `UNPICKED`.
 
     Pick `j` brings the mean of the picks' unit-length features nearest to the class's mean. All classes pick at once.
@@ -100,9 +98,8 @@ def remember(memory: Exemplars, task: fj.Task, model: fj.PyTree, client: fj.Clie
     members = seen.members(len(memory.classes))
     present = members.any(axis=1)
     share = places // jnp.maximum(jnp.sum(memory.classes | present), 1)
-    ranks = jnp.concatenate(
-        [jnp.where(present[memory.labels], UNPICKED, memory.ranks), herd(seen.features, members, share)]
-    )
+    old_ranks = jnp.where(present[memory.labels], UNPICKED, memory.ranks)
+    ranks = jnp.concatenate([old_ranks, herd(seen.features, members, share)])
     (kept,) = jnp.nonzero(ranks < share, size=places)
     ranks = jnp.where(jnp.arange(places) < jnp.sum(ranks < share), ranks[kept], UNPICKED)
     labels = jnp.concatenate([memory.labels, seen.labels])[kept]
@@ -120,10 +117,11 @@ def replaying(memory: Exemplars, client: fj.Client) -> fj.Client:
     return views.view(client, size, largest, read)
 
 
-def _locate(memory: Exemplars, first: Any, client: fj.Client, places: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _locate(
+    memory: Exemplars, first: int | jax.Array, client: fj.Client, places: jax.Array
+) -> tuple[jax.Array, jax.Array]:
     """The positions and rounds of a list that begins with `first` of the memory, and goes on with the client's own."""
     positions, rounds = trees.take((memory.positions, memory.rounds), places)
     now = 0 if client.data.round is None else client.data.round
-    return jnp.where(places < first, positions, places - first).astype(jnp.int32), jnp.where(
-        places < first, rounds, now
-    )
+    is_kept = places < first
+    return jnp.where(is_kept, positions, places - first).astype(jnp.int32), jnp.where(is_kept, rounds, now)

@@ -3,6 +3,7 @@
 import dataclasses
 
 import jax
+import jax.numpy as jnp
 import optax
 from flax import linen as nn
 from jax.flatten_util import ravel_pytree
@@ -44,7 +45,7 @@ class Encoder:
 
     def gradient(self, sample: jax.Array, label: jax.Array) -> fj.PyTree:
         def loss(params: fj.PyTree, sample: jax.Array) -> jax.Array:
-            return -jax.nn.log_softmax(self.network.apply({"params": params}, sample))[label]  # type: ignore[arg-type]
+            return -jax.nn.log_softmax(jnp.asarray(self.network.apply({"params": params}, sample)))[label]
 
         with jax.default_matmul_precision("highest"):  # `rebuild` drives a difference of two of these to zero.
             return jax.grad(kernels.accelerate(loss, self.convolution))(self.params, sample)

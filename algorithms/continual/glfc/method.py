@@ -17,10 +17,11 @@ from fedjax_lib.core.step import views
 
 def compensation(errors: jax.Array, is_old: jax.Array, mask: jax.Array) -> jax.Array:
     """Each example's error over the mean of its group's, the groups being the old classes and the rest."""
-    old, new = (
-        trees.safe_divide(jnp.sum(errors, where=group), group.sum()) for group in (mask & is_old, mask & ~is_old)
-    )
-    means = jnp.where(is_old, old, new)
+
+    def mean_of(group: jax.Array) -> jax.Array:
+        return trees.safe_divide(jnp.sum(errors, where=group), group.sum())
+
+    means = jnp.where(is_old, mean_of(mask & is_old), mean_of(mask & ~is_old))
     return jnp.where(means > 0, trees.safe_divide(errors, means), 1)
 
 
@@ -114,9 +115,8 @@ def glfc(
     for boundary in boundaries or ():
         checks.count("boundaries", boundary)
     task = with_active_classes(task)
-    base = fj.averaging(
-        task, learning_rate, partial(against_forgetting, task, distillation), weighting=weighting, **options
-    )
+    term = partial(against_forgetting, task, distillation)
+    base = fj.averaging(task, learning_rate, term, weighting=weighting, **options)
 
     def no_exemplars(setup: fj.Setup) -> Exemplars:
         if watchers == "everyone" and setup.data.storage == "host":
@@ -125,9 +125,8 @@ def glfc(
 
     def watch(message: fj.Message, client: fj.Client) -> tuple[jax.Array, fj.Memory]:
         """Whether the client detects a new task, and its next memory."""
-        model = task.join(fj.Model.of(message))
+        model = jax.lax.stop_gradient(task.join(fj.Model.of(message)))
         memory = client.memory
-        model = jax.lax.stop_gradient(model)
         visited = memory["visited"]
         if boundaries is None:
             entropy = mean_entropy(task, model, client)
@@ -145,8 +144,8 @@ def glfc(
         return base.local_init(message, client).with_scratch(old_model=message["previous"])
 
     def train(local: fj.Local, client: fj.Client) -> fj.Local:
-        detected, memory = watch(local.received, client)
         message = local.received
+        detected, memory = watch(message, client)
         first = detected & _is_news(message["model_state"], message)
         old_model = trees.select(first, message["best"], message["previous"])
         local = local.replace(memory=memory).with_scratch(old_model=old_model, detected=detected)
@@ -160,11 +159,10 @@ def glfc(
         detections = inbox.combined.statistics["detections"]
         state = base.server_update(state, inbox)
         server = state.server
-        turns = (detections > 0) & _is_news(state.model_state, state.server)
-        previous, announced = trees.select(
-            turns, (server["best"], state.model_state["active"]), (server["previous"], server["announced"])
-        )
-        state = state.replace(metrics={**state.metrics, "detections": detections})
+        is_new_task = (detections > 0) & _is_news(state.model_state, server)
+        previous = trees.select(is_new_task, server["best"], server["previous"])
+        announced = trees.select(is_new_task, state.model_state["active"], server["announced"])
+        state = state.with_metrics(detections=detections)
         return state.with_server(previous=previous, announced=announced, best=base.global_model(state))
 
     def play(round: fj.Round, state: fj.State) -> fj.State:

@@ -1,6 +1,5 @@
 """GLFC's proxy server, which rebuilds samples of new classes from gradients and scores the global models on them."""
 
-import dataclasses
 from functools import partial
 
 import jax
@@ -113,9 +112,8 @@ def with_proxy(
         reply, memory = method.reply(local, client)
         statistics = {**reply.statistics, **encoded}
         # A reply has room for many gradients, and only those that it holds count as sent.
-        size = trees.size_in_bytes({**statistics, "gradients": None}) + encoded["prototypes"] * trees.size_in_bytes(
-            encoder.params
-        )
+        size = trees.size_in_bytes({**statistics, "gradients": None})
+        size += encoded["prototypes"] * trees.size_in_bytes(encoder.params)
         return reply.replace(statistics=statistics, wire_bytes={fj.Role.STATISTICS: size}), memory
 
     def server_update(state: fj.State, inbox: fj.Inbox) -> fj.State:
@@ -129,7 +127,7 @@ def with_proxy(
         score = rebuilt.accuracy(task, model)
         wins = (arrived > 0) | (score >= before["best_score"])
         best, best_score = trees.select(wins, (model, score), (before["best"], before["best_score"]))
-        state = state.replace(metrics={**state.metrics, "proxy_accuracy": score, "prototypes": arrived})
+        state = state.with_metrics(proxy_accuracy=score, prototypes=arrived)
         return state.with_server(rebuilt=rebuilt, best=best, best_score=best_score)
 
     return method.extend(
@@ -140,7 +138,7 @@ def with_proxy(
         },
         broadcast=("encoder_seed",),
         metrics=("prototypes", "proxy_accuracy"),
-        channel=dataclasses.replace(method.channel, keep_replies=True),
+        channel=method.channel.replace(keep_replies=True),
         reply=reply,
         server_update=server_update,
     )

@@ -13,8 +13,9 @@ from fedjax_lib import trees
 from fedjax_lib.algorithms.distillation._common import ADAM
 from fedjax_lib.models.generator import FeatureGenerator
 
-Critic = Callable[[jax.Array, jax.Array], jax.Array]
+EnsembleLoss = Callable[[jax.Array, jax.Array], jax.Array]
 """From generated features and their labels to one loss a row."""
+_Progress = tuple[fj.PyTree, fj.PyTree, jax.Array]
 
 
 def diversity_loss(features: jax.Array, noise: jax.Array) -> jax.Array:
@@ -51,31 +52,29 @@ class Generator:
     ) -> jax.Array:
         """Features for `labels`, in inference mode."""
         flat = self._module(classes, shape).apply(variables, labels, self.draw_noise(key, len(labels)))
-        return jnp.reshape(flat, (len(labels), *shape))  # type: ignore[arg-type]
+        return jnp.asarray(flat).reshape(len(labels), *shape)
 
     def train(
         self,
         variables: fj.PyTree,
         moments: fj.PyTree,
-        critic: Critic,
+        ensemble_loss: EnsembleLoss,
         prior: jax.Array,
         shape: tuple[int, ...],
         rate: fj.Scalar,
         key: fj.Key,
-    ) -> tuple[fj.PyTree, fj.PyTree, jax.Array]:
+    ) -> _Progress:
         """The variables and Adam's moments after a round's steps, and the mean loss over those."""
         module = self._module(len(prior), shape)
 
-        def step(
-            index: jax.Array, carry: tuple[fj.PyTree, fj.PyTree, jax.Array]
-        ) -> tuple[fj.PyTree, fj.PyTree, jax.Array]:
+        def step(index: jax.Array, carry: _Progress) -> _Progress:
             variables, moments, mean_loss = carry
             labels = self.draw_labels(fj.derive(key, fj.Purpose.SAMPLING, index), prior)
             noise = self.draw_noise(fj.derive(key, fj.Purpose.STEPS, index), self.batch_size)
 
             def objective(params: fj.PyTree) -> tuple[jax.Array, fj.PyTree]:
                 flat, moved = module.apply({**variables, "params": params}, labels, noise, True, mutable="batch_stats")
-                fit = critic(flat.reshape(len(flat), *shape), labels).mean()
+                fit = ensemble_loss(flat.reshape(len(flat), *shape), labels).mean()
                 return fit + self.diversity_weight * diversity_loss(flat, noise), moved
 
             params = variables["params"]

@@ -16,9 +16,8 @@ from fedjax_lib.algorithms.distillation._common import (
     memberships,
     shares_of,
 )
-from fedjax_lib.algorithms.distillation.fedgen.client_heads import Ensemble, critic_of
+from fedjax_lib.algorithms.distillation.fedgen.client_heads import Ensemble, ensemble_loss_of, head_of
 from fedjax_lib.algorithms.distillation.fedgen.generator import Generator
-from fedjax_lib.algorithms.distillation.fedgen.heads import head_of
 from fedjax_lib.core.tasks.task import masked_mean
 
 _LEAST_WEIGHT = 1e-4
@@ -142,14 +141,14 @@ def fedgen(
         variables, moments, loss = generator.train(
             server["generator"],
             server["generator_moments"],
-            critic_of(task, ensemble, state, inbox),
+            ensemble_loss_of(task, ensemble, state, inbox),
             in_cohort,
             classes_and_features([task], sample)[1],
             generator_rate * generator_rate_decay ** state.round.astype(float),
             inbox.cohort.server_key(state.round),
         )
         prior = in_cohort if labels == "prior" else shares_of((counts > 0) | (server["prior"] > 0))
-        state = base.server_update(state, inbox).replace(metrics={**state.metrics, "generator_loss": loss})
+        state = base.server_update(state, inbox).with_metrics(generator_loss=loss)
         return state.with_server(generator=variables, generator_moments=moments, prior=prior)
 
     method = base.extend(
@@ -193,7 +192,8 @@ def generated_terms(
             key = fj.derive(objective.key, purpose)
             shape = forward.features.shape[1:]
             features = generator.features(variables, labels, key, len(prior), shape)
-            return fj.as_logits(task.head(task.layout.join(params, local.model_state), features, batch))  # type: ignore[misc]
+            model = task.join(fj.Model(params, local.model_state))
+            return fj.as_logits(task.from_features(model, features, batch))
 
         def now(first: fj.Scalar) -> jax.Array:
             return jnp.maximum(first * decay ** local.round.astype(float), jnp.minimum(first, _LEAST_WEIGHT))
