@@ -83,7 +83,7 @@ def one_shot_clustering(
     for count in np.unique(local_clusters):
         check_counts(clusters, count.item())
     counts = np.broadcast_to(np.asarray(local_clusters, np.int32), data.num_clients)
-    sizes = np.asarray(data.train.size_of(np.arange(data.num_clients)))
+    sizes = np.asarray(data.train.size_of(jnp.arange(data.num_clients)))
     require_centres(clusters, int(np.minimum(counts, sizes)[: data.participants].sum()))
 
     execution = resolve_execution(data, devices, chunk_width, data.num_clients)

@@ -55,7 +55,7 @@ def multitask(
         return jax.tree.map(lambda leaf: jnp.repeat(leaf[None], setup.data.participants, axis=0), setup.params)
 
     def initial_relations(setup: fj.Setup) -> Relations:
-        return unrelated(setup.data.train.sizes[: setup.data.participants] > 0)
+        return unrelated(jnp.asarray(setup.data.train.sizes)[: setup.data.participants] > 0)
 
     def anchor_of(state: fj.State, client: jax.Array) -> dict[str, fj.PyTree]:
         """The penalty as one client sees it: a pull of some strength towards a mixture of the other models."""

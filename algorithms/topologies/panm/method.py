@@ -140,7 +140,7 @@ def panm(
 def _peers_of(node: jax.Array, data: fj.FederatedData) -> jax.Array:
     """Marks the other clients that train."""
     ids = jnp.arange(data.num_clients)
-    return (data.train.sizes > 0) & (ids < data.participants) & (ids != node)
+    return (ids != node) & (ids < data.participants) & (data.train.sizes > 0)
 
 
 def _luck(node: Node) -> jax.Array:
