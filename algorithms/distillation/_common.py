@@ -1,7 +1,7 @@
 """What this family needs to know about a classifier, and the arithmetic that it shares."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from fedjax_lib import trees
 
 ADAM = optax.scale_by_adam(eps=0.0, eps_root=1e-16)
 """Adam's direction, with its 1e-8 under the root, where it keeps hypergradients finite at a gradient of zero."""
+cross_entropy = optax.softmax_cross_entropy_with_integer_labels
 
 
 def memberships(batch: fj.Batch, classes: int) -> jax.Array:
@@ -22,10 +23,6 @@ def memberships(batch: fj.Batch, classes: int) -> jax.Array:
 def shares_of(weights: jax.Array) -> jax.Array:
     """`weights` divided by their sum along the first axis; zeros stay zeros."""
     return trees.safe_divide(weights, weights.sum(axis=0)).astype(float)
-
-
-def cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
-    return optax.softmax_cross_entropy_with_integer_labels(logits, labels)
 
 
 def divergence(target: jax.Array, logits: jax.Array) -> jax.Array:
@@ -48,7 +45,9 @@ def classes_and_features(tasks: Sequence[fj.Task], sample: fj.Batch) -> tuple[in
     return classes, _common_shape(tasks, sample, "features", "features")
 
 
-def _common_shape(tasks: Sequence[fj.Task], sample: fj.Batch, function: Any, field: str) -> tuple[int, ...]:
+def _common_shape(
+    tasks: Sequence[fj.Task], sample: fj.Batch, function: Literal["predict", "features"], field: str
+) -> tuple[int, ...]:
     def example(task: fj.Task, key: jax.Array) -> jax.Array:
         model = task.init(key, sample)
         if task.metrics is not None and "accuracy" not in task.scores(model, sample, key):

@@ -2,7 +2,6 @@
 
 from typing import Literal, Unpack
 
-import jax
 import jax.numpy as jnp
 
 import fedjax_lib as fj
@@ -80,8 +79,8 @@ def fedl(
 
     def reply(local: fj.Local, client: fj.Client) -> tuple[fj.Reply, fj.Memory]:
         reply, memory = base.reply(local, client)
-        metrics = {**reply.metrics, "local_steps": local.steps, "gradient_ratio": local.scratch["ratio"]}
-        return reply.replace(auxiliary=local.scratch["gradient"], metrics=metrics), memory
+        reply = reply.with_metrics(local_steps=local.steps, gradient_ratio=local.scratch["ratio"])
+        return reply.replace(auxiliary=local.scratch["gradient"]), memory
 
     def server_update(state: fj.State, inbox: fj.Inbox) -> fj.State:
         return base.server_update(state, inbox).with_server(gradient=inbox.combined.auxiliary, measured=True)
@@ -94,9 +93,8 @@ def fedl(
             return fj.Reply(auxiliary=full_gradient(local_init(message, client), client)), {}
 
         inbox = round.ask(state, answer, send, required=False)
-        return state.with_server(
-            gradient=trees.select(inbox.accepted, inbox.combined.auxiliary, state.server["gradient"])
-        )
+        gradient = trees.select(inbox.accepted, inbox.combined.auxiliary, state.server["gradient"])
+        return state.with_server(gradient=gradient)
 
     def play(round: fj.Round, state: fj.State) -> fj.State:
         return round.train(round.when(~state.server["measured"], measure_gradient, state))
@@ -125,14 +123,3 @@ def convergence_rate(theta: fj.Scalar, eta: fj.Scalar, rho: fj.Scalar) -> fj.Sca
     checks.number("rho", rho, at_least=1)
     gain = 2 * (1 - theta) ** 2 - (1 + theta) * rho**2 * (theta * (3 * eta + 2) + eta)
     return eta * gain / (2 * rho * (((1 + theta) * eta * rho) ** 2 + 1))
-
-
-def rounds_needed(theta: fj.Scalar, eta: fj.Scalar, rho: fj.Scalar, reduction: fj.Scalar) -> jax.Array:
-    """The rounds within which that rate divides `F(w) - F*` by `reduction`."""
-    checks.number("reduction", reduction, at_least=1)
-    rate = convergence_rate(theta, eta, rho)
-    if not checks.is_traced(rate) and not 0 < rate < 1:
-        raise fj.UsageError(
-            f"theta={theta} and eta={eta} give a rate of {rate:.3g}, which promises nothing. Lower both."
-        )
-    return jnp.log(reduction) / rate

@@ -3,10 +3,11 @@
 import abc
 import dataclasses
 import math
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from fedjax_lib.core.base import trees
 from fedjax_lib.core.base.randomness import Purpose, derive
@@ -23,7 +24,7 @@ from fedjax_lib.errors import UsageError
 from fedjax_lib.privacy.accounting import Terms
 from fedjax_lib.privacy.budget import Budget, credited_sampling
 from fedjax_lib.privacy.clipping import Clipping
-from fedjax_lib.privacy.ledger import Ledger
+from fedjax_lib.privacy.ledger import PrivacyLedger
 
 _VOTE = "vote"
 _METRICS = ("clipped", "clip_bound", "noise_multiplier", "withheld")
@@ -31,7 +32,7 @@ _METRICS = ("clipped", "clip_bound", "noise_multiplier", "withheld")
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Mechanism(abc.ABC):
-    """The two halves of a stage. The server keeps a "ledger", and under adaptive clipping the "bound"."""
+    """The two halves of a transform. The server keeps a "ledger", and under adaptive clipping the "bound"."""
 
     budget: Budget
     clipping: Clipping
@@ -46,7 +47,7 @@ class Mechanism(abc.ABC):
     @abc.abstractmethod
     def unpack(self, arrivals: Arrivals) -> Arrivals: ...
 
-    def stage(self) -> Uplink:
+    def transform(self) -> Uplink:
         return Uplink(
             self.name,
             covers=frozenset({Role.DELTA, Role.MODEL_STATE}),
@@ -61,21 +62,21 @@ class Mechanism(abc.ABC):
             report=self._report,
         )
 
-    def _first_state(self, payload: Payload, data: FederatedData) -> dict[str, Any]:
+    def _first_state(self, payload: Payload, data: FederatedData) -> dict[str, PyTree]:
         _check_payload(self.name, payload)
         self.budget.check_population(data.participants)
         bound = {"bound": jnp.asarray(self.clipping.first_bound, float)} if self.clipping.adaptive else {}
-        return {"ledger": Ledger.blank(data.participants), **bound}
+        return {"ledger": PrivacyLedger.blank(data.participants), **bound}
 
-    def _report(self, server: dict[str, Any], state: State, data: FederatedData) -> dict[str, float]:
+    def _report(self, server: dict[str, PyTree], state: State, data: FederatedData) -> dict[str, float]:
         ledger = server["ledger"]
         delta = self.budget.delta
-        # Only a target withholds rounds. Any other that the ledger lacks was played without the stage.
+        # Only a target withholds rounds. Any other that the ledger lacks was played without the transform.
         withheld = self.budget.last_round is not None and (ledger.played > 0 or state.metrics["withheld"] > 0)
         bypassed = ledger.played < state.round and not withheld
         return {"epsilon": math.inf if bypassed else ledger.epsilon(float(delta)), "delta": delta}
 
-    def _bound(self, server: dict[str, Any] | None) -> jax.Array:
+    def _bound(self, server: dict[str, PyTree] | None) -> jax.Array:
         if server is None or ("bound" in server) != self.clipping.adaptive:
             raise UsageError(f"The state was not made with this kind of {self.name}. Call algorithm.init.")
         return server["bound"] if self.clipping.adaptive else jnp.asarray(self.clipping.first_bound, float)
@@ -86,7 +87,9 @@ class Mechanism(abc.ABC):
         Counters in the model's state stay behind. The change stays wide, as rounding could take it past the bound.
         """
         if upload.notes:
-            raise UsageError(f"{self.name} does not cover the note {next(iter(upload.notes))!r} of an earlier stage.")
+            raise UsageError(
+                f"{self.name} does not cover the note {next(iter(upload.notes))!r} of an earlier transform."
+            )
         bound = self._bound(upload.server)
         size = upload.sizes.get(Role.DELTA, trees.size_in_bytes(delta))
         within = trees.dot(delta, delta) <= bound**2
@@ -99,7 +102,7 @@ class Mechanism(abc.ABC):
         ), within
 
     def _recorded(
-        self, arrivals: Arrivals, terms: Terms, shares: jax.Array, allowed: jax.Array, mean_vote: Any
+        self, arrivals: Arrivals, terms: Terms, shares: jax.Array, allowed: jax.Array, mean_vote: jax.Array
     ) -> Arrivals:
         """`arrivals` with the round charged and the bound moved. A round that fails afterwards is charged too."""
         bound = self._bound(arrivals.server)
@@ -117,9 +120,7 @@ class Mechanism(abc.ABC):
             announced = ByteCount.of(arrivals.members.asked.sum(), 4)
             traffic = {**traffic, "bytes_down": jax.tree.map(jnp.add, traffic["bytes_down"], announced)}
         metrics = {"clip_bound": bound, "noise_multiplier": terms.noise, "withheld": ~allowed}
-        return arrivals.replace(
-            server=server, accepted=accepted, counts=traffic, metrics={**arrivals.metrics, **metrics}
-        )
+        return arrivals.replace(server=server, accepted=accepted, counts=traffic, metrics=arrivals.metrics | metrics)
 
 
 class CentralMechanism(Mechanism):
@@ -130,7 +131,8 @@ class CentralMechanism(Mechanism):
     traits = (Trait.HIDES_REPLIES, Trait.CLIPS_LAST)
 
     def pack(self, upload: Upload, client: Client) -> Upload:
-        upload, within = self._clipped(upload, delta := upload.payload[Role.DELTA])
+        delta = upload.payload[Role.DELTA]
+        upload, within = self._clipped(upload, delta)
         if not self.clipping.adaptive:
             return upload
         # A change of zero abstains. It is every change's neighbour, and its vote would double the sensitivity.
@@ -166,9 +168,8 @@ class CentralMechanism(Mechanism):
             shares *= jnp.zeros(cohort.data.participants, jnp.int32).at[cohort.clients].add(shares)[cohort.clients]
         shares += arrivals.members.asked & ~as_planned  # A cohort that is used again gives away the round of its draw.
         allowed = self.budget.allows(arrivals.server["ledger"], planned, as_planned)
-        arrivals = arrivals.replace(
-            sums={Role.DELTA: noised}, weight=size, share=size / cohort.data.participants, accepted=jnp.ones((), bool)
-        )
+        share = size / cohort.data.participants
+        arrivals = arrivals.replace(sums={Role.DELTA: noised}, weight=size, share=share, accepted=jnp.ones((), bool))
         return self._recorded(arrivals, terms, shares, allowed, votes / size)
 
 
@@ -186,8 +187,10 @@ class LocalMechanism(Mechanism):
         delta = upload.payload[Role.DELTA]
         finite = trees.all_finite((upload.payload, upload.metrics))
         sends = finite & self.budget.allows(upload.server["ledger"], terms)
-        metrics = {**trees.select(finite, upload.metrics, _zeros(upload.metrics)), "not_finite": 1.0 - finite}
-        upload, within = self._clipped(upload.replace(metrics=metrics), trees.select(sends, delta, _zeros(delta)))
+        metrics = trees.select(finite, upload.metrics, optax.tree.zeros_like(upload.metrics))
+        metrics = {**metrics, "not_finite": 1.0 - finite}
+        sent = trees.select(sends, delta, optax.tree.zeros_like(delta))
+        upload, within = self._clipped(upload.replace(metrics=metrics), sent)
 
         on_changes, on_votes = self.clipping.split(terms.noise, 1, 3 * terms.noise)
         noised = _noised(upload.payload[Role.DELTA], 2 * bound * on_changes, client.key, 0)
@@ -220,7 +223,3 @@ def _noised(tree: PyTree, deviation: Scalar, key: Key, release: int) -> PyTree:
     keys = [derive(key, Purpose.UPLINK, release, index) for index in range(len(leaves))]
     noise = [jax.random.normal(key, leaf.shape, leaf.dtype) for key, leaf in zip(keys, leaves, strict=True)]
     return trees.add(tree, jax.tree.unflatten(structure, noise), deviation)
-
-
-def _zeros(tree: PyTree) -> PyTree:
-    return jax.tree.map(jnp.zeros_like, tree)

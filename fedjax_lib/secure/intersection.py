@@ -4,7 +4,7 @@ import numbers
 import secrets
 import unicodedata
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,7 +25,7 @@ class Alignment(NamedTuple):
     costs: Costs
 
 
-def intersect(active: Iterable[Any], *passive: Iterable[Any]) -> Alignment:
+def intersect(active: Iterable[str | int], *passive: Iterable[str | int]) -> Alignment:
     """Find the ids that all parties hold, while none shows its others.
 
     The active party learns the size of each other set, and its own intersection with each. The others learn the
@@ -43,10 +43,10 @@ def intersect(active: Iterable[Any], *passive: Iterable[Any]) -> Alignment:
     matches = []
     for ids in others:
         with costs.working(ACTIVE):
-            asker = Party(own)
+            asker = BlindingParty(own)
             request = costs.send(ACTIVE, PASSIVE, asker.blinded_ids())
         with costs.working(PASSIVE):
-            parties.append(party := Party(ids))
+            parties.append(party := BlindingParty(ids))
             answer, offer = (costs.send(PASSIVE, ACTIVE, each) for each in (party.blind(request), party.blinded_ids()))
         with costs.working(ACTIVE):
             places = {point: place for place, point in enumerate(edwards.points_in(asker.blind(offer)))}
@@ -61,7 +61,7 @@ def intersect(active: Iterable[Any], *passive: Iterable[Any]) -> Alignment:
     return Alignment(tuple(common), tuple(np.array(each, np.int64) for each in rows), costs)
 
 
-class Party:
+class BlindingParty:
     """One side of one run, with a fresh secret, and its `ids` in a secret order."""
 
     def __init__(self, ids: Iterable[str]) -> None:
@@ -77,7 +77,7 @@ class Party:
         return b"".join(edwards.multiply(self._secret, point) for point in edwards.points_in(points))
 
 
-def _first_rows(ids: Iterable[Any]) -> dict[str, int]:
+def _first_rows(ids: Iterable[str | int]) -> dict[str, int]:
     if isinstance(ids, str | bytes):
         raise UsageError(f"A party's ids must be a list; got the one string {ids!r}.")
     rows: dict[str, int] = {}

@@ -1,4 +1,4 @@
-"""What all aggregation protocols share as uplink stages: clients encode, a protocol sums, the server decodes."""
+"""What all aggregation protocols share as uplink transforms: clients encode, a protocol sums, the server decodes."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -30,10 +30,10 @@ Summation = Callable[[Arrivals, list[jax.Array]], Summed]
 """A protocol. It gets the words with one row a member if it runs on the host, and else their sum."""
 
 
-def masking_stage(
+def masking_transform(
     name: str, encoding: FixedPoint, summation: Summation, *, room: int, on_host: bool, aborts: bool = True
 ) -> Uplink:
-    """The stage of a protocol in which a sum may reach `room` in magnitude."""
+    """The transform of a protocol in which a sum may reach `room` in magnitude."""
 
     def pack(upload: Upload, client: Client) -> Upload:
         contents = weighted(upload.payload, upload.notes, trees.safe_divide(upload.weight, upload.heaviest))
@@ -51,6 +51,7 @@ def masking_stage(
         # Without replies the bound reads 0, and noise that is scaled by `rounding` must not show that.
         heaviest = jnp.where(arrivals.heaviest > 0, arrivals.heaviest, 1)
         bytes_down = jax.tree.map(jnp.add, arrivals.counts["bytes_down"], summed.bytes_down)
+        secret = arrivals.secret and not (aborts and arrivals.lost is not None)  # Some clients lose more than others.
         return arrivals.replace(
             sums={role: trees.scale(tree, heaviest) if role in AVERAGED else tree for role, tree in payload.items()},
             notes=notes,
@@ -58,8 +59,7 @@ def masking_stage(
             weight=weight * heaviest,
             rounding=arrivals.rounding + encoding.rounding(encoded) * heaviest,
             aborted=arrivals.aborted | summed.aborted,
-            secret=arrivals.secret
-            and not (aborts and arrivals.lost is not None),  # Some clients lose more than others.
+            secret=secret,
             counts={**arrivals.counts, "bytes_up": summed.bytes_up, "bytes_down": bytes_down},
             metrics={**arrivals.metrics, "aborted": summed.aborted.astype(float)},
         )
@@ -97,9 +97,8 @@ def _sums(summation: Summation, arrivals: Arrivals, name: str) -> tuple[Summed, 
     in_vain = ByteCount.of(0, 0)
     if arrivals.lost is not None:
         heard = arrivals.members.responds & (arrivals.lost == 0)
-        in_vain = trees.subtract(
-            arrivals.counts["bytes_up"], ByteCount.of(heard.sum(), trees.size_in_bytes(total.words))
-        )
+        arrived = ByteCount.of(heard.sum(), trees.size_in_bytes(total.words))
+        in_vain = trees.subtract(arrivals.counts["bytes_up"], arrived)
         arrivals = arrivals.replace(members=arrivals.members.replace(responds=heard))
     first = summation(arrivals, encoded.words)
     first = first._replace(bytes_up=trees.add(first.bytes_up, in_vain))

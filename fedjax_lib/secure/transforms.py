@@ -1,12 +1,13 @@
-"""The aggregation protocols as uplink stages. Each gives the same fixed-point sum of the replies that arrive."""
+"""The aggregation protocols as uplink transforms. Each gives the same fixed-point sum of the replies that arrive."""
 
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
 
 from fedjax_lib.core.base import checks
 from fedjax_lib.core.base.types import Scalar
@@ -17,7 +18,7 @@ from fedjax_lib.secure.committee import Variant, make_scheme, require_decryptabl
 from fedjax_lib.secure.encoding import FixedPoint
 from fedjax_lib.secure.hosting import sum_on_host
 from fedjax_lib.secure.linear import linear_sum
-from fedjax_lib.secure.masking import Summed, masking_stage
+from fedjax_lib.secure.masking import Summed, masking_transform
 from fedjax_lib.secure.packed_paillier import SAFE_KEY_BITS, PaillierKey, check_key_bits, paillier_sum
 from fedjax_lib.secure.protocol import Outcome, library
 
@@ -48,7 +49,7 @@ def secagg(threshold: Scalar = 2 / 3, clip: Scalar | None = None, bits: int = 20
         return sum_on_host(pairwise.pairwise_sum, arrivals, rows, threshold=needed, round=arrivals.state.round)
 
     summation = as_if_masked if compiled else masked
-    return masking_stage("secagg", FixedPoint(clip, bits), summation, room=pairwise.ROOM, on_host=not compiled)
+    return masking_transform("secagg", FixedPoint(clip, bits), summation, room=pairwise.ROOM, on_host=not compiled)
 
 
 def turbo_aggregate(group_size: int | None = None, clip: Scalar | None = None, bits: int = 20) -> Uplink:
@@ -65,10 +66,9 @@ def turbo_aggregate(group_size: int | None = None, clip: Scalar | None = None, b
     protocol = functools.partial(circular.circular_sum, group_size=group_size)
 
     def summation(arrivals: Arrivals, rows: list[jax.Array]) -> Summed:
-        assert arrivals.key is not None
         return sum_on_host(protocol, arrivals, rows, seed=jax.random.bits(arrivals.key, dtype=jnp.uint32))
 
-    return masking_stage("turbo_aggregate", FixedPoint(clip, bits), summation, room=circular.ROOM, on_host=True)
+    return masking_transform("turbo_aggregate", FixedPoint(clip, bits), summation, room=circular.ROOM, on_host=True)
 
 
 def paillier(
@@ -87,11 +87,11 @@ def paillier(
         library(module)
     key = functools.cache(lambda: PaillierKey(key_bits, allow_small_key=allow_small_key))
 
-    def protocol(inputs: Any, dropouts: Sequence[int]) -> Outcome:
+    def protocol(inputs: np.ndarray, dropouts: Sequence[int]) -> Outcome:
         return paillier_sum(inputs, dropouts=dropouts, key=key(), value_bits=bits + 1)
 
     summation = functools.partial(sum_on_host, protocol)
-    return masking_stage("paillier", FixedPoint(clip, bits), summation, room=2**31 - 1, on_host=True, aborts=False)
+    return masking_transform("paillier", FixedPoint(clip, bits), summation, room=2**31 - 1, on_host=True, aborts=False)
 
 
 def dtahe(
@@ -120,19 +120,18 @@ def dtahe(
                 require_decryptable(scheme, int(_needed(threshold, arrivals.cohort.size)))
         return sum_on_host(protocol, arrivals, rows, threshold=_needed(threshold, arrivals.members.asked.sum()))
 
-    return masking_stage("dtahe", FixedPoint(clip, bits), summation, room=scheme.room, on_host=True)
+    return masking_transform("dtahe", FixedPoint(clip, bits), summation, room=scheme.room, on_host=True)
 
 
-def _needed(threshold: Scalar, asked: Any) -> jax.Array:
+def _needed(threshold: Scalar, asked: Scalar) -> jax.Array:
     """The fewest that are more than a share of those asked. The margin keeps 2/3 of 3 from falling short of 2."""
     return jnp.minimum(jnp.floor(threshold * (1 + 1e-6) * asked).astype(int) + 1, asked)
 
 
-def _bytes(products: Sequence[Sequence[Any]]) -> ByteCount:
+def _bytes(products: Sequence[Sequence[Scalar]]) -> ByteCount:
     """A sum of products, any of which may pass 32 bits."""
-    return ByteCount(
-        *(
-            sum(math.prod(jnp.asarray(factor).astype(dtype) for factor in factors) for factors in products)
-            for dtype in (jnp.float32, jnp.uint32)
-        )
-    )
+
+    def total(dtype: DTypeLike) -> jax.Array:
+        return jnp.asarray(sum(math.prod(jnp.asarray(factor).astype(dtype) for factor in each) for each in products))
+
+    return ByteCount(total(jnp.float32), total(jnp.uint32))

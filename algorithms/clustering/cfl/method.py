@@ -6,19 +6,10 @@ import jax
 import jax.numpy as jnp
 
 import fedjax_lib as fj
-from fedjax_lib import checks, trees
+from fedjax_lib import checks, samplers, trees
+from fedjax_lib.algorithms.clustering._common import stack
 from fedjax_lib.algorithms.clustering._common.losses import losses_of, lowest, training_losses
-from fedjax_lib.algorithms.clustering._common.stack import (
-    UNLABELLED,
-    copies,
-    label_of,
-    labelled_model,
-    stacked,
-    trained,
-    with_trained,
-)
 from fedjax_lib.algorithms.clustering.cfl.bipartition import Linkage, bipartition, similarities
-from fedjax_lib.core.exchange.sampling import everyone
 
 
 class _Tree(fj.Record):
@@ -81,23 +72,24 @@ def cfl(
 
     def first_labels(setup: fj.Setup) -> jax.Array:
         trains = (jnp.arange(setup.data.num_clients) < setup.data.participants) & (setup.data.train.sizes > 0)
-        return jnp.where(trains, 0, UNLABELLED).astype(jnp.int32)
+        return jnp.where(trains, 0, stack.UNLABELLED).astype(jnp.int32)
 
     def cluster_of(state: fj.State, client: fj.Client) -> jax.Array:
         def choose(_: jax.Array) -> jax.Array:
             losses = training_losses(losses_of(task, state.model), max_clusters, client)
             return lowest(losses, among=jnp.array(slots) <= state.server["labels"].max())
 
-        return fj.when(label_of(state, client) == UNLABELLED, choose, label_of(state, client))
+        label = stack.label_of(state, client)
+        return fj.when(label == stack.UNLABELLED, choose, label)
 
-    stack = stacked(base, copies(max_clusters), cluster_of)
+    method = stack.stacked(base, stack.copies(max_clusters), cluster_of)
 
     def members_of(labels: jax.Array, inbox: fj.Inbox) -> jax.Array:
         """For each cluster, which of the cohort are its members and have replied."""
-        return (trees.take(labels, inbox.cohort.clients) == jnp.array(slots)[:, None]) & (inbox.weights > 0)
+        return (trees.take(labels, inbox.cohort.clients) == jnp.array(slots)[:, None]) & inbox.usable
 
     def split(tree: _Tree, ripe: jax.Array, inbox: fj.Inbox) -> _Tree:
-        similarity = similarities(jax.lax.stop_gradient(inbox.replies.delta))  # type: ignore[union-attr]
+        similarity = similarities(jax.lax.stop_gradient(inbox.rows.delta))
         members = members_of(tree.labels, inbox)
         clients = inbox.cohort.clients
 
@@ -116,24 +108,24 @@ def cfl(
     def server_update(state: fj.State, inbox: fj.Inbox) -> fj.State:
         labels = state.server["labels"]
         members = members_of(labels, inbox)
-        largest = jnp.max(jnp.where(members, _norms(inbox.replies.delta), 0), axis=1)  # type: ignore[union-attr]
+        largest = jnp.max(jnp.where(members, _norms(inbox.rows.delta), 0), axis=1)
         mean = _norms(_by_cluster(inbox, members).by_cluster.delta)
         ripe = (mean < eps1) & (largest > eps2) & (members.sum(axis=1) >= min_members)
 
         tree = _Tree(labels, jnp.array(slots, jnp.int32), labels.max() + 1)
         may_split = ripe.any() & (state.round >= warmup_rounds) & (tree.count < max_clusters)
         tree = fj.when(may_split, lambda tree: split(tree, ripe, inbox), tree)
-        state = with_trained(state, trees.take(trained(state), tree.parents)).with_server(labels=tree.labels)
-        state = stack.server_update(state, _by_cluster(inbox, members_of(tree.labels, inbox)))
-        norms = {"largest_update": largest.max(), "mean_update": mean[largest.argmax()]}
-        return state.replace(metrics={**state.metrics, **norms})
+        inherited = trees.take(stack.trained(state), tree.parents)
+        state = stack.with_trained(state, inherited).with_server(labels=tree.labels)
+        state = method.server_update(state, _by_cluster(inbox, members_of(tree.labels, inbox)))
+        return state.with_metrics(largest_update=largest.max(), mean_update=mean[largest.argmax()])
 
-    return stack.extend(
+    return method.extend(
         server_state={"labels": first_labels},
         metrics=("largest_update", "mean_update"),
         channel=base.channel.keeping(),
-        sampler=everyone(),
-        send=labelled_model,
+        sampler=samplers.everyone(),
+        send=stack.labelled_model,
         server_update=server_update,
     ).build("cfl")
 

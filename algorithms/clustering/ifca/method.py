@@ -1,6 +1,5 @@
 """IFCA. Ghosh et al., An Efficient Framework for Clustered Federated Learning, arXiv 2006.04088."""
 
-import dataclasses
 from functools import partial
 from typing import Literal, Unpack
 
@@ -120,7 +119,7 @@ def ifca(
     method = stack.extend(
         server_state={"most_chosen": lambda _: jnp.zeros((), jnp.int32)},
         uploads=(fj.Role.STATISTICS,),
-        channel=dataclasses.replace(base.channel, membership=membership),
+        channel=base.channel.replace(membership=membership),
         send=send,
         local_init=local_init,
         step=step,

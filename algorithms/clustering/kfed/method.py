@@ -1,6 +1,5 @@
 """k-FED. Dennis, Li and Smith, Heterogeneity for the Win: One-Shot Federated Clustering, arXiv 2103.00697."""
 
-import dataclasses
 from functools import partial
 from typing import Literal, Unpack
 
@@ -68,7 +67,8 @@ def kfed(
         def as_late(_: jax.Array) -> jax.Array:
             return main_cluster(client_centres(client, points, local_clusters)[0], state.server["anchors"])
 
-        return fj.when(label_of(state, client) == UNLABELLED, as_late, label_of(state, client))
+        known = label_of(state, client)
+        return fj.when(known == UNLABELLED, as_late, known)
 
     def send_centres(message: fj.PyTree, client: fj.Client) -> tuple[fj.Reply, fj.Memory]:
         centres = client_centres(client, points, local_clusters)[0]
@@ -111,7 +111,7 @@ def kfed(
             "anchored": lambda _: jnp.zeros((), bool),
         },
         uploads=(fj.Role.STATISTICS,),
-        channel=dataclasses.replace(base.channel, membership=membership),
+        channel=base.channel.replace(membership=membership),
         send=labelled_model,
         play=play,
     ).build("kfed")

@@ -13,9 +13,7 @@ from fedjax_lib import trees
 from fedjax_lib.algorithms.distillation._common import ADAM, divergence
 from fedjax_lib.core import kernels
 
-Weights = tuple[fj.PyTree, fj.PyTree]
-"""Parameters and model state."""
-Lesson = Callable[[jax.Array], tuple[fj.Batch, jax.Array]]
+BatchAt = Callable[[jax.Array], tuple[fj.Batch, jax.Array]]
 """From a step's index to its batch, and the ensemble's probabilities for that batch."""
 
 
@@ -30,7 +28,7 @@ class Student(fj.Record):
 class Checkpoint(fj.Record):
     """A student's best model so far, its validation accuracy, and the steps that it had then taken."""
 
-    model: Weights
+    model: fj.Model
     accuracy: jax.Array
     steps: jax.Array
 
@@ -58,28 +56,28 @@ class Distillation:
         return self.temperature**2 * divergence(target, fj.as_logits(outputs) / self.temperature).mean()
 
     def run(
-        self, models: Sequence[Weights], lesson: Lesson, key: fj.Key, wanted: jax.Array
-    ) -> tuple[list[Weights], jax.Array]:
+        self, models: Sequence[fj.Model], batch_at: BatchAt, key: fj.Key, wanted: jax.Array
+    ) -> tuple[list[fj.Model], jax.Array]:
         """The models after all the steps, and their number; none are taken unless `wanted`."""
         taken = jnp.where(wanted, self.steps, 0)
-        students = fj.repeat(taken, self.steps, lambda i, now: self._step(now, lesson, key, i), _enrol(models))
+        students = fj.repeat(taken, self.steps, lambda i, now: self._step(now, batch_at, key, i), _as_students(models))
         return _as_models(students, models), taken
 
     def run_validated(
-        self, models: Sequence[Weights], lesson: Lesson, key: fj.Key, wanted: jax.Array, stopping: Stopping
-    ) -> tuple[list[Weights], jax.Array]:
+        self, models: Sequence[fj.Model], batch_at: BatchAt, key: fj.Key, wanted: jax.Array, stopping: Stopping
+    ) -> tuple[list[fj.Model], jax.Array]:
         """Each model's best checkpoint, and the steps taken until the last student ran out of patience."""
         score, every, patience, start_competes = stopping
 
-        def checkpoint(task: fj.Task, model: Weights, taken: jax.Array) -> Checkpoint:
-            return Checkpoint(model, score(task, task.layout.join(*model)), taken)
+        def checkpoint(task: fj.Task, model: fj.Model, taken: jax.Array) -> Checkpoint:
+            return Checkpoint(model, score(task, task.join(model)), taken)
 
         def is_patient(best: Checkpoint, taken: jax.Array) -> jax.Array:
             return wanted & ((taken - best.steps < patience) | (taken == 0))
 
         def train_and_validate(students: list[Student], best: list[Checkpoint], taken: jax.Array) -> fj.PyTree:
             count = jnp.minimum(every, self.steps - taken)
-            students = fj.repeat(count, every, lambda i, now: self._step(now, lesson, key, taken + i), students)
+            students = fj.repeat(count, every, lambda i, now: self._step(now, batch_at, key, taken + i), students)
             latest = map(checkpoint, self.tasks, _as_models(students, models), [taken + count] * len(models))
             best = [
                 trees.select(is_patient(old, taken) & (new.accuracy > old.accuracy), new, old)
@@ -98,17 +96,17 @@ class Distillation:
             checkpoint(task, model, zero) if start_competes else Checkpoint(model, jnp.full((), -1, float), zero)
             for task, model in zip(self.tasks, models, strict=True)
         ]
-        _, best, taken = fj.repeat(stretches, stretches, go_on, (_enrol(models), best, zero))
+        _, best, taken = fj.repeat(stretches, stretches, go_on, (_as_students(models), best, zero))
         return [each.model for each in best], taken
 
-    def _step(self, students: list[Student], lesson: Lesson, key: fj.Key, index: jax.Array) -> list[Student]:
-        batch, target = lesson(index)
+    def _step(self, students: list[Student], batch_at: BatchAt, key: fj.Key, index: jax.Array) -> list[Student]:
+        batch, target = batch_at(index)
         key = fj.derive(key, fj.Purpose.STEPS, index)
         rate = self.learning_rate * (1 + jnp.cos(jnp.pi * index / self.steps)) / 2
 
         def step(task: fj.Task, student: Student) -> Student:
             def objective(params: fj.PyTree) -> tuple[jax.Array, fj.PyTree]:
-                forward = task.forward(task.layout.join(params, student.model_state), batch, key)
+                forward = task.forward(task.join(fj.Model(params, student.model_state)), batch, key)
                 return self.loss(forward.outputs, target), forward.model_state
 
             differentiate = kernels.accelerate_backward(jax.grad(objective, has_aux=True), task.convolution)
@@ -120,9 +118,10 @@ class Distillation:
         return list(map(step, self.tasks, students))
 
 
-def _enrol(models: Sequence[Weights]) -> list[Student]:
-    return [Student(trees.widen(params), model_state, ADAM.init(trees.widen(params))) for params, model_state in models]
+def _as_students(models: Sequence[fj.Model]) -> list[Student]:
+    widened = [model.replace(params=trees.widen(model.params)) for model in models]
+    return [Student(model.params, model.model_state, ADAM.init(model.params)) for model in widened]
 
 
-def _as_models(students: Sequence[Student], like: Sequence[Weights]) -> list[Weights]:
-    return trees.cast_like([(student.params, student.model_state) for student in students], list(like))
+def _as_models(students: Sequence[Student], like: Sequence[fj.Model]) -> list[fj.Model]:
+    return trees.cast_like([fj.Model(student.params, student.model_state) for student in students], list(like))

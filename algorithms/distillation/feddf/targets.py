@@ -10,11 +10,11 @@ import jax.numpy as jnp
 
 import fedjax_lib as fj
 from fedjax_lib.algorithms.distillation.feddf import server_data, teachers
-from fedjax_lib.algorithms.distillation.feddf.students import Lesson
+from fedjax_lib.algorithms.distillation.feddf.students import BatchAt
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Curriculum:
+class Targets:
     """Where inputs come from, and how the teachers' outputs become a target. See `feddf` for the settings."""
 
     pool: server_data.Pool
@@ -23,8 +23,8 @@ class Curriculum:
     ensemble: Literal["logits", "probabilities"]
     temperature: fj.Scalar
 
-    def lesson(self, groups: Sequence[fj.Group], shares: jax.Array, steps: int, key: fj.Key) -> Lesson:
-        """One round's lesson of at most `steps` steps, from teachers that count by `shares`."""
+    def for_round(self, groups: Sequence[fj.Group], shares: jax.Array, steps: int, key: fj.Key) -> BatchAt:
+        """One round's batches and targets, for at most `steps` steps, from teachers that count by `shares`."""
         examples = groups[0].state.server["pool"]
         data = groups[0].inbox.cohort.data
 
@@ -36,9 +36,8 @@ class Curriculum:
             size = server_data.size_of(examples)
             rows = min(self.batch_size, size)
             epoch, place = jnp.divmod(index, size // rows)
-            return fj.permute(
-                fj.derive(key, fj.Purpose.SHUFFLING), place * rows + jnp.arange(rows), size, variant=epoch
-            )
+            positions = place * rows + jnp.arange(rows)
+            return fj.permute(fj.derive(key, fj.Purpose.SHUFFLING), positions, size, variant=epoch)
 
         def asking_at_each_step(index: jax.Array) -> tuple[fj.Batch, jax.Array]:
             if examples is None:

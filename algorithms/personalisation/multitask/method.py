@@ -55,7 +55,7 @@ def multitask(
         return jax.tree.map(lambda leaf: jnp.repeat(leaf[None], setup.data.participants, axis=0), setup.params)
 
     def initial_relations(setup: fj.Setup) -> Relations:
-        return unrelated(setup.data.train.sizes[: setup.data.participants] > 0)
+        return unrelated(jnp.asarray(setup.data.train.sizes)[: setup.data.participants] > 0)
 
     def anchor_of(state: fj.State, client: jax.Array) -> dict[str, fj.PyTree]:
         """The penalty as one client sees it: a pull of some strength towards a mixture of the other models."""
@@ -67,19 +67,20 @@ def multitask(
 
     def server_update(state: fj.State, inbox: fj.Inbox) -> fj.State:
         sent = jax.vmap(anchor_of, (None, 0))(state, inbox.cohort.clients)["params"]
-        returned = trees.add(sent, inbox.replies.delta)  # type: ignore[union-attr]
+        returned = trees.add(sent, inbox.rows.delta)
         models = trees.put(state.server["models"], inbox.repliers, returned)
         relations = state.server["relations"]
         if learn_relations:
             rows = jax.vmap(lambda model: ravel_pytree(trees.widen(model))[0])(models)
             relations = fit_relations(rows, relations.members, epsilon)
         model_state = state.model_state if inbox.combined.model_state is None else inbox.combined.model_state
-        state = state.replace(params=_mix(relations.even_shares, models), model_state=model_state)
+        state = state.with_model(fj.Model(_mix(relations.even_shares, models), model_state))
         return state.with_server(models=models, relations=relations)
 
-    method = anchored(
-        base, step_size(learning_rate, options), lambda message, _: (message["params"], lam * message["strength"])
-    ).extend(
+    def anchor(message: fj.Message, own: fj.PyTree) -> tuple[fj.PyTree, fj.Scalar]:
+        return message["params"], lam * message["strength"]
+
+    method = anchored(base, step_size(learning_rate, options), anchor).extend(
         server_state={"models": initial_models, "relations": initial_relations},
         channel=base.channel.keeping(lambda reply, _: fj.Reply(reply.delta)),
         send=send,

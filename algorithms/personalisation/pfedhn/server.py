@@ -81,7 +81,7 @@ class HyperServer:
 
     def update(self, state: fj.State, inbox: fj.Inbox) -> fj.State:
         """The whole server update, for a round of your own."""
-        return self._move_heads(*self._propose(state, inbox), state.round, inbox.accepted)
+        return self._move_heads(*self._propose(state, inbox), state.round, jnp.asarray(inbox.accepted))
 
     def _propose(self, state: fj.State, *inboxes: fj.Inbox) -> tuple[fj.State, LowRank | None]:
         """The state with all but the heads moved, and their gradient.
@@ -107,9 +107,8 @@ class HyperServer:
         replied = jnp.zeros(len(table), bool).at[clients].max(weights > 0)
         moves = {"hypernetwork": jnp.array(True), "embeddings": replied[:, None] | self.move_all_embeddings}
         for name, part in trees.scale(gradient, shrinkage).items():
-            params[name], velocity[name] = self.descent.step(
-                params[name], velocity[name], part, state.round, moves[name]
-            )
+            moved = self.descent.step(params[name], velocity[name], part, state.round, moves[name])
+            params[name], velocity[name] = moved
         trained = state.server["trained"] | replied
         proposed = state.replace(params=params).with_server(velocity=velocity, trained=trained, gradient_norm=norm)
         return proposed, for_heads and for_heads.scaled(shrinkage)

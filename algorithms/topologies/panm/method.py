@@ -19,7 +19,7 @@ _LEAST_LOSS = 1e-8
 class Probe(Message):
     """A model to be scored and, for the gradient measure, its last local update."""
 
-    model: dict[str, fj.PyTree]
+    model: fj.Model
     update: fj.PyTree
 
 
@@ -140,7 +140,7 @@ def panm(
 def _peers_of(node: jax.Array, data: fj.FederatedData) -> jax.Array:
     """Marks the other clients that train."""
     ids = jnp.arange(data.num_clients)
-    return (data.train.sizes > 0) & (ids < data.participants) & (ids != node)
+    return (ids != node) & (ids < data.participants) & (data.train.sizes > 0)
 
 
 def _luck(node: Node) -> jax.Array:
