@@ -79,7 +79,8 @@ def _held_out(given: Sequence[Examples] | Examples | None, name: str, train: Spl
         split = _stack(given, name)
     else:
         raise UsageError(f"{name} lists {len(given)} clients and training {clients}. List the same, in one order.")
-    shapes, expected = _row_shapes(split.examples), _row_shapes(train.examples)
+    shapes = _row_shapes(split.examples)
+    expected = _row_shapes(train.examples)
     if split.num_examples and any(
         shapes.get(field) != expected[field] for field in expected.keys() - {"example_weight"}
     ):

@@ -61,11 +61,13 @@ def fill_quotas(labels: np.ndarray, quotas: np.ndarray, alpha: float, rng: np.ra
 
     A pass fills every quota or uses up a label, so there are no more passes than labels.
     """
-    remaining, quotas = np.bincount(labels), quotas.copy()
+    remaining = np.bincount(labels)
+    quotas = quotas.copy()
     # In logarithms, so that a tiny alpha still ranks the labels that are left once the favourite is gone.
     shape = len(quotas), len(remaining)
     preference = np.log(rng.gamma(alpha + 1, size=shape)) + np.log1p(-rng.random(shape)) / alpha
-    takers, taken = [], []
+    takers = []
+    taken = []
     while (short := np.flatnonzero(quotas)).size:
         left = np.flatnonzero(remaining)
         mix = preference[np.ix_(short, left)]

@@ -68,13 +68,15 @@ class Declared:
 
 def spelled_as(column: Categories, names: Sequence[str]) -> Categories:
     """`column` with values spelled as in `names`, where only letter case, spaces or a trailing ".0" differ."""
-    exact, alike = set(names), {_spelling(name): name for name in reversed(names)}
+    exact = set(names)
+    alike = {_spelling(name): name for name in reversed(names)}
     return column.grouped(lambda name: name if name in exact else alike.get(_spelling(name), name))
 
 
 def among(column: Categories, names: Sequence[str]) -> Categories:
     """`column` with exactly these names. Any other value has the code -1."""
-    column, places = spelled_as(column, names), {name: place for place, name in enumerate(names)}
+    column = spelled_as(column, names)
+    places = {name: place for place, name in enumerate(names)}
     return Categories(np.array([places.get(name, -1) for name in column.names], np.int32)[column.codes], tuple(names))
 
 

@@ -9,7 +9,10 @@ from fedjax_lib.core.data import About, FederatedData
 from fedjax_lib.core.placement.storage import require_plain
 
 _SHADES = " .:-=+*#%@"
-_ROWS_PRINTED, _COLUMNS_PRINTED, _ROWS_DRAWN, _TICKS = 20, 100, 400, 30
+_ROWS_PRINTED = 20
+_COLUMNS_PRINTED = 100
+_ROWS_DRAWN = 400
+_TICKS = 30
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -61,7 +64,9 @@ class Description:
         }
 
     def __str__(self) -> str:
-        figures, distances, mixes = self.summary(), self.distances, self.mixes[:_ROWS_PRINTED, :_COLUMNS_PRINTED]
+        figures = self.summary()
+        distances = self.distances
+        mixes = self.mixes[:_ROWS_PRINTED, :_COLUMNS_PRINTED]
         apart = [f", {figures[f'{kind}_clients']:,} {kind.replace('_', ' ')}" for kind in ("held_out", "empty")]
         lines = [f"{figures['clients']:,} clients{''.join(part for part in apart if not part.startswith(', 0 '))}"]
         for name, sizes in self.sizes.items():
@@ -93,7 +98,8 @@ class Description:
         clients = np.unique(np.linspace(0, len(self.counts) - 1, min(len(self.counts), _ROWS_DRAWN)).round()).astype(
             int
         )
-        rows, sampled = np.arange(len(clients)), f"client ({len(clients)} of {len(self.counts):,})"
+        rows = np.arange(len(clients))
+        sampled = f"client ({len(clients)} of {len(self.counts):,})"
         with matplotlib.rc_context({"text.parse_math": False}):  # A name may hold dollar signs.
             figure = Figure(figsize=(10, 6), layout="constrained")
             heat, sizes, distances = figure.subplots(1, 3, sharey=True, width_ratios=(3, 1, 1))
@@ -116,11 +122,13 @@ class Description:
 def describe(data: FederatedData) -> Description:
     """The description of a federation. Data that drifts is described with all its examples, in their first form."""
     require_plain(data, "describe")
-    train, names = data.train, data.about.classes
+    train = data.train
+    names = data.about.classes
     targets = np.asarray(train.examples.get("y", np.zeros(train.num_examples, int))).reshape(train.num_examples, -1)
     if targets.dtype.kind == "f":
         bounds = np.unique(np.quantile(targets[:, 0], np.arange(1, 11) / 10))
-        targets, names = np.searchsorted(bounds, targets[:, :1]), tuple(f"up to {bound:.3g}" for bound in bounds)
+        targets = np.searchsorted(bounds, targets[:, :1])
+        names = tuple(f"up to {bound:.3g}" for bound in bounds)
     elif names is None:
         values, targets = np.unique(targets, return_inverse=True)
         names = tuple(map(str, values))
@@ -129,7 +137,8 @@ def describe(data: FederatedData) -> Description:
         -1, len(names)
     )
     if targets.size > train.num_examples and names[0] == "":  # The padding of sequences is no label.
-        counts, names = counts[:, 1:], names[1:]
+        counts = counts[:, 1:]
+        names = names[1:]
     sizes = {name: np.asarray(split.sizes) for name, split in data.splits().items()}
     unowned = {name: split.num_examples - int(split.offsets[-1]) for name, split in data.splits().items()}
     return Description(sizes, unowned, names, counts, np.shape(data.example.get("x", 0))[1:], data.held_out, data.about)

@@ -15,7 +15,8 @@ from fedjax_lib.errors import UsageError
 Change = Literal["permute_labels", "flip_labels", "rotate"] | Callable[[FederatedData], FederatedData]
 
 # The fields in which an example keeps the round of its change, and its later form.
-_FROM_ROUND, _LATER = "drift/round", "drift/later/"
+_FROM_ROUND = "drift/round"
+_LATER = "drift/later/"
 _STREAM = 5
 
 
@@ -56,10 +57,12 @@ def gradual_drift(
     }
     if not callable(change):
         checks.choice("change", change, named)
-    later, rng = (change if callable(change) else named[change])(data), np.random.default_rng([seed, _STREAM])
+    later = (change if callable(change) else named[change])(data)
+    rng = np.random.default_rng([seed, _STREAM])
 
     def with_both_forms(name: str, split: Split) -> Split:
-        now, then = split.examples, later.split(name).examples
+        now = split.examples
+        then = later.split(name).examples
         if any(np.shape(then.get(field, 0)) != np.shape(column) for field, column in now.items()):
             raise UsageError("change must keep the examples' fields, shapes and order.")
         changed = {_LATER + field: then[field] for field in now if not np.array_equal(now[field], then[field])}
@@ -93,7 +96,8 @@ def arriving_classes(data: FederatedData, tasks: int = 5, every: int = 10) -> Fe
     train = data.train
     owned = train.owners >= 0  # The server's examples stay at the end.
     slots = np.where(owned, train.owners * tasks + task_of(train), data.num_clients * tasks)
-    order, sizes = np.argsort(slots, kind="stable"), np.bincount(slots[owned], minlength=data.num_clients * tasks)
+    order = np.argsort(slots, kind="stable")
+    sizes = np.bincount(slots[owned], minlength=data.num_clients * tasks)
     bounds = np.pad(sizes.reshape(-1, tasks).cumsum(axis=1), ((0, 0), (1, 0))).astype(np.int32)
     examples = {field: np.asarray(column)[order] for field, column in train.examples.items()}
     train = train.replace(examples=examples, periods=Periods(bounds, every, np.int32(0)))
@@ -103,9 +107,11 @@ def arriving_classes(data: FederatedData, tasks: int = 5, every: int = 10) -> Fe
 
 
 def _in_its_form(batch: Batch, round_index: Any) -> Batch:
-    changed, batch = batch[_FROM_ROUND] <= round_index, dict(batch)
+    changed = batch[_FROM_ROUND] <= round_index
+    batch = dict(batch)
     for field in [field for field in batch if field.startswith(_LATER)]:
-        later, name = batch.pop(field), field.removeprefix(_LATER)
+        later = batch.pop(field)
+        name = field.removeprefix(_LATER)
         batch[name] = jnp.where(changed.reshape(-1, *[1] * (later.ndim - 1)), later, batch[name])
     return {field: column for field, column in batch.items() if field != _FROM_ROUND}
 

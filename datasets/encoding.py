@@ -54,7 +54,8 @@ class Encoding:
                 columns are passed over. For text, a list of texts. Otherwise an array.
             decimal: The decimal mark, where a table's numbers leave it open. By default the one given for training.
         """
-        fitted, kind = self.inputs, self.inputs["kind"]
+        fitted = self.inputs
+        kind = self.inputs["kind"]
         if kind == "columns":
             from fedjax_lib.datasets.readers.new_rows import read_columns
 
@@ -73,7 +74,8 @@ class Encoding:
 
     def columns(self) -> dict[str, range]:
         """For a table, the inputs that each of its columns became."""
-        spans, start = {}, 0
+        spans = {}
+        start = 0
         for column in self.inputs.get("columns", ()):
             spans[column["name"]] = range(start, start := start + _width(column))
         return spans
@@ -184,7 +186,8 @@ class Characters:
 
     def source(self, train: Examples, test: Examples | None, *clients: Any) -> Source:
         """`clients` are the training examples' clients, the test examples', and their names."""
-        names, (train_clients, test_clients, client_names) = ("", *self.symbols), clients
+        names = ("", *self.symbols)
+        train_clients, test_clients, client_names = clients
         encoding = Encoding({"kind": "characters", "symbols": names}, {"classes": names})
         return Source(
             train, test, len(names), train_clients, test_clients, None, len(names), names, client_names, {}, encoding
@@ -193,16 +196,21 @@ class Characters:
 
 def encode(records: Records, rows: np.ndarray | None = None) -> Source:
     """The source of `records`, fitted on `rows`: by default all of its training rows."""
-    count, target, clients = records.training_rows, records.target, records.clients
+    count = records.training_rows
+    target = records.target
+    clients = records.clients
     if count == 0:
         raise UsageError("The data has no training examples.")
     rows = np.arange(count) if rows is None else rows
     inputs = records.inputs.encode(rows)
     if isinstance(target, Categories):
-        y, classes, about_target = target.codes, target.names, dict[str, Any](classes=target.names)
+        y = target.codes
+        classes = target.names
+        about_target = dict[str, Any](classes=target.names)
     else:
         scale = records.scale or _moments(target[rows])
-        classes, about_target = None, {name: scale[name] for name in ("mean", "deviation")}
+        classes = None
+        about_target = {name: scale[name] for name in ("mean", "deviation")}
         y = ((target - np.array(about_target["mean"])) / about_target["deviation"]).astype(np.float32)
     about_inputs = inputs.fitted | ({"decimal": records.decimal} if records.decimal else {})
     examples = {"x": inputs.x, "y": y, **{name: field.codes for name, field in records.fields.items()}}
@@ -228,7 +236,8 @@ def encode(records: Records, rows: np.ndarray | None = None) -> Source:
 def _table(columns: Sequence[Column], fitted: Sequence[Mapping[str, Any]]) -> np.ndarray:
     shape = len(columns[0]), sum(map(_width, fitted))
     require_size(f"A table of {shape[0]:,} rows and {shape[1]:,} inputs", 4 * math.prod(shape), "Name fewer features.")
-    x, start = np.zeros(shape, np.float32), 0
+    x = np.zeros(shape, np.float32)
+    start = 0
     for column, fit in zip(columns, fitted, strict=True):
         if isinstance(column, Categories):
             places = {name: place for place, name in enumerate(fit["categories"])}

@@ -44,18 +44,21 @@ def federate(
         raise UsageError(f"source must be a Source, as from datasets.load or from_arrays; got {source!r:.60}.")
     train_rng, test_rng, share_rng, client_rng = np.random.default_rng(seed).spawn(4)
     assignment = partition(source, train_rng)
-    clients, held_out = assignment.num_clients, _count_held_out(held_out, assignment.num_clients)
+    clients = assignment.num_clients
+    held_out = _count_held_out(held_out, assignment.num_clients)
     order = np.argsort(client_rng.permutation(clients) >= clients - held_out, kind="stable")
     new_ids = np.append(np.argsort(order), clients)  # So -1, which is nobody, sorts last.
     owners = new_ids[assignment.train]
     for_validation, for_test = _shares(owners, clients, validation, test, share_rng, source.is_declared)
     if source.bouts is not None:  # As many rows, but not from among windows that are trained on.
         ranks = ranks_by_bout(source.bouts, share_rng)
-        for_validation, for_test = ranks < for_validation.sum(), ranks >= len(ranks) - for_test.sum()
+        for_validation = ranks < for_validation.sum()
+        for_test = ranks >= len(ranks) - for_test.sum()
     for_training = ~(for_validation | for_test)
     if not (fitted_on := for_training & (owners < clients - held_out)).any():
         raise UsageError("No client that takes part has a training example.")
-    parties, undeclared = source.parties, source.undeclared
+    parties = source.parties
+    undeclared = source.undeclared
     if source.refit is not None and not fitted_on.all():
         source = source.refit(np.flatnonzero(fitted_on))
 

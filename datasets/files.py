@@ -85,7 +85,9 @@ class Publication:
         import pooch
 
         pooch.get_logger().setLevel(logging.WARNING)
-        url, checksum, own = self.url + quote(file, "+"), self.checksums[file], os.environ.get("FEDJAX_LIB_DATA")
+        url = self.url + quote(file, "+")
+        checksum = self.checksums[file]
+        own = os.environ.get("FEDJAX_LIB_DATA")
         try:
             folder = cache_folder() / "data" / self.name
             path = Path(pooch.retrieve(url, checksum, file, folder, progressbar=sys.stderr.isatty()))

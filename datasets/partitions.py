@@ -69,7 +69,8 @@ def dirichlet(clients: int = 20, alpha: float = 0.5, min_size: int = 1, by: str 
 
     def partition(source: Source, rng: np.random.Generator) -> Assignment:
         _require_examples(source, clients, min_size, f"min_size={min_size} examples")
-        labels, owners = _labels(source, "dirichlet", clients, by), np.empty(source.size, np.int64)
+        labels = _labels(source, "dirichlet", clients, by)
+        owners = np.empty(source.size, np.int64)
         for rows in rows_by_group(labels, rng):
             bounds = np.cumsum(rng.dirichlet(np.full(clients, float(alpha))))
             owners[rows] = np.searchsorted(bounds[:-1], (np.arange(len(rows)) + rng.random()) / len(rows))
@@ -102,7 +103,8 @@ def shards(clients: int = 20, shards_per_client: int = 2) -> Partition:
 
     def partition(source: Source, rng: np.random.Generator) -> Assignment:
         _require_examples(source, clients, shards_per_client, f"shards_per_client={shards_per_client} examples")
-        count, owners = clients * shards_per_client, np.empty(source.size, np.int64)
+        count = clients * shards_per_client
+        owners = np.empty(source.size, np.int64)
         by_label = np.concatenate(rows_by_group(_labels(source, "shards", 1), rng))
         owners[by_label] = (rng.permutation(count) % clients)[np.arange(source.size) * count // source.size]
         return Assignment(clients, owners)
@@ -124,16 +126,19 @@ def classes(clients: int = 20, classes_per_client: int = 2, sigma: float = 0.0) 
 
     def partition(source: Source, rng: np.random.Generator) -> Assignment:
         _require_examples(source, clients, classes_per_client, f"classes_per_client={classes_per_client} examples")
-        by_class, each = rows_by_group(_labels(source, "classes", clients), rng), classes_per_client
+        by_class = rows_by_group(_labels(source, "classes", clients), rng)
+        each = classes_per_client
         if not each <= (count := len(by_class)) <= clients * each:
             raise UsageError(
                 f"classes_per_client must be from {-(-count // clients)} to {count}, for {clients} clients to hold "
                 f"all {count} classes; got {each}."
             )
         # Clients read on round a shuffled ring of the classes, which is shuffled anew whenever they come full circle.
-        places, circle = np.arange(clients * each), math.lcm(count, each)
+        places = np.arange(clients * each)
+        circle = math.lcm(count, each)
         rings = rng.permuted(np.tile(np.arange(count), (-(-len(places) // circle), 1)), axis=1)
-        held, weights = rings[places // circle, places % count], rng.lognormal(0, sigma, clients)
+        held = rings[places // circle, places % count]
+        weights = rng.lognormal(0, sigma, clients)
         owners = np.empty(source.size, np.int64)
         for rows, holders in zip(by_class, rows_by_group(held, rng), strict=True):
             if len(holders) > len(rows):
@@ -196,7 +201,8 @@ def domains(clients: int = 20, by: str = "domain") -> Partition:
 
     def partition(source: Source, rng: np.random.Generator) -> Assignment:
         _require_examples(source, clients, 1, "one example")
-        by_domain, owners = rows_by_group(_labels(source, "domains", 1, by), rng), np.empty(source.size, np.int64)
+        by_domain = rows_by_group(_labels(source, "domains", 1, by), rng)
+        owners = np.empty(source.size, np.int64)
         if len(by_domain) > clients:
             raise UsageError(f"clients must be at least the {len(by_domain)} values of {by!r}; got {clients}.")
         counts = apportion(clients, np.array([len(rows) - 1 + 1e-9 for rows in by_domain]), least=1)

@@ -31,7 +31,8 @@ def rotate(data: FederatedData, groups: int = 4, degrees: float | None = None) -
         raise UsageError('Rotation needs images of (height, width, channels) in the field "x".')
 
     def change(examples: Examples, owners: np.ndarray, split: str) -> Examples:
-        images, own = examples["x"].copy(), group_of(owners)
+        images = examples["x"].copy()
+        own = group_of(owners)
         for group in np.unique(own[own > 0]):
             turns, rest = divmod(group * degrees, 90)
             if rest == 0 and images.shape[1] == images.shape[2]:
@@ -50,7 +51,8 @@ def add_noise(
 
     By default each client is a group. The deviation is in the units that the model sees. Bytes become floats.
     """
-    group_of, rng = _grouping(data, data.num_clients if groups is None else groups), _stream(seed, _NOISE)
+    group_of = _grouping(data, data.num_clients if groups is None else groups)
+    rng = _stream(seed, _NOISE)
     checks.number("deviation", deviation, at_least=0)
     stored = np.asarray(data.example["x"])
     if stored.dtype.kind != "f" and data.preprocess is None:
@@ -78,7 +80,8 @@ def transform(
     def change(examples: Examples, owners: np.ndarray, split: str) -> Examples:
         parts = []
         for rows in np.split(np.arange(len(owners)), np.flatnonzero(np.diff(owners)) + 1):
-            client, own = int(owners[rows[0]]), {field: column[rows] for field, column in examples.items()}
+            client = int(owners[rows[0]])
+            own = {field: column[rows] for field, column in examples.items()}
             new = own if client < 0 else function(dict(own), client, np.random.default_rng([seed, _TRANSFORM, client]))
             if (shapes := _shapes(new)) != _shapes(own):
                 raise UsageError(f"The function must keep the shapes {_shapes(own)}; client {client} got {shapes}.")
@@ -90,7 +93,8 @@ def transform(
 
 def permute_labels(data: FederatedData, groups: int = 2, *, seed: int = 0) -> FederatedData:
     """Give each group its own random renaming of the classes, in which none keeps its label."""
-    group_of, classes = _grouping(data, groups), count_classes(data)
+    group_of = _grouping(data, groups)
+    classes = count_classes(data)
     rings = _stream(seed, _PERMUTATION).permuted(np.tile(np.arange(classes), (max(groups, 2), 1)), axis=1)
     renamed = np.take_along_axis(np.roll(rings, 1, axis=1), np.argsort(rings, axis=1), axis=1)
     renamed[0] = np.arange(classes)
@@ -99,7 +103,8 @@ def permute_labels(data: FederatedData, groups: int = 2, *, seed: int = 0) -> Fe
 
 def flip_labels(data: FederatedData, groups: int = 2) -> FederatedData:
     """Turn each label `y` of the last group into `classes - 1 - y`."""
-    group_of, last = _grouping(data, groups), count_classes(data) - 1
+    group_of = _grouping(data, groups)
+    last = count_classes(data) - 1
 
     def change(examples: Examples, owners: np.ndarray, split: str) -> Examples:
         return {"y": np.where(group_of(owners) == max(groups - 1, 1), last - examples["y"], examples["y"])}
@@ -110,7 +115,9 @@ def flip_labels(data: FederatedData, groups: int = 2) -> FederatedData:
 def label_noise(data: FederatedData, rate: float = 0.1, groups: int = 1, *, seed: int = 0) -> FederatedData:
     """Replace each label of the last group by another class with chance `rate`. Test labels stay right."""
     checks.number("rate", rate, at_least=0, at_most=1)
-    group_of, classes, rng = _grouping(data, groups), count_classes(data), _stream(seed, _LABEL_NOISE)
+    group_of = _grouping(data, groups)
+    classes = count_classes(data)
+    rng = _stream(seed, _LABEL_NOISE)
 
     def change(examples: Examples, owners: np.ndarray, split: str) -> Examples:
         wrong = (rng.random(len(owners)) < rate) & (group_of(owners) == max(groups - 1, 1)) & (split != "test")

@@ -117,7 +117,8 @@ def join_domains(**domains: Source) -> Source:
         domain = np.repeat(np.arange(len(parts), dtype=np.int32), [len(part["x"]) for part in parts])
         return {**{field: np.concatenate([part[field] for part in parts]) for field in parts[0]}, "domain": domain}
 
-    first, train = next(iter(domains.values())), join([each.train for each in domains.values()])
+    first = next(iter(domains.values()))
+    train = join([each.train for each in domains.values()])
     test = None if first.test is None else join([each.test for each in domains.values()])
     owners = train["domain"], None if test is None else test["domain"]
     names = {"class_names": first.class_names, "client_names": tuple(domains)}

@@ -23,7 +23,8 @@ class ColumnIndex(NamedTuple):
     @classmethod
     def of(cls, x: Any, encoding: Any) -> "ColumnIndex":
         """`x` is a batch of inputs, or has the shape of one."""
-        named, width = encoding.columns() if encoding else {}, x.shape[column_axis(x)] if x.ndim > 1 else 0
+        named = encoding.columns() if encoding else {}
+        width = x.shape[column_axis(x)] if x.ndim > 1 else 0
         return cls(list(named), list(named.values()) or [range(index, index + 1) for index in range(width)])
 
     def find(self, argument: str, column: str | int) -> int:
@@ -51,7 +52,8 @@ def by_columns(data: FederatedData, parties: int | Sequence[Sequence[str | int]]
     if np.ndim(data.example.get("x", 0)) < 2:
         raise UsageError('parties need examples with columns, in the field "x".')
     known = ColumnIndex.of(data.example["x"], data.about.encoding)
-    spans, named = known.spans, known.names
+    spans = known.spans
+    named = known.names
     names = named or list(map(str, range(len(spans))))
 
     def listed(columns: Any) -> str:
@@ -62,7 +64,8 @@ def by_columns(data: FederatedData, parties: int | Sequence[Sequence[str | int]]
             raise UsageError(
                 f'parties must hold a list for each party, as in [["age"], ["job", "pay"]]; got {parties}.'
             )
-        shares, notes = [[known.find("parties", each) for each in columns] for columns in parties], []
+        shares = [[known.find("parties", each) for each in columns] for columns in parties]
+        notes = []
     else:
         checks.count("parties", parties)
         if data.parties:
@@ -97,7 +100,8 @@ def holdings(sample: Batch) -> Sequence[Any]:
 
 def require_parties(data: FederatedData) -> None:
     """Refuse data that two halves would not suit: a table's could cut through the inputs of one column."""
-    x, encoding = data.example.get("x", 0), data.about.encoding
+    x = data.example.get("x", 0)
+    encoding = data.about.encoding
     if np.ndim(x) < 2 or (encoding is not None and encoding.inputs["kind"] in ("words", "characters")):
         raise UsageError('Vertical training needs a table, images or signals in the field "x".')
     if not data.parties and ((encoding is not None and encoding.columns()) or x.shape[column_axis(x)] < 2):

@@ -39,7 +39,8 @@ def read_parts(
         [_checked(part, roles.shape) for part in some if len(part.y) or len(part.x)]
         for some in ((*train, *test), public)
     )
-    count, notes = sum(len(part.y) for part in train), list[str]()
+    count = sum(len(part.y) for part in train)
+    notes = list[str]()
     if count == 0:
         raise UsageError(f"{train[0].name} has no training examples.")
     for part in (*parts, *known):
@@ -50,7 +51,8 @@ def read_parts(
     owners = [np.broadcast_to(part.clients, len(part.y)) for part in owned if part.clients is not None]
     clients = Categories.of(np.concatenate(owners)) if len(owners) == len(owned) else None
 
-    fit, undeclared = declared_target(roles), None
+    fit = declared_target(roles)
+    undeclared = None
     if classes is not None:
         target: Column = _indexed(parts[0].name, y, classes)
     elif fit is not None or known:
@@ -112,7 +114,8 @@ def _as_known(y: np.ndarray, fit: Fit) -> Column:
 def _checked(part: Part, shape: Sequence[int] | None) -> Part:
     try:
         is_text = len(part.x) > 0 and isinstance(part.x[0], str)
-        x, y = np.asarray(part.x, object if is_text else None), np.asarray(part.y)
+        x = np.asarray(part.x, object if is_text else None)
+        y = np.asarray(part.y)
     except ValueError:
         raise UsageError(f"{part.name}: the examples differ in shape. Pad or resize them to one.") from None
     y = y[:, 0] if y.shape[1:] == (1,) else y

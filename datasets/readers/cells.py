@@ -90,7 +90,8 @@ def interpret(
 
 def refuse(sheet: Sheet, name: str, faulty: np.ndarray, cause: str) -> NoReturn:
     """Name the first faulty cell of a column."""
-    row, others = int(np.argmax(faulty)), int(faulty.sum()) - 1
+    row = int(np.argmax(faulty))
+    others = int(faulty.sum()) - 1
     value = sheet.columns[name][row].as_py()
     cell = "the empty cell" if value in (None, "") else f"{value!r:.60}"
     more = f" {others:,} more {'cell is' if others == 1 else 'cells are'} like it." if others else ""
@@ -101,16 +102,20 @@ class _Numerals:
     """A column of text that may be numbers."""
 
     def __init__(self, sheet: Sheet, name: str) -> None:
-        self._name, self._refuse, self._cells = name, partial(refuse, sheet, name), as_text(sheet.columns[name])
+        self._name = name
+        self._refuse = partial(refuse, sheet, name)
+        self._cells = as_text(sheet.columns[name])
         self._infinite = _matches(self._cells, _INFINITE)
         self._missing = pc.is_in(pc.utf8_lower(self._cells), pa.array(_MISSING)).to_numpy() | self._infinite
-        self._text, self._has_units = self._cells, False
+        self._text = self._cells
+        self._has_units = False
         self._is_plain = (_matches(self._text, _PLAIN) | self._missing).all()
         if not self._is_plain:
             self._text = pc.replace_substring(self._text, "\u2212", "-")
             if _matches(self._text, _UNITS).any():
                 units = rf"^(-?){_UNITS}[\s\xa0]*|[\s\xa0]*{_UNITS}$"
-                self._text, self._has_units = pc.replace_substring_regex(self._text, units, r"\1"), True
+                self._text = pc.replace_substring_regex(self._text, units, r"\1")
+                self._has_units = True
         self._fits = {mark: _matches(self._text, pattern) | self._missing for mark, pattern in _NUMBER.items()}
         self._numeric = self._fits["."] | self._fits[","]
         self.are_numbers = 2 * np.sum(self._numeric & ~self._missing) > np.sum(~self._missing)
@@ -123,7 +128,8 @@ class _Numerals:
         if not self._numeric.all():
             fix = "Correct it, leave it empty if it is missing, or list the column as categorical"
             self._refuse(~self._numeric, f"is not a number, as most of the column is. {fix}")
-        marks, usual = self.marks(rows), given or max(self._fits, key=lambda mark: self._fits[mark][rows].sum())
+        marks = self.marks(rows)
+        usual = given or max(self._fits, key=lambda mark: self._fits[mark][rows].sum())
         if usual not in marks:
             self._refuse(rows & ~self._fits[usual], f"does not have the decimal mark {usual!r}. Correct it")
         if given or len(marks) == 1:

@@ -95,7 +95,8 @@ def complete(sheet: Sheet, name: str, column: C, role: str) -> C:
 def _labels(sheet: Sheet, name: str, column: Column) -> Column:
     column = complete(sheet, name, column, "label")
     if isinstance(column, Categories):
-        counts, spellings = np.bincount(column.codes), dict[str, int]()
+        counts = np.bincount(column.codes)
+        spellings = dict[str, int]()
         if name in column.names:
             refuse(sheet, name, column.codes == column.names.index(name), "repeats the header. Delete that row")
         for code in np.argsort(-counts, kind="stable"):

@@ -80,7 +80,9 @@ class Known:
     ) -> dict[str, Fit]:
         if not names:
             return {}
-        public, chosen, remarks = self._public_columns(names), names if are_chosen else [], list[str]()
+        public = self._public_columns(names)
+        chosen = names if are_chosen else []
+        remarks = list[str]()
         columns = typed_columns(public, names, [], chosen, categorical, self.roles.decimal, remarks)
         inputs = useful_inputs(names, columns, chosen, categorical, remarks)
         notes += [f"In the public table: {remark}" for remark in remarks]

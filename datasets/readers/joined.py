@@ -32,16 +32,21 @@ def read_parties(
         raise UsageError(f"The id, {id!r}, cannot also be the label or a feature.")
     if plain_name(roles.label) in map(plain_name, roles.features):
         raise UsageError(f"The label, {roles.label!r}, cannot also be a feature.")
-    sheets, notes = _active_first([_read(file, id) for file in files], roles), list[str]()
+    sheets = _active_first([_read(file, id) for file in files], roles)
+    notes = list[str]()
     sheets = _aligned(sheets, id, private, notes)
     while roles.declared and notes:  # They count rows and quote ids, so they are shown and not kept.
         warnings.warn(notes.pop(0), stacklevel=2)
     roles.declared.require_among([name for sheet in sheets for name in sheet.columns if name != sheet.find(id)])
 
-    held, fits, scale = list[dict[str, Column]](), list[Fit](), None
+    held = list[dict[str, Column]]()
+    fits = list[Fit]()
+    scale = None
     for sheet in sheets:  # One at a time, since each file has its own decimal mark.
-        label, remarks = sheet.find(roles.label), list[str]()
-        chosen, categorical = _found(sheet, roles.features), {*_found(sheet, roles.categorical)}
+        label = sheet.find(roles.label)
+        remarks = list[str]()
+        chosen = _found(sheet, roles.features)
+        categorical = {*_found(sheet, roles.categorical)}
         features = chosen if roles.features else [name for name in sheet.columns if name not in (label, sheet.find(id))]
         if roles.declared:
             known = Known(sheet, roles)

@@ -62,7 +62,8 @@ def read_path(path: Path, test: Path | None, public: Path | None, roles: Roles) 
     if train_folder := find_name("train", folders):
         test_folder = find_name("test", folders) or find_name("val", folders) or find_name("validation", folders)
         path, test = path / train_folder, test or (path / test_folder if test_folder else None)
-    kind, roots = _format_of(path), {"train": path, "test": test, "public": public}
+    kind = _format_of(path)
+    roots = {"train": path, "test": test, "public": public}
     places = {use: Place(root, _files_of(root, kind)) for use, root in roots.items() if root is not None}
     _require_public_apart(places)
     used = {file for place in places.values() for file in place.files}
@@ -139,7 +140,8 @@ def reading(file: Path) -> Iterator[None]:
 
 def _tables(places: Places, roles: Roles) -> Records:
     roles.allow_only("tables", "label", "client", "features", "sensitive", "categorical", "kind", "decimal")
-    sheets, names = collections.defaultdict(list), []
+    sheets = collections.defaultdict(list)
+    names = []
     for use, place in places.items():
         for file in place.files:
             with reading(file):
@@ -162,7 +164,8 @@ def _arrays(places: Places, roles: Roles) -> Records:
             with reading(file):
                 size += unpacked_size(file)
         require_size(f"{place.root}, unpacked,", size, "Pass memory maps to datasets.from_flat.")
-    parts, notes = collections.defaultdict[str, list[Part]](list), list[str]()
+    parts = collections.defaultdict[str, list[Part]](list)
+    notes = list[str]()
     for use, place in places.items():
         for file in place.files:
             with reading(file):

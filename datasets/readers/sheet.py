@@ -26,7 +26,8 @@ from fedjax_lib.errors import UsageError
 MOST_TEXT_BYTES = 2 * 10**9
 _ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_32", "cp1252"]
 _DELIMITERS = ",;\t|"
-_OPENING_CHARACTERS, _OPENING_ROWS = 2**20, 100
+_OPENING_CHARACTERS = 2**20
+_OPENING_ROWS = 100
 _SMALLER = "Keep fewer rows or columns, or pass memory maps to datasets.from_flat."
 
 
@@ -100,7 +101,8 @@ def decode(content: bytes, path: Path) -> str:
 
 def stack(sheets: Sequence[Sheet]) -> Sheet:
     """Sheets one below another. Their columns are matched by name."""
-    first, starts = sheets[0], np.cumsum([0, *map(len, sheets)])
+    first = sheets[0]
+    starts = np.cumsum([0, *map(len, sheets)])
     for sheet, other in itertools.chain.from_iterable(((first, each), (each, first)) for each in sheets[1:]):
         if lacking := [name for name in other.columns if sheet.find(name) is None]:
             raise UsageError(f"{sheet.name} lacks the column {lacking[0]!r}, which {other.name} has.")
@@ -156,16 +158,19 @@ def _parse(name: str, text: str, label: str) -> Sheet:
 
 def _rows(text: str, delimiter: str) -> Iterator[tuple[int, int, list[str]]]:
     """Each row that is not blank: its first line, its last, and its cells."""
-    reader, last = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True), 0
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    last = 0
     for cells in reader:
-        first, last = last + 1, reader.line_num
+        first = last + 1
+        last = reader.line_num
         if any(cell.strip() for cell in cells):
             yield first, last, [cell.strip() for cell in cells]
 
 
 def _tidied(name: str, records: Iterator[tuple[int, list[str]]], header: list[str], delimiter: str) -> str:
     """The rows as plain CSV of the header's width. Only empty cells at a row's end may differ from it."""
-    tidy, named = io.StringIO(), max(index for index, column in enumerate(header) if column) + 1
+    tidy = io.StringIO()
+    named = max(index for index, column in enumerate(header) if column) + 1
     writer = csv.writer(tidy, delimiter=delimiter)
     for line, cells in records:
         if len(cells) < named or any(cells[len(header) :]):

@@ -26,14 +26,17 @@ def read_table(
     `clients` gives the client of each row, where no column does. With `public` sheets, or with declared columns,
     nothing is taken from the rows of the others.
     """
-    training_rows, sheet, notes = sum(map(len, train)), stack(train), list[str]()
+    training_rows = sum(map(len, train))
+    sheet = stack(train)
+    notes = list[str]()
 
     def find(role: str, name: str) -> str:
         if (found := sheet.find(name)) is None:
             raise UsageError(f"{role}={name}: {unknown(f'column of {sheet.name}', name, sheet.columns)}")
         return found
 
-    label, categorical = find("label", roles.label), {find("categorical", name) for name in roles.categorical}
+    label = find("label", roles.label)
+    categorical = {find("categorical", name) for name in roles.categorical}
     client = roles.client and find("client", roles.client)
     sensitive = roles.sensitive and find("sensitive", roles.sensitive)
     chosen = [find("features", name) for name in roles.features]
@@ -64,7 +67,8 @@ def read_table(
     inputs = useful_inputs(features, columns, chosen, categorical, notes)
     if not inputs:
         raise UsageError(" ".join([f"{sheet.name} has no column to predict {label!r} from.", *notes]))
-    fields, fitted = {}, {**inputs, label: target}
+    fields = {}
+    fitted = {**inputs, label: target}
     if sensitive:
         groups = complete(sheet, sensitive, columns[sensitive], "sensitive attribute")
         fields["sensitive"] = fitted[sensitive] = groups if isinstance(groups, Categories) else Categories.of(groups)
