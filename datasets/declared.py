@@ -5,16 +5,14 @@ import fnmatch
 import math
 import numbers
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 
-from fedjax_lib.datasets.records import MOST_CLASSES, Categories, Fit, Kind
+from fedjax_lib.datasets.records import MOST_CLASSES, Fit, Kind
 from fedjax_lib.datasets.source import plain_name
 from fedjax_lib.errors import UsageError, unknown
-
-_DECIMAL = re.compile(r"-?(0|[1-9]\d*)\.\d*")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,24 +62,6 @@ class Declared:
             if key not in plain and not any(_matches(name, key) for name in plain):
                 argument = "categories" if "categories" in fit else "ranges"
                 raise UsageError(f"{argument}.{fit['name']}: {unknown('column', fit['name'], names)}")
-
-
-def spelled_as(column: Categories, names: Sequence[str]) -> Categories:
-    """`column` with values spelled as in `names`, where only letter case, spaces or a trailing ".0" differ."""
-    exact = set(names)
-    alike = {_spelling(name): name for name in reversed(names)}
-    return column.grouped(lambda name: name if name in exact else alike.get(_spelling(name), name))
-
-
-def among(column: Categories, names: Sequence[str]) -> Categories:
-    """`column` with exactly these names. Any other value has the code -1."""
-    column = spelled_as(column, names)
-    places = {name: place for place, name in enumerate(names)}
-    return Categories(np.array([places.get(name, -1) for name in column.names], np.int32)[column.codes], tuple(names))
-
-
-def _spelling(name: str) -> str:
-    return name.rstrip("0").rstrip(".") if _DECIMAL.fullmatch(name) else plain_name(name)
 
 
 def _matches(name: str, pattern: str) -> bool:

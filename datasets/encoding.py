@@ -50,7 +50,7 @@ class Encoding:
         """The inputs of new rows, made as the training rows' were.
 
         Args:
-            rows: For a table, a CSV or Parquet file, a data frame, a dict of columns or a list of dicts; further
+            rows: For a table, a file, a data frame, a dict of columns or a list of dicts; further
                 columns are passed over. For text, a list of texts. Otherwise an array.
             decimal: The decimal mark, where a table's numbers leave it open. By default the one given for training.
         """
@@ -59,7 +59,7 @@ class Encoding:
         if kind == "columns":
             from fedjax_lib.datasets.readers.new_rows import read_columns
 
-            return _table(read_columns(rows, fitted["columns"], decimal, fitted.get("decimal")), fitted["columns"])
+            return _table(read_columns(rows, fitted, decimal), fitted["columns"])
         if kind in ("pixels", "array"):
             return _scaled(np.asarray(rows), fitted) if "mean" in fitted else np.asarray(rows)
         texts = [rows] if isinstance(rows, str) else list(rows)
@@ -95,15 +95,20 @@ class Inputs(NamedTuple):
 class Columns:
     """A table's inputs. Numbers are standardised, with the median where one is missing, and categories are one-hot.
 
-    `fits` gives each column's encoding, where that is not to be fitted.
+    `fits` gives each column's encoding, where that is not to be fitted, and `units` those that its cells have.
     """
 
     columns: Mapping[str, Column]
     fits: Sequence[Fit] | None = None
+    units: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+    def fit(self, rows: np.ndarray, notes: list[str]) -> list[Fit]:
+        fits = [_fit_column(name, column, rows, notes) for name, column in self.columns.items()]
+        return [fit | {"unit": self.units[fit["name"]]} if fit["name"] in self.units else fit for fit in fits]
 
     def encode(self, rows: np.ndarray) -> Inputs:
         notes: list[str] = []
-        fitted = self.fits or [fit_column(name, column, rows, notes) for name, column in self.columns.items()]
+        fitted = self.fits or self.fit(rows, notes)
         return Inputs(_table(list(self.columns.values()), fitted), {"kind": "columns", "columns": fitted}, notes)
 
 
@@ -212,7 +217,7 @@ def encode(records: Records, rows: np.ndarray | None = None) -> Source:
         classes = None
         about_target = {name: scale[name] for name in ("mean", "deviation")}
         y = ((target - np.array(about_target["mean"])) / about_target["deviation"]).astype(np.float32)
-    about_inputs = inputs.fitted | ({"decimal": records.decimal} if records.decimal else {})
+    about_inputs = inputs.fitted | records.reading
     examples = {"x": inputs.x, "y": y, **{name: field.codes for name, field in records.fields.items()}}
     return Source(
         train={name: column[:count] for name, column in examples.items()},
@@ -275,7 +280,7 @@ def fit_target(target: Column) -> Fit:
     return {"categories": list(target.names)} if isinstance(target, Categories) else _moments(target)
 
 
-def fit_column(name: str, column: Column, rows: np.ndarray, notes: list[str]) -> Fit:
+def _fit_column(name: str, column: Column, rows: np.ndarray, notes: list[str]) -> Fit:
     if isinstance(column, Categories):
         counts = np.bincount(column.codes[rows], minlength=len(column.names))
         kept = np.sort(np.argsort(-counts, kind="stable")[: min(MOST_CATEGORIES, np.count_nonzero(counts))])

@@ -1,5 +1,6 @@
 """A `Source` from a user's own data."""
 
+import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -32,15 +33,19 @@ def from_path(
     categories: dict[str, Any] | None = None,
     public: str | os.PathLike[str] | None = None,
     scale_arrays: bool = True,
+    columns: Names = None,
+    sheet: str | None = None,
+    verbatim: Names = None,
+    reader: int = 2,
 ) -> Source:
-    """Your own CSV, TSV, Parquet, .npz or LEAF file; a folder with one file a client; or folders of images.
+    """Your own table, workbook, .npz or LEAF file; a folder with one file a client; or folders of images.
 
     Args:
-        path: The file or folder. A folder may hold the folders train and test.
+        path: The file or folder. Its files and folders may be named as training or test data.
         label: The column, or the array, to predict.
         client: The column, or the array, that says whose each row is.
         test: A file or folder of test data, in the same format.
-        features: The columns to predict from. By default all others, but for ids and free text.
+        features: The columns to predict from. By default all others, but for ids, dates and free text.
         sensitive: The column that fills the examples' field "sensitive".
         categorical: Columns that hold categories, though they look like numbers or ids.
         kind: Whether the label is a class or an amount. By default text and few whole numbers are classes.
@@ -51,6 +56,10 @@ def from_path(
         categories: For columns of names, and for a label of classes, all the values.
         public: A file or folder in the same format that anyone may see. What is not declared is fitted on it.
         scale_arrays: Standardises the flat inputs of .npz and LEAF files, if their size is far from 1.
+        columns: The names of the columns, for files without a header.
+        sheet: The sheet of a workbook. By default all that have the table's columns.
+        verbatim: Columns whose names are taken exactly as written, so that a and A are two, and NA is one.
+        reader: The version of the rules by which data is read. A stored run keeps its own.
     """
     from fedjax_lib.datasets.readers.paths import read_path
 
@@ -58,6 +67,7 @@ def from_path(
     roles = Roles(
         label, client, listed(features), sensitive, listed(categorical), kind, decimal, shape, declared, scale_arrays
     )
+    roles = dataclasses.replace(roles, columns=listed(columns), sheet=sheet, verbatim=listed(verbatim), reader=reader)
     test, public = (None if given is None else Path(given).expanduser() for given in (test, public))
     return read_path(Path(path).expanduser(), test, public, roles)
 
@@ -76,15 +86,18 @@ def from_frame(
     ranges: dict[str, Any] | None = None,
     categories: dict[str, Any] | None = None,
     public: Any = None,
+    verbatim: Names = None,
+    reader: int = 2,
 ) -> Source:
     """A pandas or Polars frame, an Arrow table or a dict of columns, read as `from_path` reads a table."""
-    from fedjax_lib.datasets.readers.sheet import sheet_of_frame
+    from fedjax_lib.datasets.readers.frames import sheet_of_frame
     from fedjax_lib.datasets.readers.table import read_table
 
     if public is frame:
         raise UsageError("public is the clients' own frame. Give one that anyone may see.")
     declared = Declared.of(ranges, categories)
     roles = Roles(str(label), client, listed(features), sensitive, listed(categorical), kind, decimal, None, declared)
+    roles = dataclasses.replace(roles, verbatim=listed(verbatim), reader=reader)
     held_out = [] if test is None else [sheet_of_frame("The test frame", test)]
     known = [] if public is None else [sheet_of_frame("The public frame", public)]
     return encode(read_table([sheet_of_frame("The frame", frame)], held_out, roles, None, known))
@@ -100,6 +113,8 @@ def from_arrays(
     ranges: dict[str, Any] | None = None,
     categories: dict[str, Any] | None = None,
     public: Sequence[Any] | None = None,
+    verbatim: Names = None,
+    reader: int = 2,
 ) -> Source:
     """Pooled arrays of any library. Inputs may be texts, and labels and clients may be names.
 
@@ -112,15 +127,24 @@ def from_arrays(
         ranges: For amounts, `{"label": (lowest, highest)}`, which scales them without a look at `y`.
         categories: For classes, `{"label": [...]}` with all of them.
         public: `(x, y)` that anyone may see, on which the classes, the amounts' scale and the vocabulary are fitted.
+        verbatim: "label", "client" or both, to take those names exactly as they are written.
+        reader: The version of the rules by which names are read.
     """
 
     def part(name: str, *arrays: Any) -> Part:
-        return Part(name, *(each if isinstance(each, list | None) else np.asarray(each) for each in arrays))
+        return Part(name, *(_as_given(each) for each in arrays))
 
     held_out = [] if test is None else [part("The test set", *test)]
     known = [] if public is None else [part("The public set", *public)]
-    roles = Roles(kind=kind, declared=Declared.of(ranges, categories))
+    roles = Roles(kind=kind, declared=Declared.of(ranges, categories), verbatim=listed(verbatim), reader=reader)
     return encode(read_parts([part("The training set", x, y, clients)], held_out, roles, public=known))
+
+
+def _as_given(values: object) -> list[object] | np.ndarray | None:
+    """A list stays one, since NumPy would change its bytes and its missing values."""
+    if isinstance(values, list | tuple):
+        return list(values)
+    return None if values is None else np.asarray(values)
 
 
 def from_huggingface(
@@ -148,6 +172,6 @@ def from_huggingface(
         raise unknown("split", "train", splits)
     if not hasattr(splits["train"], "num_rows"):
         raise UsageError(f"dataset must be a Dataset or a DatasetDict, and not streamed; got {dataset!r:.60}.")
-    options["categorical"] = listed(options.get("categorical"))
+    options |= {name: listed(options.get(name)) for name in ("categorical", "verbatim")}
     roles = Roles(label, client, listed(features), shape=shape, declared=Declared.of(ranges, categories), **options)
     return encode(read_splits(splits, roles, public))

@@ -25,8 +25,10 @@ def from_parties(
     private: bool = True,
     ranges: dict[str, Any] | None = None,
     categories: dict[str, Any] | None = None,
+    verbatim: Names = None,
+    reader: int = 2,
 ) -> Source:
-    """Your own CSV, TSV or Parquet files, one a party, joined on the ids that all of them have.
+    """Your own tables, one file a party, joined on the ids that all of them have.
 
     The file with the label is the active party's. Each is read as `from_path` reads a table.
 
@@ -34,7 +36,7 @@ def from_parties(
         paths: Two or more files, as a list or divided by commas.
         id: The column that says whose each row is. Ids are compared as text, so 007 is not 7.
         label: The column to predict, which exactly one file has.
-        features: The columns to predict from. By default all others, but for ids and free text.
+        features: The columns to predict from. By default all others, but for ids, dates and free text.
         categorical: Columns that hold categories, though they look like numbers or ids.
         kind: Whether the label is a class or an amount. By default text and few whole numbers are classes.
         decimal: The decimal mark, where the numbers leave it open.
@@ -43,6 +45,8 @@ def from_parties(
         ranges: For columns of numbers, the lowest and the highest value. Once any column is declared, nothing is
             fitted on the rows, and other columns are left out.
         categories: For columns of names, and for a label of classes, all the values.
+        verbatim: Columns whose names are taken exactly as written, so that a and A are two, and NA is one.
+        reader: The version of the rules by which data is read. A stored run keeps its own.
     """
     from fedjax_lib.datasets.readers.joined import read_parties
 
@@ -50,6 +54,7 @@ def from_parties(
     roles = Roles(
         label, features=listed(features), categorical=listed(categorical), kind=kind, decimal=decimal, declared=declared
     )
+    roles = dataclasses.replace(roles, verbatim=listed(verbatim), reader=reader)
     records, parties = read_parties(files_in(paths), id, roles, private)
     return dataclasses.replace(encode(records), parties=parties)
 

@@ -64,7 +64,7 @@ class Records:
         fields: Further fields of every example, such as "sensitive".
         attributes: What a partition can go by.
         notes: What was left out, filled in or reinterpreted in reading.
-        decimal: The decimal mark, if it was given. New rows are read with it too.
+        reading: How a table was read, such as its decimal mark if that was given. New rows are read so too.
         scale: The "mean" and "deviation" of a target of numbers, if they are not to be fitted.
         is_declared: Whether the whole encoding is given, by declarations or by public data.
         undeclared: If the rows are a user's own and the encoding rests on them: what to declare in their place.
@@ -77,7 +77,7 @@ class Records:
     fields: Mapping[str, Categories] = dataclasses.field(default_factory=dict)
     attributes: Mapping[str, Column] = dataclasses.field(default_factory=dict)
     notes: Sequence[str] = ()
-    decimal: str | None = None
+    reading: Fit = dataclasses.field(default_factory=dict)
     scale: Fit | None = None
     is_declared: bool = False
     undeclared: Undeclared | None = None

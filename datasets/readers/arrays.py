@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedjax_lib.datasets.declared import among
 from fedjax_lib.datasets.encoding import Arrays, Words, fit_target, is_out_of_scale
+from fedjax_lib.datasets.readers import overlap
 from fedjax_lib.datasets.readers.roles import Roles
-from fedjax_lib.datasets.records import Categories, Column, Fit, Kind, Records, as_target
+from fedjax_lib.datasets.records import Categories, Column, Fit, Records, as_target
+from fedjax_lib.datasets.spelling import among, names_of_bytes, unified
 from fedjax_lib.datasets.undeclared import Undeclared
 from fedjax_lib.errors import UsageError
 
@@ -47,19 +48,26 @@ def read_parts(
         if (own := _row_types(part)) != (usual := _row_types(parts[0])):
             raise UsageError(f"{part.name} has examples of {own}, and {parts[0].name} of {usual}. They must match.")
     x, y = (np.concatenate(columns) for columns in ([part.x for part in parts], [part.y for part in parts]))
-    owned = parts if all(part.clients is not None for part in parts) else [part for part in train if len(part.y)]
-    owners = [np.broadcast_to(part.clients, len(part.y)) for part in owned if part.clients is not None]
-    clients = Categories.of(np.concatenate(owners)) if len(owners) == len(owned) else None
+    clients = _clients(parts, [part for part in train if len(part.y)], roles)
+    if roles.reader > 1 and len(y) > count:
+        is_fitted = not (roles.declared or known)  # Else no client's rows may take away another's.
+        prints = overlap.fingerprints_of_arrays(x) ^ overlap.fingerprints_of_arrays(y.reshape(len(y), -1)) * 3
+        kept = overlap.without_test_rows(prints, count, parts[0].name, notes if is_fitted else [])
+        if is_fitted and len(kept) < len(y):
+            x = x[kept]
+            y = y[kept]
+            clients = None if clients is None else clients[kept[kept < len(clients)]]
+            count = int(np.sum(kept < count))
 
     fit = declared_target(roles)
     undeclared = None
     if classes is not None:
         target: Column = _indexed(parts[0].name, y, classes)
     elif fit is not None or known:
-        fit = fit or fit_target(_target(np.concatenate([part.y for part in known]), roles.kind, []))
+        fit = fit or fit_target(_target(np.concatenate([part.y for part in known]), roles, []))
         target = _as_known(y, fit)
     else:
-        target = _target(y, roles.kind, notes)
+        target = _target(y, roles, notes)
         undeclared = Undeclared.of({roles.label: target})
     public_x = np.concatenate([part.x for part in known]) if known else None
     # Where only the label is declared, the rows must not be read for a scale either.
@@ -94,13 +102,63 @@ def _indexed(name: str, y: np.ndarray, classes: Sequence[str]) -> Categories:
     return Categories(y.astype(np.int32), tuple(classes))
 
 
-def _target(y: np.ndarray, kind: Kind, notes: list[str]) -> Column:
-    return as_target("The target", y if y.dtype.kind in "iuf" else Categories.of(y), kind, notes)
+def _target(y: np.ndarray, roles: Roles, notes: list[str]) -> Column:
+    if y.dtype.kind in "iuf":
+        return as_target("The target", y, roles.kind, notes)
+    labels = Categories.of(y)
+    if y.dtype.kind == "U" and y.ndim == 1 and not roles.is_verbatim(roles.label):
+        labels = _complete(unified(labels), y, "label")
+    return as_target("The target", labels, roles.kind, notes)
+
+
+def _clients(parts: Sequence[Part], training: Sequence[Part], roles: Roles) -> Categories | None:
+    """Of every example, or of those for `training` where a test part names none."""
+    owned = parts if all(part.clients is not None for part in parts) else training
+    if any(part.clients is None for part in owned):
+        return None
+    owners = np.concatenate([np.broadcast_to(_client_names(part, roles), len(part.y)) for part in owned])
+    clients = Categories.of(owners)
+    # The name of a whole part is a key of its file, and bytes are typed by nobody.
+    are_typed = all(np.ndim(part.clients) and not isinstance(next(iter(part.clients)), bytes) for part in owned)
+    if owners.dtype.kind == "U" and are_typed and not roles.is_verbatim(roles.client or "client"):
+        return _complete(unified(clients, are_clients=True), owners, "client")
+    return clients
+
+
+def _client_names(part: Part, roles: Roles) -> np.ndarray:
+    """Numbers or text. NumPy alone would call a missing one "nan", and cut the zeros off the end of bytes."""
+    import pandas as pd  # It is slow to import, and knows every kind of missing value.
+
+    values = np.asarray(part.clients, object if isinstance(part.clients, list) else None)
+    if roles.reader == 1 or not values.ndim:
+        return np.asarray(part.clients)
+    if values.ndim > 1:
+        raise UsageError(f"{part.name}: clients must have one name an example; got the shape {values.shape}.")
+    if (missing := pd.isna(values)).any():
+        raise UsageError(f"{part.name}: the client at index {missing.argmax()} is missing. Fill it in, or remove it.")
+    if values.dtype.kind not in "OS":
+        return values
+    listed = values.tolist()
+    if all(isinstance(value, bytes) for value in listed):
+        return np.array(names_of_bytes(listed))
+    if (named := np.array(listed)).dtype.kind not in "iuf":
+        return np.array(list(map(str, listed)))
+    return named
+
+
+def _complete(column: Categories, values: np.ndarray, role: str) -> Categories:
+    if column.names[0] == "":
+        index = int(column.codes.argmin())
+        raise UsageError(
+            f"The {role} at index {index} is {values[index].item()!r}, which marks a missing one. Fill it in, or "
+            f"remove the example. If it is a name, set verbatim={role!r}."
+        )
+    return column
 
 
 def _as_known(y: np.ndarray, fit: Fit) -> Column:
     if "categories" not in fit:
-        return _target(y, "regression", [])
+        return _target(y, Roles(kind="regression"), [])
     if y.ndim != 1:
         raise UsageError(f"The target must hold one label an example; it has shape {y.shape}.")
     labels = among(Categories.of(y), fit["categories"])

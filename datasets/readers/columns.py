@@ -1,107 +1,115 @@
 """What a sheet's columns hold, and which of them can help to predict, judged by their own cells."""
 
-import re
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
-from fedjax_lib.datasets.readers.cells import as_categories, interpret, refuse
+from fedjax_lib.datasets.readers import version_1
+from fedjax_lib.datasets.readers.cells import is_binary, read_names, refuse_ditto_marks
+from fedjax_lib.datasets.readers.dates import holds_dates
+from fedjax_lib.datasets.readers.ids import Order, is_named_as_an_id, names_are_ids, numbers_are_ids
+from fedjax_lib.datasets.readers.numerals import read_numbers
+from fedjax_lib.datasets.readers.roles import Roles
 from fedjax_lib.datasets.readers.sheet import Sheet
-from fedjax_lib.datasets.records import Categories, Column, Kind, as_target
-from fedjax_lib.datasets.source import plain_name
+from fedjax_lib.datasets.records import Categories, Column, as_target
 from fedjax_lib.errors import UsageError
 
 C = TypeVar("C", bound=Column)
-_FEW = 20
-_NAMED_AS_AN_ID = re.compile(r"(.*[_ .-])?(id|index)|unnamed:? \d+|__index_level_\d+__", re.IGNORECASE)
+
+
+class Typed(NamedTuple):
+    """A sheet's columns as numbers or names, and the unit of each that is written with one."""
+
+    sheet: Sheet
+    roles: Roles
+    columns: dict[str, Column]
+    units: dict[str, str]
+
+    def target(self, label: str, notes: list[str]) -> Column:
+        column = complete(self.sheet, label, self.columns[label], "label", self.roles)
+        is_categories = label in self.sheet.categorical and self.roles.kind == "auto" and self.roles.reader > 1
+        return as_target(f"Column {label!r}", column, "classification" if is_categories else self.roles.kind, notes)
+
+    def inputs(self, features: Sequence[str], order: Order, notes: list[str]) -> dict[str, Column]:
+        """The `features` that can help to predict. The user's own choice is followed where it can be."""
+        categorical = set(self.sheet.found(self.roles.categorical))
+        are_chosen = bool(self.roles.features)
+        inputs = {}
+        for name in features:
+            column = self.columns.get(name)
+            is_wanted = name in categorical or (are_chosen and isinstance(column, np.ndarray))
+            if (reason := None if is_wanted else self._uselessness(name, order)) is None:
+                inputs[name] = self.columns[name]
+                if isinstance(column, Categories):
+                    refuse_ditto_marks(self.sheet, name, column, self.roles)
+            elif are_chosen:
+                raise UsageError(f"Column {name!r} {reason}. Leave it out of features, or list it as categorical.")
+            else:
+                notes.append(f"Column {name!r} is left out: it {reason}.")
+        return inputs
+
+    def _uselessness(self, name: str, order: Order) -> str | None:
+        """Why a column cannot help to predict, if it cannot."""
+        if (column := self.columns.get(name)) is None:
+            return "holds neither numbers nor text"
+        if column.names == ("",) if isinstance(column, Categories) else np.isnan(column).all():
+            return "is empty"
+        is_first = self.roles.reader == 1
+        if not is_first and holds_dates(name, column):
+            return "holds dates or times, which tell the order of the rows"
+        if not isinstance(column, Categories):
+            is_id = not is_first and name not in self.units and numbers_are_ids(name, column, order)
+            return "numbers the rows, as ids do. To use it, name it in features" if is_id else None
+        hint = "" if self.roles.features else name
+        if version_1.names_are_ids(name, column) if is_first else names_are_ids(hint, column, order):
+            return f"has {len(column.names):,} distinct values in {len(column):,} rows, as ids and free text do"
+        return None
 
 
 def typed_columns(
-    sheet: Sheet,
-    features: Sequence[str],
-    needed: Sequence[str],
-    chosen: Sequence[str],
-    categorical: set[str],
-    decimal: str | None,
-    notes: list[str],
-) -> dict[str, Column]:
-    """The `needed` columns, and the `features` that can be read, as numbers or names. The user named those `chosen`."""
+    sheet: Sheet, features: Sequence[str], needed: Sequence[str], roles: Roles, notes: list[str]
+) -> Typed:
+    """The `needed` columns, of which the first is the label, and the `features` that can be read."""
     wanted = list(dict.fromkeys([*needed, *features]))
+    sheet = sheet.only(wanted)
+    categorical = set(sheet.found(roles.categorical))
     unreadable = {name for name in wanted if not _has_plain_cells(sheet.columns[name].type)}
-    if missed := unreadable & {*needed, *chosen, *categorical}:
+    if missed := unreadable & {*needed, *sheet.found(roles.features), *categorical}:
         raise UsageError(f"Column {min(missed)!r} holds {sheet.columns[min(missed)].type}, not numbers or text.")
-    ids = {name for name in {*features} - {*chosen, *unreadable} if _is_id(name, sheet.columns[name])}
-    named = (categorical | ids) & {*wanted}
-    columns = interpret(
-        sheet, [name for name in wanted if name not in named and name not in unreadable], decimal, notes
-    )
-    return columns | {name: as_categories(sheet.columns[name]) for name in named}
+    readable = [name for name in wanted if name not in unreadable]
+    unchosen = set() if roles.features else set(features) - unreadable
+    if roles.reader == 1:
+        categorical |= {name for name in unchosen if version_1.is_id(name, sheet.columns[name])}
+    else:
+        categorical |= sheet.categorical.difference(needed[:1]).union(sheet.found(roles.verbatim))
+    numbers = read_numbers(sheet, [name for name in readable if name not in categorical], roles, notes)
+    if roles.reader > 1:  # Ward 4 is not twice ward 2.
+        ids = [name for name in unchosen & numbers.columns.keys() if is_named_as_an_id(name)]
+        categorical |= {name for name in ids if not np.any(numbers.columns[name] % 1 > 0)}
+    columns: dict[str, Column] = {
+        name: read_names(sheet, name, roles)
+        if name in categorical or name not in numbers.columns
+        else numbers.columns[name]
+        for name in readable
+    }
+    return Typed(sheet, roles, columns, numbers.units if roles.reader > 1 else {})
 
 
-def read_target(sheet: Sheet, label: str, column: Column, kind: Kind, notes: list[str]) -> Column:
-    return as_target(f"Column {label!r}", _labels(sheet, label, column), kind, notes)
-
-
-def useful_inputs(
-    features: Sequence[str], columns: dict[str, Column], chosen: Sequence[str], categorical: set[str], notes: list[str]
-) -> dict[str, Column]:
-    """The `features` that can help to predict."""
-    inputs = {}
-    for name in features:
-        reason = _uselessness(name, columns[name]) if name in columns else "holds neither numbers nor text"
-        if reason is None or name in categorical or (chosen and not isinstance(columns[name], Categories)):
-            inputs[name] = columns[name]
-        elif chosen:
-            raise UsageError(f"Column {name!r} {reason}. Leave it out of features, or list it as categorical.")
-        else:
-            notes.append(f"Column {name!r} is left out: it {reason}.")
-    return inputs
+def complete(sheet: Sheet, name: str, column: C, role: str, roles: Roles) -> C:
+    """`column`, after refusing a cell that is empty or that stands for another."""
+    if isinstance(column, Categories):
+        refuse_ditto_marks(sheet, name, column, roles)
+        missing = (column.codes == 0) & (column.names[0] == "")
+    else:
+        missing = np.isnan(column)
+    if missing.any():
+        is_marker = isinstance(column, Categories) and sheet.columns[name][int(missing.argmax())].as_py()
+        other = ". If it is a name, list the column in verbatim" if is_marker else ""
+        sheet.refuse(name, missing, f"gives no {role}, and every row needs one. Fill it in, or delete the row{other}")
+    return column
 
 
 def _has_plain_cells(kind: pa.DataType) -> bool:
-    return not (pa.types.is_nested(kind) or "binary" in str(kind) or isinstance(kind, pa.BaseExtensionType))
-
-
-def _is_id(name: str, cells: pa.ChunkedArray) -> bool:
-    """Whether it is named as an id and looks like one. It is then no number, even if made of digits."""
-    if not _NAMED_AS_AN_ID.fullmatch(name):
-        return False
-    names = as_categories(cells).names
-    return 2 * len(names) > len(cells) and not any("." in each or "," in each for each in names[:_FEW])
-
-
-def _uselessness(name: str, column: Column) -> str | None:
-    """Why a column cannot help to predict, if it cannot."""
-    if not isinstance(column, Categories):
-        return "is empty" if np.isnan(column).all() else None
-    if column.names == ("",):
-        return "is empty"
-    filled = np.count_nonzero(column.codes) if column.names[0] == "" else len(column)
-    if 2 * len(column.names) > filled and (len(column.names) > _FEW or _NAMED_AS_AN_ID.fullmatch(name)):
-        return f"has {len(column.names):,} distinct values in {len(column):,} rows, as ids, dates and free text do"
-    return None
-
-
-def complete(sheet: Sheet, name: str, column: C, role: str) -> C:
-    """`column`, after refusing an empty cell."""
-    missing = (column.codes == 0) & (column.names[0] == "") if isinstance(column, Categories) else np.isnan(column)
-    if missing.any():
-        refuse(sheet, name, missing, f"gives no {role}, and every row needs one. Fill it in, or delete the row")
-    return column
-
-
-def _labels(sheet: Sheet, name: str, column: Column) -> Column:
-    column = complete(sheet, name, column, "label")
-    if isinstance(column, Categories):
-        counts = np.bincount(column.codes)
-        spellings = dict[str, int]()
-        if name in column.names:
-            refuse(sheet, name, column.codes == column.names.index(name), "repeats the header. Delete that row")
-        for code in np.argsort(-counts, kind="stable"):
-            usual = spellings.setdefault(plain_name(column.names[code]).rstrip("."), code)
-            if usual != code and len(column.names[code]) > 1:
-                cause = f"differs from the label {column.names[usual]!r} only in how it is typed. Spell them alike"
-                refuse(sheet, name, column.codes == code, cause)
-    return column
+    return not (pa.types.is_nested(kind) or is_binary(kind) or isinstance(kind, pa.BaseExtensionType))

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from fedjax_lib.datasets.readers.cells import refuse
-from fedjax_lib.datasets.readers.sheet import MOST_TEXT_BYTES, decode, read_sheet
+from fedjax_lib.datasets.readers.delimited import read_delimited
+from fedjax_lib.datasets.readers.roles import Roles
+from fedjax_lib.datasets.readers.sheet import MOST_TEXT_BYTES, read_text
 from fedjax_lib.datasets.records import require_size
 from fedjax_lib.errors import UsageError
 
@@ -26,23 +27,25 @@ def read_edges(path: str | Path) -> np.ndarray:
     if not path.is_file():
         raise UsageError(f"edges is {path}, which is not a file.")
     require_size(str(path), path.stat().st_size, "Keep fewer edges.", MOST_TEXT_BYTES)
-    lines = decode(path.read_bytes(), path).splitlines()
-    return _table(path) if any(map(_HEADER.match, lines)) else _pairs(path, lines)
+    text = read_text(path)
+    lines = text.splitlines()
+    return _table(path, text) if any(map(_HEADER.match, lines)) else _pairs(path, lines)
 
 
-def _table(path: Path) -> np.ndarray:
-    sheet = read_sheet(path, _ENDS[0])
+def _table(path: Path, text: str) -> np.ndarray:
+    sheet = read_delimited(str(path), text, _ENDS[0], Roles())
+    sheet = sheet.only(sheet.found([*_ENDS, "weight"]))
     if weight := sheet.find("weight"):
         weights = sheet.columns[weight].to_numpy()
         if (uneven := weights != weights[0]).any():
-            refuse(sheet, weight, uneven, "differs from the first. Weights come from the degrees; delete the column")
+            sheet.refuse(weight, uneven, "differs from the first. Weights come from the degrees; delete the column")
     columns = []
     for end in _ENDS:
         if (name := sheet.find(end)) is None:
             raise UsageError(f"{path} has no column {end!r}. {_FORMS}")
         columns.append(sheet.columns[name].to_numpy().astype(str))
         if (columns[-1] == "").any():
-            refuse(sheet, name, columns[-1] == "", "is no client. Fill it in, or delete the row")
+            sheet.refuse(name, columns[-1] == "", "is no client. Fill it in, or delete the row")
     return np.column_stack(columns)
 
 

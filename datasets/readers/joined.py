@@ -9,12 +9,13 @@ from pathlib import Path
 import numpy as np
 
 from fedjax_lib.datasets.encoding import Columns
-from fedjax_lib.datasets.readers.cells import as_categories, refuse
-from fedjax_lib.datasets.readers.columns import read_target, typed_columns, useful_inputs
+from fedjax_lib.datasets.readers.cells import as_categories
+from fedjax_lib.datasets.readers.columns import typed_columns
 from fedjax_lib.datasets.readers.declared_columns import Known
-from fedjax_lib.datasets.readers.paths import reading
+from fedjax_lib.datasets.readers.ids import Order
 from fedjax_lib.datasets.readers.roles import Roles
-from fedjax_lib.datasets.readers.sheet import Sheet, read_sheet
+from fedjax_lib.datasets.readers.sheet import Sheet
+from fedjax_lib.datasets.readers.table_files import read_sheet
 from fedjax_lib.datasets.records import Column, Fit, Records
 from fedjax_lib.datasets.source import plain_name
 from fedjax_lib.datasets.undeclared import Undeclared
@@ -32,9 +33,9 @@ def read_parties(
         raise UsageError(f"The id, {id!r}, cannot also be the label or a feature.")
     if plain_name(roles.label) in map(plain_name, roles.features):
         raise UsageError(f"The label, {roles.label!r}, cannot also be a feature.")
-    sheets = _active_first([_read(file, id) for file in files], roles)
+    sheets = _active_first([_read(file, id, roles) for file in files], roles)
     notes = list[str]()
-    sheets = _aligned(sheets, id, private, notes)
+    sheets, rows = _aligned(sheets, id, private, notes)
     while roles.declared and notes:  # They count rows and quote ids, so they are shown and not kept.
         warnings.warn(notes.pop(0), stacklevel=2)
     roles.declared.require_among([name for sheet in sheets for name in sheet.columns if name != sheet.find(id)])
@@ -42,32 +43,37 @@ def read_parties(
     held = list[dict[str, Column]]()
     fits = list[Fit]()
     scale = None
-    for sheet in sheets:  # One at a time, since each file has its own decimal mark.
+    units: list[dict[str, str]] = []
+    for sheet, own_rows in zip(sheets, rows, strict=True):  # One at a time, since each file has its own decimal mark.
         label = sheet.find(roles.label)
         remarks = list[str]()
-        chosen = _found(sheet, roles.features)
-        categorical = {*_found(sheet, roles.categorical)}
+        chosen = sheet.found(roles.features)
         features = chosen if roles.features else [name for name in sheet.columns if name not in (label, sheet.find(id))]
         if roles.declared:
-            known = Known(sheet, roles)
+            known = Known(sheet.only([*features, *sheet.found([roles.label])]), roles)
             if label:
                 target, scale = known.target(label)
-            own = known.inputs(features, bool(chosen), categorical, remarks)
+            own = known.inputs(features, remarks)
             held.append(dict(own.columns))
             fits += own.fits or ()
+            units.append({})
         else:
             needed = [label] if label else []
-            columns = typed_columns(sheet, features, needed, chosen, categorical, roles.decimal, remarks)
+            typed = typed_columns(sheet, features, needed, roles, remarks)
             if label:
-                target = read_target(sheet, label, columns[label], roles.kind, remarks)
-            held.append(useful_inputs(features, columns, chosen, categorical, remarks))
+                target = typed.target(label, remarks)
+            order = Order.of(np.zeros(len(sheet), int), target, np.argsort(own_rows))
+            held.append(typed.inputs(features, order, remarks))
+            units.append(typed.units)
         if not label and not held[-1]:
             raise UsageError(" ".join([f"{sheet.name} has no column to predict {roles.label!r} from.", *remarks]))
         notes += [f"{Path(sheet.name).name}: {remark}" for remark in remarks]
     fitted = {name: column for own in held for name, column in own.items()} | {roles.label: target}
+    in_order = [own_units.get(name, "") for own, own_units in zip(held, units, strict=True) for name in own]
     held = _named_apart(held, notes)
     inputs = {name: column for own in held for name, column in own.items()}
-    records = Records(Columns(inputs), target, len(target), attributes=inputs, notes=notes, decimal=roles.decimal)
+    columns = Columns(inputs, units={name: unit for name, unit in zip(inputs, in_order, strict=True) if unit})
+    records = Records(columns, target, len(target), attributes=inputs, notes=notes, reading=roles.reading)
     if roles.declared:
         fits = [{**fit, "name": name} for name, fit in zip(inputs, fits, strict=True)]
         records = dataclasses.replace(records, inputs=Columns(inputs, fits), scale=scale, is_declared=True)
@@ -76,18 +82,13 @@ def read_parties(
     return records, tuple(map(tuple, held))
 
 
-def _read(file: Path, id: str) -> Sheet:
+def _read(file: Path, id: str, roles: Roles) -> Sheet:
     if not file.is_file():
         raise UsageError(f"paths lists {file}, which is not a file.")
-    with reading(file):
-        sheet = read_sheet(file, id)
+    sheet = read_sheet(file, id, roles)
     if sheet.find(id) is None:
         raise UsageError(f"id={id}: {unknown(f'column of {sheet.name}', id, sheet.columns)}")
     return sheet
-
-
-def _found(sheet: Sheet, names: Sequence[str]) -> list[str]:
-    return [found for name in names if (found := sheet.find(name))]
 
 
 def _active_first(sheets: list[Sheet], roles: Roles) -> list[Sheet]:
@@ -106,7 +107,8 @@ def _active_first(sheets: list[Sheet], roles: Roles) -> list[Sheet]:
     return [active, *(sheet for sheet in sheets if sheet is not active)]
 
 
-def _aligned(sheets: list[Sheet], id: str, private: bool, notes: list[str]) -> list[Sheet]:
+def _aligned(sheets: list[Sheet], id: str, private: bool, notes: list[str]) -> tuple[list[Sheet], Sequence[np.ndarray]]:
+    """The common rows of each sheet, and where its file has them."""
     ids = [_ids(sheet, sheet.find(id) or id) for sheet in sheets]
     if private:
         common, rows, costs = intersect(*ids)
@@ -125,24 +127,19 @@ def _aligned(sheets: list[Sheet], id: str, private: bool, notes: list[str]) -> l
                 f"such as {min(unmatched)!r}."
             )
         notes.append(note)
-    return list(map(_with_rows, sheets, rows))
+    return list(map(Sheet.take, sheets, rows)), rows
 
 
 def _ids(sheet: Sheet, name: str) -> dict[str, int]:
     """The row of each id."""
     column = as_categories(sheet.columns[name])
     if column.names[0] == "":
-        refuse(sheet, name, column.codes == 0, "gives no id, and every row needs one. Fill it in, or delete the row")
+        sheet.refuse(name, column.codes == 0, "gives no id, and every row needs one. Fill it in, or delete the row")
     first_row = np.unique(column.codes, return_index=True)[1][column.codes]
     if (repeats := first_row != np.arange(len(sheet))).any():
         earlier = sheet.place(int(first_row[repeats][0])).removeprefix(f"{sheet.name}, ")
-        refuse(sheet, name, repeats, f"is also the id of {earlier}. Keep one row for each id")
+        sheet.refuse(name, repeats, f"is also the id of {earlier}. Keep one row for each id")
     return {column.names[code]: row for row, code in enumerate(column.codes.tolist())}
-
-
-def _with_rows(sheet: Sheet, rows: np.ndarray) -> Sheet:
-    columns = {name: cells.take(rows) for name, cells in sheet.columns.items()}
-    return dataclasses.replace(sheet, columns=columns, place=lambda row: sheet.place(int(rows[row])))
 
 
 def _named_apart(held: list[dict[str, Column]], notes: list[str]) -> list[dict[str, Column]]:

@@ -2,44 +2,51 @@
 
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from fedjax_lib.datasets.declared import spelled_as
-from fedjax_lib.datasets.readers.cells import as_categories, interpret
-from fedjax_lib.datasets.readers.sheet import Sheet, read_sheet, sheet_of_frame
-from fedjax_lib.datasets.records import Categories, Column
+from fedjax_lib.datasets.readers import version_1
+from fedjax_lib.datasets.readers.cells import as_categories, refuse_ditto_marks
+from fedjax_lib.datasets.readers.frames import sheet_of_frame
+from fedjax_lib.datasets.readers.numerals import read_numbers, require_units
+from fedjax_lib.datasets.readers.roles import Roles
+from fedjax_lib.datasets.readers.sheet import Sheet
+from fedjax_lib.datasets.readers.table_files import read_sheet
+from fedjax_lib.datasets.records import Categories, Column, Fit
+from fedjax_lib.datasets.spelling import spelled_as
 from fedjax_lib.errors import UsageError
 
 
-def read_columns(
-    rows: Any, fitted: Sequence[Mapping[str, Any]], decimal: str | None, usual: str | None
-) -> list[Column]:
-    """One column for each that was fitted, of the kind that it had then. `usual` was the decimal mark then."""
-    sheet = _sheet(rows, fitted[0]["name"])
-    found = {fit["name"]: own for fit in fitted if (own := sheet.find(fit["name"])) is not None}
-    if lacking := [fit["name"] for fit in fitted if fit["name"] not in found]:
-        raise UsageError(f"{sheet.name} lacks the column {lacking[0]!r}. It has: {', '.join(sheet.columns)}.")
-    numeric = [found[fit["name"]] for fit in fitted if "categories" not in fit]
-    numbers = interpret(sheet, numeric, decimal, [], numbers=True, usual=usual)
-    for name, column in numbers.items():
-        if gaps := np.isnan(column).sum():  # type: ignore[arg-type]
+def read_columns(rows: object, inputs: Fit, decimal: str | None) -> list[Column]:
+    """One column for each that an encoding's `inputs` were fitted on, of the kind that it had then."""
+    fits = inputs["columns"]
+    roles = Roles(
+        decimal=decimal,
+        columns=inputs.get("header", ()),
+        verbatim=inputs.get("verbatim", ()),
+        reader=inputs.get("reader", 1),
+    )
+    sheet = _sheet(rows, fits[0]["name"], roles).only(fit["name"] for fit in fits)
+    numeric = [fit["name"] for fit in fits if "categories" not in fit]
+    numbers = read_numbers(sheet, numeric, roles, [], required=True, usual=inputs.get("decimal"))
+    if roles.reader > 1:
+        # A declared range says nothing of a unit, so its column takes any one.
+        ranged = {fit["name"]: numbers.units.get(fit["name"], "") for fit in fits if "range" in fit}
+        require_units(sheet, numbers, ranged | {fit["name"]: fit["unit"] for fit in fits if "unit" in fit})
+    for name, column in numbers.columns.items():
+        if gaps := np.isnan(column).sum():
             message = f"Column {name!r} has no number in {gaps} of {len(sheet)} rows, which get its middle value."
             warnings.warn(message, stacklevel=2)
-    return [
-        _categories(sheet.columns[found[fit["name"]]], fit) if "categories" in fit else numbers[found[fit["name"]]]
-        for fit in fitted
-    ]
+    return [_categories(sheet, fit, roles) if "categories" in fit else numbers.columns[fit["name"]] for fit in fits]
 
 
-def _sheet(rows: Any, a_column: str) -> Sheet:
+def _sheet(rows: object, a_column: str, roles: Roles) -> Sheet:
     if isinstance(rows, str | os.PathLike):
         if not (path := Path(rows).expanduser()).is_file():
             raise UsageError(f"There is no file {path}.")
-        return read_sheet(path, a_column)
+        return read_sheet(path, a_column, roles)
     if isinstance(rows, Mapping) and all(np.ndim(value) == 0 for value in rows.values()):
         rows = [rows]
     if isinstance(rows, list) and rows and all(isinstance(row, Mapping) for row in rows):
@@ -47,11 +54,13 @@ def _sheet(rows: Any, a_column: str) -> Sheet:
     return sheet_of_frame("rows", rows)
 
 
-def _categories(cells: Any, fit: Mapping[str, Any]) -> Categories:
-    known = set(fit["categories"])
-    column = spelled_as(as_categories(cells), fit["categories"])
-    if unseen := [name for name in column.names if name not in known]:
+def _categories(sheet: Sheet, fit: Fit, roles: Roles) -> Categories:
+    name = fit["name"]
+    column = as_categories(sheet.columns[name])
+    refuse_ditto_marks(sheet, name, column, roles)
+    column = spelled_as(column, fit["categories"], version_1.spelling if roles.is_verbatim(name) else None)
+    if unseen := sorted(set(column.names) - set(fit["categories"])):
         more = f" and {len(unseen) - 1} more" * (len(unseen) > 1)
-        message = f"Column {fit['name']!r} has {unseen[0]!r}{more}, unknown from training, which is encoded as zeros."
+        message = f"Column {name!r} has {unseen[0]!r}{more}, unknown from training, which is encoded as zeros."
         warnings.warn(message, stacklevel=2)
     return column

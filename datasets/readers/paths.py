@@ -1,28 +1,26 @@
 """What a file or folder holds, and which reader takes it."""
 
 import collections
-import contextlib
-import csv
 import dataclasses
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
 from PIL import Image
 
 from fedjax_lib.datasets.encoding import encode
-from fedjax_lib.datasets.files import DAMAGE
-from fedjax_lib.datasets.readers import leaf
+from fedjax_lib.datasets.readers import leaf, version_1
 from fedjax_lib.datasets.readers.arrays import Part, read_parts
+from fedjax_lib.datasets.readers.folder_tables import TableFiles
 from fedjax_lib.datasets.readers.images import read_images
+from fedjax_lib.datasets.readers.json_lines import holds_rows
+from fedjax_lib.datasets.readers.layout import SPLIT_ENDINGS, Place, Places, arranged, require_public_apart
 from fedjax_lib.datasets.readers.npz import read_npz, unpacked_size
 from fedjax_lib.datasets.readers.roles import Roles
-from fedjax_lib.datasets.readers.sheet import read_sheet
-from fedjax_lib.datasets.readers.table import read_table
-from fedjax_lib.datasets.records import Categories, Records, require_size
-from fedjax_lib.datasets.source import Source, find_name
+from fedjax_lib.datasets.readers.table_files import JSON_LINES, reading, suffix_of
+from fedjax_lib.datasets.records import Records, require_size
+from fedjax_lib.datasets.source import Source
 from fedjax_lib.datasets.undeclared import Undeclared
 from fedjax_lib.errors import UsageError
 
@@ -32,25 +30,10 @@ _FORMATS = {
     "LEAF files": (".json",),
     "images": (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm"),
 }
+_PERHAPS_TABLES = (".xlsx", ".xlsm", ".xls", ".data", ".dat", ".txt", ".psv", *JSON_LINES, *SPLIT_ENDINGS)
+"""Such files also lie beside other data, as its notes."""
 _PICKLES = (".pkl", ".pickle", ".pt", ".pth", ".joblib", ".p")
 _CLASSES_ONLY = Undeclared(categories=["label"], takes_public=False)
-
-
-@dataclasses.dataclass(frozen=True)
-class Place:
-    """The files of the training set, of the test set, or of the public data."""
-
-    root: Path
-    files: Sequence[Path]
-
-    def client_of(self, file: Path) -> str | None:
-        """In a folder, each file is a client."""
-        name = file.relative_to(self.root).as_posix()
-        return name.removesuffix(".gz").rpartition(".")[0] if self.root.is_dir() else None
-
-
-Places = dict[str, Place]
-"""By use: "train", and perhaps "test" and "public"."""
 
 
 def read_path(path: Path, test: Path | None, public: Path | None, roles: Roles) -> Source:
@@ -58,24 +41,30 @@ def read_path(path: Path, test: Path | None, public: Path | None, roles: Roles) 
         if given is not None and not given.exists():
             raise UsageError(f"{name} is {given}, which does not exist.")
     everything = _visible_files(path)
-    folders = [each.name for each in path.iterdir() if each.is_dir()] if path.is_dir() else []
-    if train_folder := find_name("train", folders):
-        test_folder = find_name("test", folders) or find_name("val", folders) or find_name("validation", folders)
-        path, test = path / train_folder, test or (path / test_folder if test_folder else None)
+    if roles.reader == 1:
+        path, test = version_1.split_folders(path, test)
     kind = _format_of(path)
     roots = {"train": path, "test": test, "public": public}
-    places = {use: Place(root, _files_of(root, kind)) for use, root in roots.items() if root is not None}
-    _require_public_apart(places)
-    used = {file for place in places.values() for file in place.files}
-    require_size(str(path), sum(file.stat().st_size for file in used) * (kind != "images"), "Use fewer files.")
+    places = {use: _place(root, kind, roles) for use, root in roots.items() if root is not None}
+    size = sum(file.stat().st_size for file in {file for place in places.values() for file in place.files})
+    require_size(str(path), size * (kind != "images"), "Use fewer files.")
     try:
-        read = {"tables": _tables, "arrays": _arrays, "LEAF files": _leaf, "images": _images}[kind](places, roles)
+        tables = TableFiles(roles) if kind == "tables" else None
+        if tables is not None:
+            places = {use: tables.without_notes(place) for use, place in places.items()}
+        if roles.reader > 1:
+            places = arranged(places, are_images=kind == "images")
+        require_public_apart(places)
+        if tables is not None:
+            read: Records | Source = tables.records(places)
+        else:
+            read = {"arrays": _arrays, "LEAF files": _leaf, "images": _images}[kind](places, roles)
         if isinstance(read, Source):
             return read
-        unused = [file for file in everything if file not in used]
-        return encode(
-            _noting(read, [f"{len(unused):,} other files are not read, such as {file}." for file in unused[:1]])
-        )
+        used = {file.resolve() for place in places.values() for file in place.files}
+        unused = [file for file in everything if file.resolve() not in used]
+        notes = [f"{len(unused):,} other files are not read, such as {file}." for file in unused[:1]]
+        return encode(_noting(read, notes))
     except MemoryError:
         raise UsageError(f"{path} unpacks to more than fits in memory. Is one of its values far too long?") from None
 
@@ -89,69 +78,46 @@ def _noting(records: Records, notes: Sequence[str]) -> Records:
     return records
 
 
-def _require_public_apart(places: Places) -> None:
-    own = {file.resolve() for use, place in places.items() if use != "public" for file in place.files}
-    if "public" in places and (both := [file for file in places["public"].files if file.resolve() in own]):
-        raise UsageError(f"public has {both[0]}, which is among the clients' data. Give data that anyone may see.")
-
-
 def _visible_files(root: Path) -> list[Path]:
+    """Without hidden files, and without those that macOS and an open workbook leave."""
     if not root.is_dir():
         return [root]
     files = (file for file in root.rglob("*") if file.is_file())
-    return sorted(f for f in files if not any(part.startswith((".", "__MACOSX")) for part in f.relative_to(root).parts))
+    hidden = (".", "__MACOSX", "~$")
+    return sorted(file for file in files if not any(part.startswith(hidden) for part in file.relative_to(root).parts))
 
 
 def _suffix(file: Path) -> str:
-    return Path(file.name.lower().removesuffix(".gz")).suffix
+    """A .json file of rows counts as JSON Lines."""
+    if (suffix := suffix_of(file)) != ".json":
+        return suffix
+    with reading(file):
+        return JSON_LINES[0] if holds_rows(file) else suffix
 
 
 def _format_of(root: Path) -> str:
     """That of most of a folder's files. A single file of no known ending is a table."""
     suffixes = list(map(_suffix, _visible_files(root)))
     counts = {kind: sum(suffix in known for suffix in suffixes) for kind, known in _FORMATS.items()}
-    if any(counts.values()):
-        return max(counts, key=counts.__getitem__)
-    if root.is_dir():
-        raise UsageError(f"{root} holds no CSV, TSV, Parquet, .npz, JSON or image files.")
-    if suffixes[0] in (*_PICKLES, ".npy"):
+    most = max(counts, key=counts.__getitem__)
+    # A logo or a file of settings does not outweigh a folder of workbooks, and notes do not outweigh any data.
+    others = sum(suffix in _PERHAPS_TABLES and suffix != ".txt" for suffix in suffixes)
+    if counts[most]:
+        return "tables" if others > max(1, counts[most]) else most
+    if root.is_dir() and not set(suffixes).intersection(_PERHAPS_TABLES):
+        raise UsageError(f"{root} holds no CSV, TSV, Parquet, .xlsx, .npz, JSON or image files.")
+    if not root.is_dir() and suffixes[0] in (*_PICKLES, ".npy"):
         raise UsageError(f"{root} is not read: nothing is ever unpickled. Save the data as CSV, Parquet or .npz.")
     return "tables"
 
 
-def _files_of(root: Path, kind: str) -> list[Path]:
+def _place(root: Path, kind: str, roles: Roles) -> Place:
     if (own := _format_of(root)) != kind:
         raise UsageError(f"{root} holds {own}, and the training data {kind}. They must be alike.")
-    return [file for file in _visible_files(root) if file == root or _suffix(file) in _FORMATS[kind]]
-
-
-@contextlib.contextmanager
-def reading(file: Path) -> Iterator[None]:
-    try:
-        yield
-    except UsageError:
-        raise
-    except RecursionError:
-        raise UsageError(f"Cannot read {file}: it is nested too deeply.") from None
-    except (*DAMAGE, RuntimeError, csv.Error, pa.ArrowException, Image.DecompressionBombError) as error:
-        cause = str(error).partition("\n")[0][:200] or type(error).__name__
-        raise UsageError(f"Cannot read {file}: {cause}.") from None
-
-
-def _tables(places: Places, roles: Roles) -> Records:
-    roles.allow_only("tables", "label", "client", "features", "sensitive", "categorical", "kind", "decimal")
-    sheets = collections.defaultdict(list)
-    names = []
-    for use, place in places.items():
-        for file in place.files:
-            with reading(file):
-                sheets[use].append(read_sheet(file, roles.label))
-            if (name := place.client_of(file)) is not None and places["train"].root.is_dir() and use != "public":
-                names.append((name, len(sheets[use][-1])))
-    clients = None
-    if names:
-        clients = Categories.of([name for name, _ in names])[np.repeat(range(len(names)), [size for _, size in names])]
-    return read_table(sheets["train"], sheets["test"], roles, clients, sheets["public"])
+    suffixes = _FORMATS[kind] + (_PERHAPS_TABLES if kind == "tables" and roles.reader > 1 else ())
+    if not (files := [file for file in _visible_files(root) if file == root or _suffix(file) in suffixes]):
+        raise UsageError(f"{root} holds no file that reader=1 takes.")
+    return Place.of(root, files, are_images=kind == "images")
 
 
 def _arrays(places: Places, roles: Roles) -> Records:
@@ -194,7 +160,7 @@ def _images(by_use: Places, roles: Roles) -> Records:
     roles.allow_only("folders of images", "shape")
     if "public" in by_use:
         raise UsageError("public does not apply to folders of images. List the classes in categories.label.")
-    places = list(by_use.values())
+    places = [by_use[use] for use in ("train", "test") if use in by_use]
     files = [file for place in places for file in place.files]
 
     def open_image(index: int) -> tuple[str, Image.Image]:
@@ -205,7 +171,7 @@ def _images(by_use: Places, roles: Roles) -> Records:
 
     labelled = []
     for place in places:
-        folders = [file.relative_to(place.root).parts[:-1] for file in place.files]
+        folders = list(place.names.values())
         for file, own in zip(place.files, folders, strict=True):
             if len(own) not in (1, 2) or len(own) != len(folders[-1]):
                 raise UsageError(
@@ -215,5 +181,5 @@ def _images(by_use: Places, roles: Roles) -> Records:
     pixels = read_images(len(files), open_image, roles.shape, mixed=not roles.declared)
     images = np.split(pixels, [len(places[0].files)])
     parts = [Part(str(place.root), x, *about) for place, x, about in zip(places, images, labelled, strict=False)]
-    records = read_parts(parts[:1], parts[1:], Roles(declared=roles.declared))
+    records = read_parts(parts[:1], parts[1:], Roles(declared=roles.declared, reader=roles.reader))
     return records if roles.declared else dataclasses.replace(records, undeclared=_CLASSES_ONLY)

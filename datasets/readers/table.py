@@ -3,15 +3,23 @@
 import dataclasses
 from collections.abc import Sequence
 
+import numpy as np
+
 from fedjax_lib.datasets.encoding import Columns
-from fedjax_lib.datasets.readers import declared_columns
-from fedjax_lib.datasets.readers.cells import as_categories
-from fedjax_lib.datasets.readers.columns import complete, read_target, typed_columns, useful_inputs
+from fedjax_lib.datasets.readers import overlap
+from fedjax_lib.datasets.readers.cells import as_categories, read_names
+from fedjax_lib.datasets.readers.columns import complete, typed_columns
+from fedjax_lib.datasets.readers.declared_columns import Known
+from fedjax_lib.datasets.readers.ids import Order
 from fedjax_lib.datasets.readers.roles import Roles
-from fedjax_lib.datasets.readers.sheet import Sheet, stack
-from fedjax_lib.datasets.records import Categories, Records
+from fedjax_lib.datasets.readers.sheet import Sheet, require_same_columns, stack
+from fedjax_lib.datasets.readers.splits import use_of
+from fedjax_lib.datasets.records import Categories, Column, Records
+from fedjax_lib.datasets.spelling import words_of
 from fedjax_lib.datasets.undeclared import Undeclared
 from fedjax_lib.errors import UsageError, unknown
+
+_SPLIT_WORDS = {"split", "set", "subset", "dataset", "partition", "usage", "fold", "train", "sample", "phase"}
 
 
 def read_table(
@@ -26,51 +34,131 @@ def read_table(
     `clients` gives the client of each row, where no column does. With `public` sheets, or with declared columns,
     nothing is taken from the rows of the others.
     """
-    training_rows = sum(map(len, train))
-    sheet = stack(train)
-    notes = list[str]()
+    first = train[0]
 
     def find(role: str, name: str) -> str:
-        if (found := sheet.find(name)) is None:
-            raise UsageError(f"{role}={name}: {unknown(f'column of {sheet.name}', name, sheet.columns)}")
+        if (found := first.find(name)) is None:
+            raise UsageError(f"{role}={name}: {unknown(f'column of {first.name}', name, first.columns)}")
         return found
 
     label = find("label", roles.label)
-    categorical = {find("categorical", name) for name in roles.categorical}
     client = roles.client and find("client", roles.client)
     sensitive = roles.sensitive and find("sensitive", roles.sensitive)
     chosen = [find("features", name) for name in roles.features]
+    for role, names in {"categorical": roles.categorical, "verbatim": roles.verbatim}.items():
+        for name in names:
+            find(role, name)
     if label in (client, *chosen):
         raise UsageError(f"The label, {label!r}, cannot also be the client or a feature.")
+    if not chosen:
+        require_same_columns(train)
+    roles.declared.require_among([name for name in first.columns if name != client])
+    notes: list[str] = []
+    split = None if test or roles.reader == 1 else _split_column(train, {label, client, sensitive, *chosen})
+    if split:
+        train, test, clients = _divided(train, split, clients, notes)
     if client:
         has_clients = bool(test) and all(each.find(client) for each in test)
-        owners = stack([each.only([client]) for each in (*train, *(test if has_clients else ()))])
-        clients = complete(owners, client, as_categories(owners.columns[client]), "client")
-    features = chosen or [name for name in sheet.columns if name not in (label, client)]
+        owners = stack([*train, *(test if has_clients else ())], [client])
+        clients = complete(owners, client, read_names(owners, client, roles, are_clients=True), "client", roles)
+    features = chosen or [name for name in first.columns if name not in (label, client, split)]
     needed = [label, *([sensitive] if sensitive else [])]
-    roles.declared.require_among([name for name in sheet.columns if name != client])
-    sheet = stack([each.only(list(dict.fromkeys([label, *features, *needed]))) for each in (*train, *test)])
+    sheet = stack([*train, *test], list(dict.fromkeys([label, *features, *needed])))
+    training_rows = sum(map(len, train))
 
     if roles.declared or public:
-        known = declared_columns.Known(sheet, roles, stack(public) if public else None)
+        known = Known(sheet, roles, stack(public) if public else None)
         target, scale = known.target(label)
-        encoded = known.inputs(features, bool(chosen), categorical, notes)
+        encoded = known.inputs(features, notes)
         if not encoded.columns:
             raise UsageError(f"No column to predict {label!r} from is declared. Add some to ranges or categories.")
         fields = {"sensitive": known.groups(sensitive)} if sensitive else {}
         attributes = {**encoded.columns, label: target}
-        records = Records(encoded, target, training_rows, clients, fields, attributes, notes, roles.decimal, scale)
-        return dataclasses.replace(records, is_declared=True)
+        if roles.reader > 1 and test:  # Only to refuse: no client's rows may take away another's.
+            overlap.without_test_rows(overlap.fingerprints(attributes.values()), training_rows, first.name, [])
+        return Records(encoded, target, training_rows, clients, fields, attributes, notes, roles.reading, scale, True)
 
-    columns = typed_columns(sheet, features, needed, chosen, categorical, roles.decimal, notes)
-    target = read_target(sheet, label, columns[label], roles.kind, notes)
-    inputs = useful_inputs(features, columns, chosen, categorical, notes)
+    typed = typed_columns(sheet, features, needed, roles, notes)
+    target = typed.target(label, notes)
+    sheets = np.repeat(np.arange(len(train) + len(test)), [len(each) for each in (*train, *test)])
+    owner_codes = np.zeros(len(sheet), np.int64)
+    if clients is not None:
+        owner_codes[: len(clients)] = clients.codes
+    inputs = typed.inputs(features, Order.of(owner_codes * (sheets[-1] + 1) + sheets, target), notes)
     if not inputs:
         raise UsageError(" ".join([f"{sheet.name} has no column to predict {label!r} from.", *notes]))
-    fields = {}
     fitted = {**inputs, label: target}
+    fields = {}
     if sensitive:
-        groups = complete(sheet, sensitive, columns[sensitive], "sensitive attribute")
+        groups = complete(sheet, sensitive, typed.columns[sensitive], "sensitive attribute", roles)
         fields["sensitive"] = fitted[sensitive] = groups if isinstance(groups, Categories) else Categories.of(groups)
-    records = Records(Columns(inputs), target, training_rows, clients, fields, columns, notes, roles.decimal)
-    return dataclasses.replace(records, undeclared=Undeclared.of(fitted))
+    records = Records(
+        Columns(inputs, units=typed.units),
+        target,
+        training_rows,
+        clients,
+        fields,
+        typed.columns,
+        notes,
+        roles.reading,
+        undeclared=Undeclared.of(fitted),
+    )
+    if roles.reader == 1 or sheets[-1] == 0:
+        return records
+    prints = overlap.fingerprints(fitted.values())
+    # A copy of a sheet would be a client of its own.
+    is_one_workbook = not client and first.workbook and all(each.workbook == first.workbook for each in train)
+    of_training = (each[:training_rows] for each in (prints, sheets, owner_codes * (not is_one_workbook)))
+    overlap.refuse_copied_sheets(*of_training, names=[each.name for each in train])
+    kept = overlap.without_test_rows(prints, training_rows, first.name, notes)
+    return records if len(kept) == len(sheet) else _with_rows(records, kept)
+
+
+def _split_column(sheets: Sequence[Sheet], taken: set[str | None]) -> str | None:
+    """A column, such as "split", that says of every row whether it is for training or for testing."""
+    for name in sheets[0].columns:
+        if name in taken or _SPLIT_WORDS.isdisjoint(words_of(name)) or not all(each.find(name) for each in sheets):
+            continue
+        cells = stack(sheets, [name]).columns[name]
+        if "string" in str(cells.type) and len(values := as_categories(cells).names) < 20:
+            uses = set(map(use_of, values))
+            if None not in uses and "train" in uses and len(uses) > 1:
+                return name
+    return None
+
+
+def _divided(
+    sheets: Sequence[Sheet], split: str, clients: Categories | None, notes: list[str]
+) -> tuple[list[Sheet], list[Sheet], Categories | None]:
+    """The training rows and the test rows of each sheet, and their clients."""
+    column = as_categories(stack(sheets, [split]).columns[split])
+    uses = np.array(list(map(use_of, column.names)))[column.codes]
+    held_out = "test" if "test" in uses else "validation"
+    notes.append(f"Column {split!r} says which rows are for training, and its {held_out} rows are the test set.")
+    own = np.split(uses, np.cumsum(list(map(len, sheets)))[:-1])
+    train, test = (
+        [sheet.take(np.flatnonzero(each == use)) for sheet, each in zip(sheets, own, strict=True) if use in each]
+        for use in ("train", held_out)
+    )
+    rows = np.concatenate([np.flatnonzero(uses == use) for use in ("train", held_out)])
+    return train, test, None if clients is None else clients[rows]
+
+
+def _with_rows(records: Records, rows: np.ndarray) -> Records:
+    """Without some of its training rows."""
+
+    def taken(columns: dict[str, Column]) -> dict[str, Column]:
+        return {name: column[rows] for name, column in columns.items()}
+
+    inputs = records.inputs
+    clients = records.clients
+    assert isinstance(inputs, Columns)
+    return dataclasses.replace(
+        records,
+        inputs=dataclasses.replace(inputs, columns=taken(dict(inputs.columns))),
+        target=records.target[rows],
+        training_rows=int(np.sum(rows < records.training_rows)),
+        clients=None if clients is None else clients[rows[rows < len(clients)]],
+        fields={name: field[rows] for name, field in records.fields.items()},
+        attributes=taken(dict(records.attributes)),
+    )

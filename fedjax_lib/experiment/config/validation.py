@@ -27,7 +27,11 @@ _USUAL_NAMES = {"lr": "algorithm.learning_rate", "lambda": "algorithm.lam"}
 _DEFAULT_NAMES = {"algorithm": "fedavg", "aggregator": "mean", "data": "digits", "drift": "none", "sampler": "default"}
 _DEFAULT_NAMES |= dict.fromkeys(["attack", "network", *catalogue.UPLINK_SECTIONS], "none")
 _READERS = {"path": "file", "paths": "parties"}
-_AS_FIRST_STORED = {"har": {"whole_bouts": False}, "file": {"scale_arrays": False}}
+_AS_FIRST_STORED = {
+    "har": {"whole_bouts": False},
+    "file": {"scale_arrays": False, "reader": 1},
+    "parties": {"reader": 1},
+}
 """What the keys of `data` were, in effect, for a stored run that is older than they are."""
 _POOL_SHARE = 0.1
 _CANDIDATES = {"model": ("mlp", "text", "char_lstm"), "partition": ("dirichlet",)}

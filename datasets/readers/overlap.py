@@ -1,0 +1,74 @@
+"""Rows that are there twice, so that a model would be scored on what it was trained on.
+
+Rows of a few discrete values are often equal by chance. How often shows among the training rows themselves.
+"""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from fedjax_lib.datasets.records import Categories, Column
+from fedjax_lib.errors import UsageError
+
+_FEWEST_ROWS = 10
+_ODD = np.uint64(0x9E3779B97F4A7C15)
+
+
+def fingerprints(columns: Iterable[Column]) -> np.ndarray:
+    """For each row of a table, 64 bits that differ where the rows do."""
+    prints = np.zeros(1, np.uint64)
+    for column in columns:
+        bits = column.codes.astype(np.uint64) if isinstance(column, Categories) else (column + 0.0).view(np.uint64)
+        prints = (prints ^ bits) * _ODD
+        prints ^= prints >> np.uint64(32)
+    return prints
+
+
+def fingerprints_of_arrays(x: np.ndarray) -> np.ndarray:
+    """Likewise for the rows of an array, or for texts."""
+    rows = (text.encode(errors="replace") for text in x) if x.dtype == object else np.ascontiguousarray(x)
+    return np.frombuffer(b"".join(hashlib.sha1(row).digest()[:8] for row in rows), np.uint64)
+
+
+def without_test_rows(prints: np.ndarray, training_rows: int, name: str, notes: list[str]) -> np.ndarray:
+    """The rows to keep: all but the training rows that are copies of test rows. Many such are a mistake to report."""
+    train, test = np.split(prints, [training_rows])
+    shared = np.count_nonzero(np.isin(test, train))
+    by_chance = len(test) * _repeated(train)
+    if len(test) < _FEWEST_ROWS or shared <= 2 * by_chance + 3 * by_chance**0.5:
+        return np.arange(len(prints))
+    copies = np.isin(train, test)
+    if 2 * shared >= len(test) or 2 * copies.sum() >= len(train):
+        raise UsageError(
+            f"{shared:,} of the {len(test):,} test rows are also training rows, in {name} or beside it. "
+            "Take them out of the training data, and keep no file that holds both."
+        )
+    notes.append(f"{copies.sum():,} training rows are left out, as they are also test rows.")
+    return np.flatnonzero(np.append(~copies, np.ones(len(test), bool)))
+
+
+def refuse_copied_sheets(prints: np.ndarray, sheets: np.ndarray, owners: np.ndarray, names: Sequence[str]) -> None:
+    """Refuse a training sheet that repeats its owner's rows, or that pools all the others' rows.
+
+    A share of each client's rows is held out, and their copies would be trained on.
+    """
+    if len(names) < 2 or _repeated(prints ^ sheets.astype(np.uint64) * _ODD) > 0.1:
+        return
+    sizes = np.bincount(sheets)
+    _, firsts, inverse = np.unique(prints ^ owners.astype(np.uint64) * _ODD, return_index=True, return_inverse=True)
+    origins = sheets[firsts][inverse]
+    copied = np.bincount(sheets, origins != sheets)
+    fix = "Keep each row in one place, or choose a workbook's sheet with sheet=NAME."
+    for sheet in np.flatnonzero((2 * copied > sizes) & (sizes >= _FEWEST_ROWS)):
+        raise UsageError(f"{names[sheet]} repeats the rows of {names[origins[sheets == sheet].min()]}. {fix}")
+    is_largest = sheets == sizes.argmax()
+    others = prints[~is_largest]
+    if len(names) > 2 and _repeated(others) <= 0.1 and np.isin(others, prints[is_largest]).mean() > 0.9:
+        raise UsageError(f"{names[sizes.argmax()]} repeats the rows of the other sheets and files. {fix}")
+
+
+def _repeated(prints: np.ndarray) -> float:
+    """The share of rows that equal another."""
+    counts = np.unique(prints, return_counts=True)[1]
+    return float(counts[counts > 1].sum() / max(len(prints), 1))
