@@ -1,7 +1,7 @@
 """When two spellings are one name, and when a name only marks that there is none."""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from decimal import Decimal
 from functools import lru_cache
 
@@ -37,6 +37,7 @@ _DECIMAL_COMMA = re.compile(r"-?\d+,\d\d?")
 _CODE = re.compile(r"[A-Z]{2}|0\d+")
 _GENOTYPE = re.compile(r"(?i)([a-z])/?\1")
 _MOST_LETTERS_MISTYPED = 8
+_MOST_SPELLINGS = 50
 
 
 def unified(column: Categories, *, are_clients: bool = False) -> Categories:
@@ -81,13 +82,17 @@ def spelling_among(names: Collection[str], *, are_clients: bool = False) -> Spel
         if name.lower() in markers and not (name == "NA" and na_is_a_code):
             return ""
         bare = bare_name(name)
+        if bare.isdecimal() and not are_clients:  # A spreadsheet drops a code's leading zeros.
+            bare = bare.lstrip("0") or "0"
         return synonyms.get(bare, bare)
 
     return spelling
 
 
-def synonyms_among(names: Iterable[str]) -> dict[str, str]:
+def synonyms_among(names: Collection[str]) -> dict[str, str]:
     """What each word means, if the names are all words for two opposites, such as Y, yes and no."""
+    if len(names) > _MOST_SPELLINGS:
+        return {}
     words = set(map(bare_name, names)) - {"none"}
     return next((each for each in _SYNONYMS if words <= each.keys() and len({each[word] for word in words}) == 2), {})
 
@@ -95,6 +100,8 @@ def synonyms_among(names: Iterable[str]) -> dict[str, str]:
 @lru_cache(2**16)
 def bare_name(name: str) -> str:
     """A name without its letter case, spaces, quotes and full stop. A number is written in its shortest form."""
+    if name.isascii() and name.isalnum():
+        return name.lower()
     plain = plain_name(_INVISIBLE.sub("", name)).replace("\u2212", "-")
     plain = plain.strip(_QUOTES).rstrip(". ") or plain
     if _THOUSANDS.fullmatch(plain):
@@ -119,6 +126,8 @@ def names_of_bytes(values: Sequence[bytes]) -> list[str]:
 
 
 def _tidied(name: str) -> str:
+    if name.isalnum():
+        return name
     if re.fullmatch(r"-?(0|[1-9]\d*)[.,]00?", name):
         return bare_name(name)
     return " ".join(_INVISIBLE.sub("", name).split())

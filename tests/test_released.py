@@ -61,3 +61,20 @@ def test_a_stored_run_predicts_and_resumes(stored):
 def test_a_stored_sweep_resumes(stored):
     study = fj.resume("sweep", quiet=True)
     assert study.table[study.score].to_dict() == pytest.approx(stored["sweep"], abs=1e-4)
+
+
+def test_a_run_that_was_stored_without_a_reader_keeps_the_first(tmp_path):
+    """The later reader would join the wards and the labels, leave out two columns and test on one of the files."""
+    rows = [f"{row},{60 + row % 3} kg,2024-01-0{1 + row % 2},{'Aa'[row % 2]},{'YyN'[row % 3]}" for row in range(30)]
+    (folder := tmp_path / "sites").mkdir()
+    for name in ("east.csv", "east_test.csv"):
+        (folder / name).write_text("\n".join(["VisitId,weight,seen,ward,label", *rows]))
+    settings = f"data.path={folder}", "data.reader=1", "output.report=false"
+    whole = fj.run(*settings, "rounds=2", out=tmp_path / "whole", quiet=True)
+    fj.run(*settings, "rounds=1", out=tmp_path / "run", quiet=True)
+    (tmp_path / "run/origin.json").unlink()
+    (config := tmp_path / "run/config.toml").write_text(config.read_text().replace("reader = 1\n", ""))
+    resumed = fj.resume(tmp_path / "run", "rounds=2", quiet=True)
+    assert resumed.summary["test"] == whole.summary["test"]
+    assert [len(span) for span in resumed.encoding.columns().values()] == [1, 3, 2, 2]
+    assert list(resumed.probabilities(folder / "east.csv").columns) == ["N", "Y", "y"]

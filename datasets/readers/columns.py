@@ -9,7 +9,7 @@ import pyarrow as pa
 from fedjax_lib.datasets.readers import version_1
 from fedjax_lib.datasets.readers.cells import is_binary, read_names, refuse_ditto_marks
 from fedjax_lib.datasets.readers.dates import holds_dates
-from fedjax_lib.datasets.readers.ids import Order, is_named_as_an_id, names_are_ids, numbers_are_ids
+from fedjax_lib.datasets.readers.ids import FEW, Order, is_named_as_an_id, names_are_ids, numbers_are_ids
 from fedjax_lib.datasets.readers.numerals import read_numbers
 from fedjax_lib.datasets.readers.roles import Roles
 from fedjax_lib.datasets.readers.sheet import Sheet
@@ -62,6 +62,8 @@ class Typed(NamedTuple):
         if not isinstance(column, Categories):
             is_id = not is_first and name not in self.units and numbers_are_ids(name, column, order)
             return "numbers the rows, as ids do. To use it, name it in features" if is_id else None
+        if not (is_first or self.roles.features) and len(column) >= FEW and _is_constant(column):
+            return "has one value"
         hint = "" if self.roles.features else name
         if version_1.names_are_ids(name, column) if is_first else names_are_ids(hint, column, order):
             return f"has {len(column.names):,} distinct values in {len(column):,} rows, as ids and free text do"
@@ -109,6 +111,11 @@ def complete(sheet: Sheet, name: str, column: C, role: str, roles: Roles) -> C:
         other = ". If it is a name, list the column in verbatim" if is_marker else ""
         sheet.refuse(name, missing, f"gives no {role}, and every row needs one. Fill it in, or delete the row{other}")
     return column
+
+
+def _is_constant(column: Categories) -> bool:
+    """Or is empty but for one remark."""
+    return len(column.names) == 1 or (column.names[0] == "" and np.count_nonzero(column.codes) == 1)
 
 
 def _has_plain_cells(kind: pa.DataType) -> bool:

@@ -35,7 +35,8 @@ _DATE = re.compile(
     rf"({_WEEKDAY})?({'|'.join(_DATES)})((,? +|[t_:]| at )({_TIME}|\d{{6}}){_ZONE})?|{_TIME}", re.IGNORECASE
 )
 _DATE_WORDS = {"date", "datetime", "timestamp", "datum", "fecha", "dob", "birthday", "birthdate", "dt", "ts", "epoch"}
-_EVENT_WORDS = {"day", "time", "at", "on", "when", "admitted", "discharged", "born", "created", "updated", "seen"}
+_EVENTS = "day time at on when admitted admission discharged discharge born created updated seen visit"
+_EVENT_WORDS = frozenset(_EVENTS.split())
 _SAMPLED = 200
 
 
@@ -59,11 +60,11 @@ def holds_dates(name: str, column: Column) -> bool:
         return False
     values = column[~np.isnan(column)]
     words = set(words_of(name))
-    is_named = bool(words & _DATE_WORDS)
+    is_named = bool(words & _DATE_WORDS) and "to" not in words  # Sales to date are no date.
     if _are_digits_of_dates(values) and (is_named or len(np.unique(values)) > 4):
         return True
     # A spreadsheet counts days from 1900, and other programs seconds, or parts of them, from 1970.
-    if (is_named and high < 60_000) or (words & _EVENT_WORDS and 32_000 < low <= high < 55_000):
+    if (is_named and 5_000 < low <= high < 60_000) or (words & _EVENT_WORDS and 32_000 < low <= high < 55_000):
         return True
     are_seconds = any(3e8 * unit < low <= high < 2.6e9 * unit for unit in (1, 1e3, 1e6, 1e9))
     return are_seconds and bool(is_named or words & _EVENT_WORDS)

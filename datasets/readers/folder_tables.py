@@ -98,7 +98,9 @@ def _clients(train: list[_Owned], test: list[_Owned], roles: Roles) -> Categorie
     """Of every row, or of the training rows where a test sheet names none."""
     if any(each.client is None for each in train):
         return None
-    owned = train + test if all(each.client for each in test) else train
+    known = {bare_name(each.client or "") for each in train}
+    is_pooled = roles.reader > 1 and not any(bare_name(each.client or "") in known for each in test)
+    owned = train + test if all(each.client for each in test) and not is_pooled else train
     names = [each.client or "" for each in owned]
     if roles.reader > 1:
         usual = {bare_name(name): name for name in reversed(names)}

@@ -1,5 +1,6 @@
 """Rows of text as a person laid them out: where the table begins among them, and where it ends."""
 
+import contextlib
 import dataclasses
 import itertools
 import re
@@ -118,7 +119,7 @@ def find_table(name: str, grid: Grid, key: str, roles: Roles) -> tuple[list[str]
     top = max(range(count), key=lambda index: as_a_header(opening[index], key))
     header = opening[top]
     if roles.columns and find_name(key, header) is None:
-        return list(roles.columns), grid
+        return list(roles.columns), grid[int(np.argmax(grid.reaches > 1)) :]  # A title is one cell.
     body = grid[top + 1 :]
     if roles.reader == 1:
         return header, body
@@ -148,16 +149,30 @@ def _without_header(body: Grid, header: Sequence[str]) -> Grid:
 
 
 def _without_closing_rows(body: Grid, width: int) -> Grid:
-    """A row of totals begins with a word that no other row has there. A footnote is some words in a single cell."""
+    """Without the totals and footnotes below the table. A footnote is some words in a single cell."""
     for _ in range(min(_MOST_CLOSING_ROWS, len(body) - 1)):
         filled = {index: cell for index, cell in enumerate(body.row(-1)) if cell}
-        index, first = next(iter(filled.items()))
-        is_footnote = len(filled) == 1 and width > 2 and " " in first and not body.breaks[-1]
-        is_summary = _SUMMARY.fullmatch(first) and pc.index(next(body[:-1].columns([index])), first).as_py() < 0
-        if not (is_footnote or is_summary):
+        is_footnote = len(filled) == 1 and width > 2 and " " in min(filled.values()) and not body.breaks[-1]
+        if not (is_footnote or _is_summary(filled, body[:-1], width)):
             break
         body = body[:-1]
     return body
+
+
+def _is_summary(filled: dict[int, str], above: Grid, width: int) -> bool:
+    """A row that begins with "average" may be an example. A summary also has gaps, or adds up the rows above."""
+    (first, word), *others = filled.items()
+    if not _SUMMARY.fullmatch(word) or word in next(above.columns([first])).to_pylist():
+        return False
+    if len(filled) < width:
+        return not any(cell[0].isalpha() for _, cell in others)
+    for index, cell in others[:_SAMPLED_COLUMNS]:
+        texts = [cell, *next(above.columns([index])).to_pylist()]
+        with contextlib.suppress(ValueError):
+            own, *values = (float(text.replace(",", ".")) for text in texts if text)
+            if len(set(values)) > 1 and np.isclose(own, [np.sum(values), np.mean(values)], rtol=1e-3).any():
+                return True
+    return False
 
 
 def _is_example(header: Sequence[str], body: Grid, key: str) -> bool:

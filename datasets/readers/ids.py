@@ -43,7 +43,8 @@ class Order(NamedTuple):
         values = target.codes if isinstance(target, Categories) else target > np.median(target)
         changes = np.count_nonzero(np.diff(values[rows])[np.diff(groups[rows]) == 0])
         by_chance = (len(values) - len(np.unique(groups))) * (1 - np.sum((np.bincount(values) / len(values)) ** 2))
-        return cls(groups, rows, bool(3 * changes <= by_chance))
+        if_sorted = 2 * int(values.max()) * _count(groups) + 0.03 * len(values)
+        return cls(groups, rows, bool(changes <= min(by_chance / 3, if_sorted)))
 
 
 def is_named_as_an_id(name: str) -> bool:
@@ -86,19 +87,22 @@ def numbers_are_ids(name: str, column: np.ndarray, order: Order) -> bool:
     is_amount = not _AMOUNT_WORDS.isdisjoint(words)
     if is_amount and not order.is_by_label:
         return False
-    pooled = column[~np.isnan(column)] if _count(groups) > 1 else values
-    if (len(distinct) >= 0.9 * len(values) and _count_rows(pooled, np.zeros_like(groups))) or _number_runs(
-        values, groups, order.is_by_label
-    ):
+    # Hours and years also count up within a client. It takes more to show that such a count is one of rows.
+    is_long_count = distinct[0] in (0, 1) and len(values) >= 2 * FEW * _count(groups)
+    may_restart = is_numbering or order.is_by_label or is_long_count or (distinct[0] > 1 and _is_first_id(distinct[0]))
+    are_distinct = len(distinct) >= 0.9 * len(values)
+    if (are_distinct and _never_meet(values, np.zeros_like(groups))) or (may_restart and _never_meet(values, groups)):
         return True
-    # Hours or years also count up within a client, so it takes a count from the start, or an order that tells.
-    counts_rows = (
-        is_numbering or order.is_by_label or (distinct[0] in (0, 1) and len(values) >= 2 * FEW * _count(groups))
-    )
-    if (counts_rows or distinct[0] > 3000 or 1000 <= distinct[0] <= 1001) and _count_rows(values, groups):
+    steps = np.diff(values)[np.diff(groups) == 0]
+    if len(steps) < FEW - 1:
+        steps = np.diff(values)
+    is_in_order = max(np.mean(steps > 0), np.mean(steps < 0)) >= 0.95 and (are_distinct or may_restart)
+    # A table may be sorted by a measurement too, whose values thin out towards its ends.
+    if is_in_order and ((order.is_by_label and not is_amount) or (len(distinct) >= 5 * FEW and _is_even(distinct))):
         return True
-    is_drawn = distinct[0] >= 1e5 and distinct[-1] < 10 * distinct[0] and len(distinct) >= 0.95 * len(values)
-    return not is_amount and is_drawn and _is_even(distinct)
+    if order.is_by_label and len(distinct) > FEW and _is_first_id(distinct[0]) and np.isin(steps, (0, 1)).all():
+        return not is_amount  # It counts runs of rows, as a patient's number does over visits.
+    return not is_amount and are_distinct and _are_drawn(distinct)
 
 
 def are_codes(name: str, column: Categories, filled: np.ndarray, odd: np.ndarray) -> bool:
@@ -106,11 +110,12 @@ def are_codes(name: str, column: Categories, filled: np.ndarray, odd: np.ndarray
     if is_named_as_an_id(name) or not _CODE_WORDS.isdisjoint(words_of(name)):
         return True
     names = [column.names[code] for code in np.unique(column.codes[filled])]
-    if len(names) <= FEW and synonyms_among(names):
+    if synonyms_among(names):
         return True
     share = odd.sum() / filled.sum()
     levels = len(set(map(bare_name, names))) if len(names) <= 2 * _MOST_LEVELS else len(names)
-    if 3 < levels <= min(_MOST_LEVELS, filled.sum() / 3) and odd.sum() > 2 and share >= 0.02:
+    fewest = 4 if {"0", "1"} <= set(names) else 3  # A word beside 0 and 1 is more likely a slip.
+    if fewest <= levels <= min(_MOST_LEVELS, filled.sum() / 3) and odd.sum() > 2 and share >= 0.02:
         return True
     others = [column.names[code] for code in column.codes[odd][:1000]]
     codes = [each for each in others if _CODE.fullmatch(each) and not _MISTYPED_NUMBER.fullmatch(each)]
@@ -118,38 +123,33 @@ def are_codes(name: str, column: Categories, filled: np.ndarray, odd: np.ndarray
     return len(codes) > 1 and 2 * len(codes) > len(others) and (begin_with_letters or share >= 0.05)
 
 
-def _count_rows(values: np.ndarray, groups: np.ndarray) -> bool:
-    """Whether the values of each group are distinct, and are either too close for that to be chance or in order."""
+def _never_meet(values: np.ndarray, groups: np.ndarray) -> bool:
+    """Whether the values of each group lie so close that independent draws would repeat far more often."""
     rows = np.lexsort((values, groups))
     gaps = np.diff(values[rows])[np.diff(groups[rows]) == 0]
     repeats = np.count_nonzero(gaps == 0)
     if len(gaps) < FEW - 1 or 10 * repeats > len(gaps):
         return False
-    # Independent draws repeat half as often as they are neighbours.
+    # Draws repeat half as often as they are neighbours, and once in twice their mean gap.
     neighbours = np.count_nonzero(gaps == gaps[gaps > 0].min())
-    if neighbours >= FEW - 1 + 12 * repeats or (not repeats and neighbours >= max(10, 0.6 * len(gaps))):
+    if neighbours >= FEW - 1 + 12 * repeats:
         return True
-    steps = _steps(values, groups)
-    is_in_order = max(np.mean(steps > 0), np.mean(steps < 0)) >= 0.95
-    # A sorted measurement thins out towards its ends.
-    return bool(is_in_order and (np.quantile(gaps, 0.9) <= 5 * np.median(gaps)) and _is_flat(steps))
+    return not repeats and (neighbours >= 0.6 * len(gaps) or len(gaps) / (2 * gaps.mean()) >= 6)
 
 
-def _number_runs(values: np.ndarray, groups: np.ndarray, is_by_label: bool) -> bool:
-    """Whether it counts the runs of a sorted table, as a patient's number does over visits: 1, 1, 2, 3, 3."""
-    steps = _steps(values, groups)
-    is_from_the_start = values.min() in (0, 1, 1000, 1001) or values.min() > 3000
-    return is_by_label and is_from_the_start and np.sum(steps == 1) > FEW and np.isin(steps, (0, 1)).mean() > 0.98
+def _is_first_id(value: float) -> bool:
+    """Whether a numbering may start there. An age or a year does not."""
+    return value in (0, 1, 1000, 1001) or value > 3000
 
 
-def _steps(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    return np.diff(values)[np.diff(groups) == 0]
-
-
-def _is_flat(steps: np.ndarray) -> bool:
-    """Whether the steps are about as long in each fifth of the rows."""
-    lengths = [np.median(np.abs(part)) for part in np.array_split(steps, 5)]
-    return max(lengths) <= min(lengths) * (1.6 + 20 / len(steps) ** 0.5)
+def _are_drawn(distinct: np.ndarray) -> bool:
+    """Whether they have one length of six digits or more, and fill that length or some narrow blocks evenly."""
+    if distinct[0] < 1e5 or distinct[-1] >= 10 * distinct[0] or np.mean(distinct % 10 == 0) > 0.5:
+        return False
+    gaps = np.diff(distinct)
+    without_jumps = np.append(0, np.cumsum(np.minimum(gaps, 20 * np.median(gaps))))
+    spread = without_jumps[-1] / distinct[0]
+    return (spread < 0.3 or spread > 5 or len(distinct) >= 20 * FEW) and _is_even(without_jumps)
 
 
 def _is_even(distinct: np.ndarray) -> bool:

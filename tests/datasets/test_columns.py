@@ -66,7 +66,6 @@ def test_one_thing_in_two_spellings(usual, other):
     [
         ["A+", "A-", "A"],
         ["1-2", "12", "1.2"],
-        ["007", "7"],
         ["AA", "Aa", "aa"],
         ["+", "-"],
         ["none", "mild", "severe"],
@@ -76,6 +75,13 @@ def test_one_thing_in_two_spellings(usual, other):
 )
 def test_names_that_are_close_and_distinct(names):
     assert set(datasets.from_arrays(np.zeros(2 * len(names)), names * 2).class_names) == set(names)
+
+
+def test_leading_zeros_tell_clients_apart_and_no_categories():
+    codes = ["07", "7", "07", "8"]
+    source = datasets.from_frame({"site": codes, "zip": codes, "label": [0, 1, 0, 1]}, client="site", categorical="zip")
+    assert (source.client_names, source.train["x"][:, 0].tolist()) == (("07", "7", "8"), [1, 1, 1, 0])
+    np.testing.assert_array_equal(source.encoding.transform({"zip": 7}), [[1, 0]])
 
 
 def test_words_for_the_same_two_opposites():
@@ -96,7 +102,7 @@ def test_markers_of_a_missing_category_are_one():
 
 @pytest.mark.parametrize(
     "clients",
-    [["a", "b", np.nan], ["a", "b", None], np.array([1, 2, np.nan]), pd.Series(["a", "b", pd.NA]), "a b nan".split()],
+    [["a", "b", np.nan], ["a", "b", None], np.array([1, 2, np.nan]), pd.Series(["a", "b", pd.NA]), ["a", "b", "nan"]],
 )
 def test_a_missing_client_of_arrays(clients):
     with pytest.raises(fj.UsageError, match="client at index 2"):
@@ -124,6 +130,7 @@ def test_clients_that_are_bytes(ids):
         np.where(NUMBERS == 7, np.nan, NUMBERS),
         np.where(NUMBERS == 7, 6, NUMBERS),
         NUMBERS + 2**60,
+        rng().permutation(9000)[:ROWS] + 100_000 + 400_000 * SORTED,
     ],
 )
 def test_an_id_under_any_name_is_left_out(values, label):
@@ -147,7 +154,8 @@ def test_an_id_that_recurs():
         ("air quality index", rng().integers(500, size=ROWS)),
         ("index of hardship", rng().integers(5000, size=ROWS)),
         ("q", rng().lognormal(11, 1, ROWS).round()),
-        ("q", np.sort(rng().lognormal(11, 1, ROWS).round())),
+        ("income", np.sort(rng().lognormal(11, 1, ROWS).round())),
+        ("month", NUMBERS // 4 % 12 + 1),
         ("q", rng().normal(250_000, 40_000, ROWS).round()),
         ("q", np.sort(rng().integers(18, 90, ROWS))),
         ("q", NUMBERS + 0.5),
@@ -235,6 +243,7 @@ def test_amounts_that_could_be_read_two_ways(cells, message):
         ["1", "2", "3", "4A", "4B"],
         ["1A", "2B", "3G", "4L"],
         ["1st", "2nd", "3rd"],
+        ["30 days", "60 days", "never"],
         ["1 Low", "2 High"],
     ],
 )

@@ -163,3 +163,9 @@ def test_a_header_longer_than_the_opening_of_its_file(tmp_path):
     frame = pd.DataFrame(x).add_prefix("the expression of the gene that has the number ").assign(label=[0, 1, 0, 1])
     frame.to_csv(tmp_path / "a.csv", index=False)
     np.testing.assert_allclose(datasets.from_path(tmp_path / "a.csv").train["x"], (x - x.mean(0)) / x.std(0), atol=1e-5)
+
+
+@pytest.mark.parametrize(("last", "rows"), [("Total,12,2", 3), ("Average,4,", 3), ("average,5,1", 4)])
+def test_a_summary_is_no_example_but_an_example_may_be_average(tmp_path, last, rows):
+    (tmp_path / "a.csv").write_text(f"grade,dose,label\ngood,1,1\npoor,4,0\ngood,7,1\n{last}\n")
+    assert datasets.from_path(tmp_path / "a.csv").size == rows
