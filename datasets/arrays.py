@@ -3,8 +3,10 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fedjax_lib.core.base import checks
 from fedjax_lib.core.base.types import Batch
@@ -44,10 +46,10 @@ def from_clients(
 
 def from_flat(
     examples: Examples,
-    sizes: Any,
+    sizes: ArrayLike,
     *,
-    test: tuple[Examples, Any] | None = None,
-    validation: tuple[Examples, Any] | None = None,
+    test: tuple[Examples, ArrayLike] | None = None,
+    validation: tuple[Examples, ArrayLike] | None = None,
     preprocess: Callable[[Batch], Batch] | None = None,
 ) -> FederatedData:
     """A federation from arrays that hold client after client. Nothing is copied, so they may be memory maps.
@@ -107,7 +109,7 @@ def _row_shapes(examples: Examples) -> dict[str, tuple[int, ...]]:
     return {field: np.shape(column)[1:] for field, column in examples.items()}
 
 
-def _join(field: str, columns: list[Any]) -> Any:
+def _join(field: str, columns: list[np.ndarray | jax.Array]) -> np.ndarray | jax.Array:
     if checks.is_traced(columns):
         for column in columns:
             require_in_range(field, column)

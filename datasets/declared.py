@@ -6,7 +6,6 @@ import math
 import numbers
 import re
 from collections.abc import Collection, Mapping
-from typing import Any
 
 import numpy as np
 
@@ -22,7 +21,7 @@ class Declared:
     fits: Mapping[str, Fit] = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def of(cls, ranges: Mapping[str, Any] | None, categories: Mapping[str, Any] | None) -> "Declared":
+    def of(cls, ranges: Mapping[str, object] | None, categories: Mapping[str, object] | None) -> "Declared":
         fits: dict[str, Fit] = {}
         for argument, given, read in (("ranges", ranges, _range), ("categories", categories, _categories)):
             if not isinstance(given, Mapping | None):
@@ -69,9 +68,9 @@ def _matches(name: str, pattern: str) -> bool:
     return "*" in pattern and fnmatch.fnmatchcase(name, re.sub(r"[?\[]", r"[\g<0>]", pattern))
 
 
-def _range(argument: str, ends: Any) -> Fit:
+def _range(argument: str, ends: object) -> Fit:
     """Values that are spread evenly over the range get mean 0 and deviation 1."""
-    pair: list[Any] = list(ends) if np.iterable(ends) else []
+    pair = list(ends) if np.iterable(ends) else []
     are_numbers = all(isinstance(end, numbers.Real) and not isinstance(end, bool) for end in pair)
     if len(pair) != 2 or not are_numbers or not -1e300 < pair[0] < pair[1] < 1e300:
         raise UsageError(f"{argument} must be two numbers, the lowest and then the highest; got {ends!r:.60}.")
@@ -80,7 +79,7 @@ def _range(argument: str, ends: Any) -> Fit:
     return {"fill": middle, "mean": middle, "deviation": (high - low) / math.sqrt(12), "range": [low, high]}
 
 
-def _categories(argument: str, values: Any) -> Fit:
+def _categories(argument: str, values: object) -> Fit:
     listed = values.split(",") if isinstance(values, str) else list(values) if np.iterable(values) else [values]
     if not 0 < len(listed) <= MOST_CLASSES:
         raise UsageError(f"{argument} must list from 1 to {MOST_CLASSES:,} values; got {len(listed):,}.")

@@ -1,12 +1,15 @@
 """A look at a federation before training on it."""
 
 import dataclasses
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from fedjax_lib.core.data import About, FederatedData
 from fedjax_lib.core.placement.storage import require_plain
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _SHADES = " .:-=+*#%@"
 _ROWS_PRINTED = 20
@@ -90,7 +93,7 @@ class Description:
             lines.append(f"and {more:,} more")
         return "\n".join([*lines, *(f"Note: {note}" for note in self.about.notes)])
 
-    def figure(self) -> Any:
+    def figure(self) -> "Figure":
         """A Matplotlib figure: the heat map of clients by labels, with their sizes and distances beside it."""
         import matplotlib
         from matplotlib.figure import Figure

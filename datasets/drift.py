@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Literal
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -106,7 +107,7 @@ def arriving_classes(data: FederatedData, tasks: int = 5, every: int = 10) -> Fe
     )
 
 
-def _in_its_form(batch: Batch, round_index: Any) -> Batch:
+def _in_its_form(batch: Batch, round_index: jax.Array) -> Batch:
     changed = batch[_FROM_ROUND] <= round_index
     batch = dict(batch)
     for field in [field for field in batch if field.startswith(_LATER)]:
@@ -116,6 +117,6 @@ def _in_its_form(batch: Batch, round_index: Any) -> Batch:
     return {field: column for field, column in batch.items() if field != _FROM_ROUND}
 
 
-def _if_arrived(batch: Batch, round_index: Any) -> Batch:
+def _if_arrived(batch: Batch, round_index: jax.Array) -> Batch:
     arrived = batch["mask"] & (batch[_FROM_ROUND] <= round_index)
     return {**{field: column for field, column in batch.items() if field != _FROM_ROUND}, "mask": arrived}

@@ -32,9 +32,9 @@ class Encoding:
         fields: The names behind the values of each further field, such as "sensitive".
     """
 
-    inputs: dict[str, Any]
-    target: dict[str, Any]
-    fields: dict[str, Any] = dataclasses.field(default_factory=dict)
+    inputs: Fit
+    target: Fit
+    fields: dict[str, Sequence[str]] = dataclasses.field(default_factory=dict)
 
     def to_json(self) -> str:
         return json.dumps({"format": _FORMAT, **dataclasses.asdict(self)}, indent=1, ensure_ascii=False) + "\n"
@@ -85,10 +85,10 @@ class Inputs(NamedTuple):
     """Every row's inputs, and what was fitted to make them."""
 
     x: np.ndarray
-    fitted: dict[str, Any]
+    fitted: Fit
     notes: Sequence[str] = ()
     vocabulary: int | None = None
-    preprocess: Any = None
+    preprocess: Pixels | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -211,7 +211,7 @@ def encode(records: Records, rows: np.ndarray | None = None) -> Source:
     if isinstance(target, Categories):
         y = target.codes
         classes = target.names
-        about_target = dict[str, Any](classes=target.names)
+        about_target: Fit = {"classes": target.names}
     else:
         scale = records.scale or _moments(target[rows])
         classes = None
@@ -238,7 +238,7 @@ def encode(records: Records, rows: np.ndarray | None = None) -> Source:
     )
 
 
-def _table(columns: Sequence[Column], fitted: Sequence[Mapping[str, Any]]) -> np.ndarray:
+def _table(columns: Sequence[Column], fitted: Sequence[Fit]) -> np.ndarray:
     shape = len(columns[0]), sum(map(_width, fitted))
     require_size(f"A table of {shape[0]:,} rows and {shape[1]:,} inputs", 4 * math.prod(shape), "Name fewer features.")
     x = np.zeros(shape, np.float32)
@@ -263,7 +263,7 @@ def is_out_of_scale(x: np.ndarray) -> bool:
     return not _USUAL_SCALE[0] <= largest <= _USUAL_SCALE[1]
 
 
-def _scaled(x: np.ndarray, fitted: Mapping[str, Any]) -> np.ndarray:
+def _scaled(x: np.ndarray, fitted: Fit) -> np.ndarray:
     shape = tuple(fitted["shape"])
     if x.shape[-len(shape) :] != shape or x.dtype.kind not in "biuf":
         raise UsageError(f"rows must have {math.prod(shape)} numbers each; got {x.dtype} of shape {x.shape}.")
@@ -297,13 +297,13 @@ def _fit_column(name: str, column: Column, rows: np.ndarray, notes: list[str]) -
     return {"name": name, "fill": fill, **_moments(np.where(np.isnan(column[rows]), fill, column[rows]))}
 
 
-def _moments(values: np.ndarray) -> dict[str, Any]:
+def _moments(values: np.ndarray) -> Fit:
     constant = np.ptp(values, axis=0) == 0
     deviation = np.where(constant, 1, values.std(axis=0, dtype=float))
     return {"mean": values.mean(axis=0, dtype=float).tolist(), "deviation": deviation.tolist()}
 
 
-def _width(fitted: Mapping[str, Any]) -> int:
+def _width(fitted: Fit) -> int:
     return len(fitted["categories"]) if "categories" in fitted else 1
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fedjax_lib.datasets.declared import Declared
 from fedjax_lib.datasets.encoding import encode
@@ -73,11 +74,11 @@ def from_path(
 
 
 def from_frame(
-    frame: Any,
+    frame: object,
     label: str = "label",
     client: str | None = None,
     *,
-    test: Any = None,
+    test: object = None,
     features: Names = None,
     sensitive: str | None = None,
     categorical: Names = None,
@@ -85,7 +86,7 @@ def from_frame(
     decimal: Literal[".", ","] | None = None,
     ranges: dict[str, Any] | None = None,
     categories: dict[str, Any] | None = None,
-    public: Any = None,
+    public: object = None,
     verbatim: Names = None,
     reader: int = 2,
 ) -> Source:
@@ -104,15 +105,15 @@ def from_frame(
 
 
 def from_arrays(
-    x: Any,
-    y: Any,
-    clients: Any = None,
+    x: ArrayLike,
+    y: ArrayLike,
+    clients: ArrayLike | None = None,
     *,
-    test: Sequence[Any] | None = None,
+    test: Sequence[ArrayLike] | None = None,
     kind: Kind = "auto",
     ranges: dict[str, Any] | None = None,
     categories: dict[str, Any] | None = None,
-    public: Sequence[Any] | None = None,
+    public: Sequence[ArrayLike] | None = None,
     verbatim: Names = None,
     reader: int = 2,
 ) -> Source:
@@ -131,7 +132,7 @@ def from_arrays(
         reader: The version of the rules by which names are read.
     """
 
-    def part(name: str, *arrays: Any) -> Part:
+    def part(name: str, *arrays: ArrayLike | None) -> Part:
         return Part(name, *(_as_given(each) for each in arrays))
 
     held_out = [] if test is None else [part("The test set", *test)]

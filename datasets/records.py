@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fedjax_lib.datasets.undeclared import Undeclared
 from fedjax_lib.errors import UsageError
@@ -28,7 +29,7 @@ class Categories:
     names: tuple[str, ...]
 
     @classmethod
-    def of(cls, values: Any) -> "Categories":
+    def of(cls, values: ArrayLike) -> "Categories":
         """The distinct values in order. Whole numbers are named without a decimal point."""
         distinct, codes = np.unique(values, return_inverse=True)
         if distinct.dtype.kind == "f" and np.all(distinct % 1 == 0):
@@ -38,7 +39,7 @@ class Categories:
     def __len__(self) -> int:
         return len(self.codes)
 
-    def __getitem__(self, rows: Any) -> "Categories":
+    def __getitem__(self, rows: np.ndarray | slice) -> "Categories":
         return Categories(self.codes[rows], self.names)
 
     def grouped(self, group_of: Callable[[str], str], order: Sequence[str] | None = None) -> "Categories":

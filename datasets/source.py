@@ -2,7 +2,7 @@
 
 import dataclasses
 import unicodedata
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -93,9 +93,10 @@ class Source:
         return levels
 
 
-def find_name(name: str, names: Any) -> str | None:
+def find_name(name: str, names: Iterable[str]) -> str | None:
     """The one of `names` that is `name`, letter case and stray spaces aside."""
-    return next((known for known in names if plain_name(known) == plain_name(name)), None)
+    plain = plain_name(name)
+    return next((known for known in names if plain_name(known) == plain), None)
 
 
 def plain_name(name: str) -> str:
@@ -113,19 +114,27 @@ def join_domains(**domains: Source) -> Source:
     if any(each.encoding is not None for each in domains.values()):
         raise UsageError("These sources were each encoded by itself. Read them as one table with a client column.")
 
-    def join(parts: list[Any]) -> Examples:
+    def join(parts: list[Examples]) -> Examples:
         domain = np.repeat(np.arange(len(parts), dtype=np.int32), [len(part["x"]) for part in parts])
         return {**{field: np.concatenate([part[field] for part in parts]) for field in parts[0]}, "domain": domain}
 
     first = next(iter(domains.values()))
     train = join([each.train for each in domains.values()])
-    test = None if first.test is None else join([each.test for each in domains.values()])
-    owners = train["domain"], None if test is None else test["domain"]
-    names = {"class_names": first.class_names, "client_names": tuple(domains)}
-    return Source(train, test, first.classes, *owners, first.preprocess, first.vocabulary, **names)  # type: ignore[arg-type]
+    test = None if first.test is None else join([each.test or {} for each in domains.values()])
+    return Source(
+        train,
+        test,
+        first.classes,
+        train_clients=train["domain"],
+        test_clients=None if test is None else test["domain"],
+        preprocess=first.preprocess,
+        vocabulary=first.vocabulary,
+        class_names=first.class_names,
+        client_names=tuple(domains),
+    )
 
 
-def _row_shapes(source: Source) -> tuple[Any, ...]:
+def _row_shapes(source: Source) -> tuple[tuple[str, tuple[int, ...], str], ...]:
     return tuple((field, column.shape[1:], column.dtype.name) for field, column in sorted(source.train.items()))
 
 

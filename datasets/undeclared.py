@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,7 +27,7 @@ class Undeclared(NamedTuple):
     reader: str = "the reader"
 
     @classmethod
-    def of(cls, columns: Mapping[str, Any]) -> "Undeclared":
+    def of(cls, columns: Mapping[str, object]) -> "Undeclared":
         amounts = {name: isinstance(column, np.ndarray) for name, column in columns.items()}
         return cls([name for name in amounts if amounts[name]], [name for name in amounts if not amounts[name]])
 

@@ -2,16 +2,20 @@
 
 import dataclasses
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from fedjax_lib.core.base import checks
 from fedjax_lib.core.base.types import Batch
 from fedjax_lib.core.data import FederatedData, require_federation
+from fedjax_lib.datasets.encoding import Encoding
 from fedjax_lib.datasets.source import find_name
 from fedjax_lib.errors import UsageError, unknown
+
+Shaped = np.ndarray | jax.Array | jax.ShapeDtypeStruct
 
 
 class ColumnIndex(NamedTuple):
@@ -21,7 +25,7 @@ class ColumnIndex(NamedTuple):
     spans: list[range]
 
     @classmethod
-    def of(cls, x: Any, encoding: Any) -> "ColumnIndex":
+    def of(cls, x: Shaped, encoding: Encoding | None) -> "ColumnIndex":
         """`x` is a batch of inputs, or has the shape of one."""
         named = encoding.columns() if encoding else {}
         width = x.shape[column_axis(x)] if x.ndim > 1 else 0
@@ -56,7 +60,7 @@ def by_columns(data: FederatedData, parties: int | Sequence[Sequence[str | int]]
     named = known.names
     names = named or list(map(str, range(len(spans))))
 
-    def listed(columns: Any) -> str:
+    def listed(columns: Iterable[int]) -> str:
         return textwrap.shorten(", ".join(names[index] for index in columns), 200, placeholder=" ...")
 
     if isinstance(parties, Sequence):
@@ -88,7 +92,7 @@ def by_columns(data: FederatedData, parties: int | Sequence[Sequence[str | int]]
     )
 
 
-def column_axis(x: Any) -> int:
+def column_axis(x: Shaped) -> int:
     """The axis of a batch of inputs along which parties divide them."""
     return 2 if x.ndim == 4 else x.ndim - 1
 

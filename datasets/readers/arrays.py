@@ -28,7 +28,11 @@ class Part(NamedTuple):
 
 
 def read_parts(
-    train: Sequence[Part], test: Sequence[Part], roles: Roles, classes: Any = None, public: Sequence[Part] = ()
+    train: Sequence[Part],
+    test: Sequence[Part],
+    roles: Roles,
+    classes: Sequence[str] | None = None,
+    public: Sequence[Part] = (),
 ) -> Records:
     """The records of some parts. Inputs that are strings are read as text.
 

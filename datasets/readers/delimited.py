@@ -80,7 +80,7 @@ def _refuse_swallowed_rows(name: str, text: str, header: Sequence[str], body: Gr
         values = cells[index], cells[index - len(header)]
         return any(value in known or (are_numbers and NUMBER.fullmatch(value)) for value in values)
 
-    for row in np.flatnonzero(body.breaks):
+    for row in np.flatnonzero(body.breaks).tolist():
         first = body.lines[row] - 1
         are_rows = is_row(lines[first]) and any(map(is_row, lines[first + 1 : first + 1 + body.breaks[row]]))
         if are_rows or any(delimiter in cell and "\n" in cell for cell in body.row(row)[index : index + 1]):

@@ -114,7 +114,7 @@ def find_table(name: str, grid: Grid, key: str, roles: Roles) -> tuple[list[str]
     """The header, and the rows of examples. Titles, repeated headers, totals and footnotes are none."""
     if not len(grid):
         raise NoRows(f"{name} is empty.")
-    count = min(OPENING_ROWS, len(grid), np.searchsorted(np.cumsum(grid.widths), _OPENING_CELLS) + 1)
+    count = min(OPENING_ROWS, len(grid), int(np.searchsorted(np.cumsum(grid.widths), _OPENING_CELLS)) + 1)
     opening = [grid.row(index) for index in range(count)]
     top = max(range(count), key=lambda index: as_a_header(opening[index], key))
     header = opening[top]

@@ -56,7 +56,7 @@ def is_named_as_an_id(name: str) -> bool:
 def names_are_ids(name: str, column: Categories, order: Order) -> bool:
     """Whether few of the names recur, in the table or within a client. Free text is like that too."""
     count = len(column.names)
-    filled = np.count_nonzero(column.codes) if column.names[0] == "" else len(column)
+    filled = int(np.count_nonzero(column.codes)) if column.names[0] == "" else len(column)
     if is_named_as_an_id(name):
         return count > FEW or 2 * count > filled
     if count <= FEW:
@@ -134,7 +134,7 @@ def _never_meet(values: np.ndarray, groups: np.ndarray) -> bool:
     neighbours = np.count_nonzero(gaps == gaps[gaps > 0].min())
     if neighbours >= FEW - 1 + 12 * repeats:
         return True
-    return not repeats and (neighbours >= 0.6 * len(gaps) or len(gaps) / (2 * gaps.mean()) >= 6)
+    return bool(not repeats and (neighbours >= 0.6 * len(gaps) or len(gaps) / (2 * gaps.mean()) >= 6))
 
 
 def _is_first_id(value: float) -> bool:

@@ -65,13 +65,13 @@ def read_numbers(
     step = max(1, _CELLS_AT_ONCE // max(len(sheet), 1))
     blocks = [_Block(sheet, texts[start : start + step], roles, required) for start in range(0, len(texts), step)]
     commas = [np.zeros(block.missing.shape, bool) for block in blocks]
-    for semicolons in np.unique(sheet.semicolons):  # Files of the two kinds need not agree.
+    for semicolons in np.unique(sheet.semicolons) if blocks else ():  # Files of the two kinds need not agree.
         rows = np.broadcast_to(sheet.semicolons == semicolons, len(sheet))
         shown = {mark for block in blocks for mark in block.marks_shown(rows)}
         elsewhere = min(shown) if len(shown) == 1 else usual
         for block, own in zip(blocks, commas, strict=True):
             own |= block.has_commas(rows, roles.decimal, elsewhere, bool(semicolons), cell_by_cell)[:, None] & rows
-    units = {}
+    units: dict[str, str] = {}
     for block, own in zip(blocks, commas, strict=True):
         columns |= block.values(own)
         units |= block.units
@@ -133,7 +133,7 @@ class _Block:
         numbers = self._numeric.sum(axis=1)
         self._are_numbers = (2 * numbers > (~self.missing).sum(axis=1)) | required
         is_irregular = (~self._numeric & ~self.missing).any(axis=1) | self._unit_codes.any(axis=1)
-        for index in np.flatnonzero(self._are_numbers & is_irregular):
+        for index in _indices(self._are_numbers & is_irregular):
             self._are_numbers[index] = self._settle(index, required)
         self._fits = {mark: fits | self.missing for mark, fits in self._fits.items()}
 
@@ -148,7 +148,7 @@ class _Block:
         """For each column, whether the comma is its decimal mark in `rows`."""
         point, comma = (self._fits[mark][:, rows].sum(axis=1) for mark in ".,")
         commas = np.full(len(self._names), given == ",") if given else comma > point
-        for index in np.flatnonzero(self._are_numbers & (np.where(commas, comma, point) < rows.sum())):
+        for index in _indices(self._are_numbers & (np.where(commas, comma, point) < rows.sum())):
             mark = "," if commas[index] else "."
             self._refuse(index, rows & ~self._fits[mark][index], f"does not have the decimal mark {mark!r}. Correct it")
         if given:
@@ -159,7 +159,7 @@ class _Block:
         if checked.any():
             either = checked[:, None] & rows & ~self.missing & self._fits["."] & self._fits[","]
             has_mark = self._matches(",") | (self._matches(r"\.") & (commas | semicolons)[:, None])
-            for index in np.flatnonzero((either & has_mark).any(axis=1)):
+            for index in _indices((either & has_mark).any(axis=1)):
                 cause = 'may be thousands or have three decimals. Say which: decimal="." or decimal=","'
                 self._refuse(index, (either & has_mark)[index], cause)
         return commas
@@ -175,15 +175,15 @@ class _Block:
             if pc.any(pc.match_substring_regex(text, r"[^-+eE\d.]")).as_py():
                 text = pc.replace_substring_regex(text, r"[^-+eE\d.]", "")
             values[cells] = text.cast(pa.float64()).to_numpy()
-        for index in np.flatnonzero(np.isinf(values).any(axis=1)):
+        for index in _indices(np.isinf(values).any(axis=1)):
             self._refuse(index, np.isinf(values[index]), "is infinite. Correct it, or leave the cell empty")
-        return {self._names[index]: values[index] for index in np.flatnonzero(self._are_numbers)}
+        return {self._names[index]: values[index] for index in _indices(self._are_numbers)}
 
     def remarks(self) -> Iterator[str]:
         """What reading the columns as numbers loses."""
-        for index in np.flatnonzero(self._are_numbers & self._infinite.any(axis=1)):
+        for index in _indices(self._are_numbers & self._infinite.any(axis=1)):
             yield _about_infinities(self._names[index], self._infinite[index])
-        for index in np.flatnonzero(self._are_numbers & self._matches(r"^0\d+$").any(axis=1)):
+        for index in _indices(self._are_numbers & self._matches(r"^0\d+$").any(axis=1)):
             yield f"Column {self._names[index]!r} is read as numbers. If its leading zeros matter, make it categorical."
         for name, unit in self.units.items():
             yield f"Column {name!r} is read as numbers, without its {unit!r}."
@@ -215,7 +215,7 @@ class _Block:
         places = np.full(others.shape, -1)
         places[others] = np.where(may_be, np.cumsum(may_be) - 1, -1)[codes]
         is_amount = np.zeros_like(others)
-        for index in np.flatnonzero((places >= 0).any(axis=1)):
+        for index in _indices(np.max(places, axis=1) >= 0):
             own = {
                 place: amount
                 for place in np.unique(places[index]).tolist()
@@ -254,6 +254,10 @@ class _Block:
             fix = "Correct it, leave it empty if it is missing, or list the column as categorical"
             self._refuse(index, strays, f"is not a number, as most of the column is. {fix}")
         return self._refuse(index, other, "has another unit than most of the column. Use one unit")
+
+
+def _indices(mask: np.ndarray) -> list[int]:
+    return np.flatnonzero(mask).tolist()
 
 
 def _about_infinities(name: str, infinite: np.ndarray) -> str:

@@ -60,12 +60,12 @@ def refuse_copied_sheets(prints: np.ndarray, sheets: np.ndarray, owners: np.ndar
     origins = sheets[firsts][inverse]
     copied = np.bincount(sheets, origins != sheets)
     fix = "Keep each row in one place, or choose a workbook's sheet with sheet=NAME."
-    for sheet in np.flatnonzero((2 * copied > sizes) & (sizes >= _FEWEST_ROWS)):
-        raise UsageError(f"{names[sheet]} repeats the rows of {names[origins[sheets == sheet].min()]}. {fix}")
+    for sheet in np.flatnonzero((2 * copied > sizes) & (sizes >= _FEWEST_ROWS)).tolist():
+        raise UsageError(f"{names[sheet]} repeats the rows of {names[int(origins[sheets == sheet].min())]}. {fix}")
     is_largest = sheets == sizes.argmax()
     others = prints[~is_largest]
     if len(names) > 2 and _repeated(others) <= 0.1 and np.isin(others, prints[is_largest]).mean() > 0.9:
-        raise UsageError(f"{names[sizes.argmax()]} repeats the rows of the other sheets and files. {fix}")
+        raise UsageError(f"{names[int(sizes.argmax())]} repeats the rows of the other sheets and files. {fix}")
 
 
 def _repeated(prints: np.ndarray) -> float:

@@ -108,8 +108,9 @@ def read_table(
     prints = overlap.fingerprints(fitted.values())
     # A copy of a sheet would be a client of its own.
     is_one_workbook = not client and first.workbook and all(each.workbook == first.workbook for each in train)
-    of_training = (each[:training_rows] for each in (prints, sheets, owner_codes * (not is_one_workbook)))
-    overlap.refuse_copied_sheets(*of_training, names=[each.name for each in train])
+    holders = owner_codes * (not is_one_workbook)
+    rows = slice(training_rows)
+    overlap.refuse_copied_sheets(prints[rows], sheets[rows], holders[rows], [each.name for each in train])
     kept = overlap.without_test_rows(prints, training_rows, first.name, notes)
     return records if len(kept) == len(sheet) else _with_rows(records, kept)
 

@@ -54,9 +54,9 @@ def read_workbook(path: Path, key: str, roles: Roles) -> dict[str, Sheet]:
         raise max(faults, key=lambda fault: len(fault[0]))[1]
     if largest is None:
         raise UsageError(f"{path} has no visible sheet.")
-    for grid, error in faults:
-        if isinstance(error, NoHeader) and grid.reaches.max() >= len(largest.columns):
-            raise error
+    for grid, refusal in faults:
+        if isinstance(refusal, NoHeader) and grid.reaches.max() >= len(largest.columns):
+            raise refusal
     return {title: sheet for title, sheet in sheets.items() if sheet.is_like(largest)}
 
 

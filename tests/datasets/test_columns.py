@@ -53,7 +53,8 @@ def test_one_thing_in_two_spellings(usual, other):
         return datasets.from_frame(frame, client="site", sensitive="group", categorical="kind,group,label")
 
     names = [usual, other, usual, "else", "else"]
-    messy, clean = source(names), source([usual] * 3 + ["else"] * 2)
+    messy = source(names)
+    clean = source([usual] * 3 + ["else"] * 2)
     np.testing.assert_equal(messy.train, clean.train)
     assert (messy.encoding, messy.client_names) == (clean.encoding, clean.client_names)
     np.testing.assert_array_equal(clean.encoding.transform({"kind": names, "group": names}), clean.train["x"])

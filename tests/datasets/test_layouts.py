@@ -1,7 +1,6 @@
 """However files are laid out, no test row is trained on."""
 
 import json
-import os
 
 import numpy as np
 import pandas as pd
@@ -99,7 +98,7 @@ def test_names_that_only_look_like_a_split(tmp_path, names):
 @pytest.mark.parametrize("apart", ["kept.csv", "kept"])
 def test_the_test_set_is_named_and_lies_in_the_folder(tmp_path, apart):
     lay_out(tmp_path / "all", ["east.csv", "west.csv"], ["kept.csv" if "." in apart else "kept/x.csv"])
-    os.symlink(tmp_path / "all", tmp_path / "link")
+    (tmp_path / "link").symlink_to(tmp_path / "all")
     source = datasets.from_path(tmp_path / "all", test=tmp_path / "link" / apart)
     assert (sizes(source), source.client_names) == ((60, 12), SITES)
 
@@ -120,7 +119,8 @@ def test_a_layout_that_could_be_read_two_ways(tmp_path, names, message):
 
 @pytest.mark.parametrize("ending", [".csv", ".npz"])
 def test_rows_in_both_splits(tmp_path, ending):
-    everything, test = tmp_path / f"all{ending}", tmp_path / f"part{ending}"
+    everything = tmp_path / f"all{ending}"
+    test = tmp_path / f"part{ending}"
     save(everything, rows(0, 60))
     with pytest.raises(fj.UsageError, match="holds all the training data"):
         datasets.from_path(everything, test=everything)

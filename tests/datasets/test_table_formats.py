@@ -22,7 +22,8 @@ LINES = FRAME.to_csv(index=False).splitlines()
 
 
 def assert_is_clean(path, **options):
-    source, clean = datasets.from_path(path, client="site", **options), datasets.from_frame(FRAME, client="site")
+    source = datasets.from_path(path, client="site", **options)
+    clean = datasets.from_frame(FRAME, client="site")
     np.testing.assert_equal(source.train, clean.train)
     np.testing.assert_array_equal(source.train_clients, clean.train_clients)
     np.testing.assert_array_equal(source.encoding.transform(path), clean.train["x"])
@@ -57,7 +58,8 @@ def test_a_workbook_as_people_keep_one(tmp_path):
 
 
 def test_a_workbook_s_sheets_are_clients_or_splits(tmp_path):
-    first, second = [HEADER, *ROWS[:6]], [["Title"], HEADER, *ROWS[6:]]
+    first = [HEADER, *ROWS[:6]]
+    second = [["Title"], HEADER, *ROWS[6:]]
     assert datasets.from_path(workbook(tmp_path / "a.xlsx", east=first, west=second)).client_names == ("east", "west")
     assert datasets.from_path(tmp_path / "a.xlsx", sheet="West").size == 6
     source = datasets.from_path(workbook(tmp_path / "b.xlsx", Test=first, Training=second))

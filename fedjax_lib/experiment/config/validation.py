@@ -27,7 +27,7 @@ _USUAL_NAMES = {"lr": "algorithm.learning_rate", "lambda": "algorithm.lam"}
 _DEFAULT_NAMES = {"algorithm": "fedavg", "aggregator": "mean", "data": "digits", "drift": "none", "sampler": "default"}
 _DEFAULT_NAMES |= dict.fromkeys(["attack", "network", *catalogue.UPLINK_SECTIONS], "none")
 _READERS = {"path": "file", "paths": "parties"}
-_AS_FIRST_STORED = {
+_AS_FIRST_STORED: dict[str, Tables] = {
     "har": {"whole_bouts": False},
     "file": {"scale_arrays": False, "reader": 1},
     "parties": {"reader": 1},
