@@ -181,6 +181,8 @@ def _checked(part: Part, shape: Sequence[int] | None) -> Part:
     except ValueError:
         raise UsageError(f"{part.name}: the examples differ in shape. Pad or resize them to one.") from None
     y = y[:, 0] if y.shape[1:] == (1,) else y
+    if y.dtype.kind == "S" and y.ndim == 1:
+        y = np.array(names_of_bytes([bytes(label) for label in (part.y if np.ndim(part.y) == 1 else y)]))
     if y.dtype == object and all(isinstance(label, str) for label in y):
         y = y.astype(str)
     lengths = {len(array) for array in (x, y, part.clients) if np.ndim(array)}

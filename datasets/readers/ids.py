@@ -42,7 +42,7 @@ class Order(NamedTuple):
             return cls(groups, rows, False)
         values = target.codes if isinstance(target, Categories) else target > np.median(target)
         changes = np.count_nonzero(np.diff(values[rows])[np.diff(groups[rows]) == 0])
-        by_chance = (len(values) - len(np.unique(groups))) * (1 - np.sum((np.bincount(values) / len(values)) ** 2))
+        by_chance = (len(values) - _count(groups)) * (1 - np.sum((np.bincount(values) / len(values)) ** 2))
         if_sorted = 2 * int(values.max()) * _count(groups) + 0.03 * len(values)
         return cls(groups, rows, bool(changes <= min(by_chance / 3, if_sorted)))
 
@@ -74,7 +74,7 @@ def numbers_are_ids(name: str, column: np.ndarray, order: Order) -> bool:
         return False
     known = order.rows[~np.isnan(column[order.rows])]
     values = column[known]
-    distinct = np.unique(values)
+    distinct = _distinct(values)
     words = words_of(name)
     is_numbering = len(distinct) > 2 and bool(words) and words[-1] in _NUMBERING_WORDS
     if is_numbering and len(distinct) == len(values):
@@ -163,4 +163,10 @@ def _distinct_in_groups(codes: np.ndarray, groups: np.ndarray) -> bool:
 
 
 def _count(values: np.ndarray) -> int:
-    return len(np.unique(values)) if values.min() < values.max() else 1
+    return len(_distinct(values))
+
+
+def _distinct(values: np.ndarray) -> np.ndarray:
+    """NumPy's own hashes whole numbers, which is slower for many."""
+    values = np.sort(values)
+    return values[np.append(True, values[1:] != values[:-1])]

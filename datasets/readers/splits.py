@@ -24,6 +24,7 @@ _POOLED = {"global", "final", "central", "server", "pooled", "shared", "common",
 _SPLIT_WORD = re.compile(rf"({'|'.join(_USES)})({'|'.join(_FILLERS)})?")
 _HELD_OUT = re.compile(r"(?i)(hold|held)[-_ ]out")
 _GLUED = re.compile(r"(?i)(train(?:ing)?|test(?:ing)?)(\w+)|(\w+?)(train(?:ing)?|test(?:ing)?)")
+_PLACE = re.compile(r"(Val|Dev)[ -](d[eiu']|[A-Z][a-z])")  # Val d'Aran is no validation set.
 _JOINTS = " _-.+()[]"
 
 
@@ -67,12 +68,12 @@ def divide(paths: Sequence[Parts], names: Sequence[str], *, has_test: bool = Fal
     for parts, use in uses.items():
         is_clear = marked[parts].is_plain or marked[parts].key in training or not unsaid or "train" in shared
         if use in ("test", "validation") and not is_clear and not has_train_folder:
-            if use == "test" or "valid" in parts[-1].lower():
+            if not any(map(_PLACE.match, parts)):
                 raise UsageError(
                     f"{distinct[parts]} may be a client or {use} data, and no training file has the rest of its "
                     f"name. Give it as test=FILE, or rename it without the word for {use} data."
                 )
-            uses[parts] = None  # Val d'Aran is a place.
+            uses[parts] = None
     held_out = None if has_test else "test" if "test" in uses.values() else "validation"
     tests = {marked[parts].key for parts, use in uses.items() if use in ("test", "validation")}
     shares = {}

@@ -113,6 +113,7 @@ def test_a_missing_client_of_arrays(clients):
 @pytest.mark.parametrize("ids", [(b"k", b"k\0"), (b"\xf1\x02", b"\xf2\x02"), (b"k", b"K")])
 def test_clients_that_are_bytes(ids):
     assert len(datasets.from_arrays(np.arange(2.0), [0, 1], ids).client_names) == 2
+    assert datasets.from_arrays(np.arange(2.0), ids, verbatim="label").classes == 2
     assert len(datasets.from_frame({"a": [1, 2], "label": [0, 1], "site": list(ids)}, client="site").client_names) == 2
 
 

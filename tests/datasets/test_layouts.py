@@ -109,6 +109,7 @@ def test_the_test_set_is_named_and_lies_in_the_folder(tmp_path, apart):
         (["east.csv", "Test Valley.csv"], "may be a client or test data"),
         (["train.csv", "test.csv", "full.csv"], "full.csv beside it as neither"),
         (["train/east.csv", "train/east_test.csv", "test/east.csv"], "both training and test"),
+        (["east.csv", "north_val.csv"], "may be a client or validation data"),
         (["test.csv", "val.csv"], "none is left to train on"),
     ],
 )
