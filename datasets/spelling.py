@@ -49,7 +49,7 @@ def unified(column: Categories, *, are_clients: bool = False) -> Categories:
     usual = {"": ""}
     for code in np.argsort(-np.bincount(column.codes, minlength=len(column.names)), kind="stable").tolist():
         name = column.names[code]
-        usual.setdefault(shared[name], _tidied(name))
+        usual.setdefault(shared[name], shared[name] if name.isdecimal() and shared[name].isdecimal() else _tidied(name))
     return column.grouped(lambda name: usual[shared[name]])
 
 
@@ -78,12 +78,15 @@ def spelling_among(names: Collection[str], *, are_clients: bool = False) -> Spel
     codes = [_CODE.fullmatch(name) for name in proper]
     na_is_a_code = not synonyms and (any(codes) if are_clients else len(codes) > 1 and all(codes))
 
+    # 07 is 7 only where there is a 7, and never for a client.
+    numbers = set() if are_clients else {bare_name(name) for name in proper if name[0].isdecimal()}
+
     def spelling(name: str) -> str:
         if name.lower() in markers and not (name == "NA" and na_is_a_code):
             return ""
         bare = bare_name(name)
-        if bare.isdecimal() and not are_clients:  # A spreadsheet drops a code's leading zeros.
-            bare = bare.lstrip("0") or "0"
+        if bare.isdecimal() and (unpadded := bare.lstrip("0") or "0") in numbers:
+            bare = unpadded
         return synonyms.get(bare, bare)
 
     return spelling

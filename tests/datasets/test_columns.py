@@ -82,7 +82,7 @@ def test_leading_zeros_tell_clients_apart_and_no_categories():
     codes = ["07", "7", "07", "8"]
     source = datasets.from_frame({"site": codes, "zip": codes, "label": [0, 1, 0, 1]}, client="site", categorical="zip")
     assert (source.client_names, source.train["x"][:, 0].tolist()) == (("07", "7", "8"), [1, 1, 1, 0])
-    np.testing.assert_array_equal(source.encoding.transform({"zip": 7}), [[1, 0]])
+    np.testing.assert_array_equal(source.encoding.transform({"zip": codes}), source.train["x"])
 
 
 def test_words_for_the_same_two_opposites():
