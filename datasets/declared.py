@@ -5,16 +5,13 @@ import fnmatch
 import math
 import numbers
 import re
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
-from fedjax_lib.datasets.records import MOST_CLASSES, Categories, Fit, Kind
+from fedjax_lib.datasets.records import MOST_CLASSES, Fit, Kind
 from fedjax_lib.datasets.source import plain_name
 from fedjax_lib.errors import UsageError, unknown
-
-_DECIMAL = re.compile(r"-?(0|[1-9]\d*)\.\d*")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +21,7 @@ class Declared:
     fits: Mapping[str, Fit] = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def of(cls, ranges: Mapping[str, Any] | None, categories: Mapping[str, Any] | None) -> "Declared":
+    def of(cls, ranges: Mapping[str, object] | None, categories: Mapping[str, object] | None) -> "Declared":
         fits: dict[str, Fit] = {}
         for argument, given, read in (("ranges", ranges, _range), ("categories", categories, _categories)):
             if not isinstance(given, Mapping | None):
@@ -66,30 +63,14 @@ class Declared:
                 raise UsageError(f"{argument}.{fit['name']}: {unknown('column', fit['name'], names)}")
 
 
-def spelled_as(column: Categories, names: Sequence[str]) -> Categories:
-    """`column` with values spelled as in `names`, where only letter case, spaces or a trailing ".0" differ."""
-    exact, alike = set(names), {_spelling(name): name for name in reversed(names)}
-    return column.grouped(lambda name: name if name in exact else alike.get(_spelling(name), name))
-
-
-def among(column: Categories, names: Sequence[str]) -> Categories:
-    """`column` with exactly these names. Any other value has the code -1."""
-    column, places = spelled_as(column, names), {name: place for place, name in enumerate(names)}
-    return Categories(np.array([places.get(name, -1) for name in column.names], np.int32)[column.codes], tuple(names))
-
-
-def _spelling(name: str) -> str:
-    return name.rstrip("0").rstrip(".") if _DECIMAL.fullmatch(name) else plain_name(name)
-
-
 def _matches(name: str, pattern: str) -> bool:
     """Only the star is special, as names such as "dose [mg]" are common."""
     return "*" in pattern and fnmatch.fnmatchcase(name, re.sub(r"[?\[]", r"[\g<0>]", pattern))
 
 
-def _range(argument: str, ends: Any) -> Fit:
+def _range(argument: str, ends: object) -> Fit:
     """Values that are spread evenly over the range get mean 0 and deviation 1."""
-    pair: list[Any] = list(ends) if np.iterable(ends) else []
+    pair = list(ends) if np.iterable(ends) else []
     are_numbers = all(isinstance(end, numbers.Real) and not isinstance(end, bool) for end in pair)
     if len(pair) != 2 or not are_numbers or not -1e300 < pair[0] < pair[1] < 1e300:
         raise UsageError(f"{argument} must be two numbers, the lowest and then the highest; got {ends!r:.60}.")
@@ -98,7 +79,7 @@ def _range(argument: str, ends: Any) -> Fit:
     return {"fill": middle, "mean": middle, "deviation": (high - low) / math.sqrt(12), "range": [low, high]}
 
 
-def _categories(argument: str, values: Any) -> Fit:
+def _categories(argument: str, values: object) -> Fit:
     listed = values.split(",") if isinstance(values, str) else list(values) if np.iterable(values) else [values]
     if not 0 < len(listed) <= MOST_CLASSES:
         raise UsageError(f"{argument} must list from 1 to {MOST_CLASSES:,} values; got {len(listed):,}.")

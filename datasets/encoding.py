@@ -32,9 +32,9 @@ class Encoding:
         fields: The names behind the values of each further field, such as "sensitive".
     """
 
-    inputs: dict[str, Any]
-    target: dict[str, Any]
-    fields: dict[str, Any] = dataclasses.field(default_factory=dict)
+    inputs: Fit
+    target: Fit
+    fields: dict[str, Sequence[str]] = dataclasses.field(default_factory=dict)
 
     def to_json(self) -> str:
         return json.dumps({"format": _FORMAT, **dataclasses.asdict(self)}, indent=1, ensure_ascii=False) + "\n"
@@ -50,15 +50,16 @@ class Encoding:
         """The inputs of new rows, made as the training rows' were.
 
         Args:
-            rows: For a table, a CSV or Parquet file, a data frame, a dict of columns or a list of dicts; further
+            rows: For a table, a file, a data frame, a dict of columns or a list of dicts; further
                 columns are passed over. For text, a list of texts. Otherwise an array.
             decimal: The decimal mark, where a table's numbers leave it open. By default the one given for training.
         """
-        fitted, kind = self.inputs, self.inputs["kind"]
+        fitted = self.inputs
+        kind = self.inputs["kind"]
         if kind == "columns":
             from fedjax_lib.datasets.readers.new_rows import read_columns
 
-            return _table(read_columns(rows, fitted["columns"], decimal, fitted.get("decimal")), fitted["columns"])
+            return _table(read_columns(rows, fitted, decimal), fitted["columns"])
         if kind in ("pixels", "array"):
             return _scaled(np.asarray(rows), fitted) if "mean" in fitted else np.asarray(rows)
         texts = [rows] if isinstance(rows, str) else list(rows)
@@ -73,7 +74,8 @@ class Encoding:
 
     def columns(self) -> dict[str, range]:
         """For a table, the inputs that each of its columns became."""
-        spans, start = {}, 0
+        spans = {}
+        start = 0
         for column in self.inputs.get("columns", ()):
             spans[column["name"]] = range(start, start := start + _width(column))
         return spans
@@ -83,25 +85,30 @@ class Inputs(NamedTuple):
     """Every row's inputs, and what was fitted to make them."""
 
     x: np.ndarray
-    fitted: dict[str, Any]
+    fitted: Fit
     notes: Sequence[str] = ()
     vocabulary: int | None = None
-    preprocess: Any = None
+    preprocess: Pixels | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Columns:
     """A table's inputs. Numbers are standardised, with the median where one is missing, and categories are one-hot.
 
-    `fits` gives each column's encoding, where that is not to be fitted.
+    `fits` gives each column's encoding, where that is not to be fitted, and `units` those that its cells have.
     """
 
     columns: Mapping[str, Column]
     fits: Sequence[Fit] | None = None
+    units: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+    def fit(self, rows: np.ndarray, notes: list[str]) -> list[Fit]:
+        fits = [_fit_column(name, column, rows, notes) for name, column in self.columns.items()]
+        return [fit | {"unit": self.units[fit["name"]]} if fit["name"] in self.units else fit for fit in fits]
 
     def encode(self, rows: np.ndarray) -> Inputs:
         notes: list[str] = []
-        fitted = self.fits or [fit_column(name, column, rows, notes) for name, column in self.columns.items()]
+        fitted = self.fits or self.fit(rows, notes)
         return Inputs(_table(list(self.columns.values()), fitted), {"kind": "columns", "columns": fitted}, notes)
 
 
@@ -184,7 +191,8 @@ class Characters:
 
     def source(self, train: Examples, test: Examples | None, *clients: Any) -> Source:
         """`clients` are the training examples' clients, the test examples', and their names."""
-        names, (train_clients, test_clients, client_names) = ("", *self.symbols), clients
+        names = ("", *self.symbols)
+        train_clients, test_clients, client_names = clients
         encoding = Encoding({"kind": "characters", "symbols": names}, {"classes": names})
         return Source(
             train, test, len(names), train_clients, test_clients, None, len(names), names, client_names, {}, encoding
@@ -193,18 +201,23 @@ class Characters:
 
 def encode(records: Records, rows: np.ndarray | None = None) -> Source:
     """The source of `records`, fitted on `rows`: by default all of its training rows."""
-    count, target, clients = records.training_rows, records.target, records.clients
+    count = records.training_rows
+    target = records.target
+    clients = records.clients
     if count == 0:
         raise UsageError("The data has no training examples.")
     rows = np.arange(count) if rows is None else rows
     inputs = records.inputs.encode(rows)
     if isinstance(target, Categories):
-        y, classes, about_target = target.codes, target.names, dict[str, Any](classes=target.names)
+        y = target.codes
+        classes = target.names
+        about_target: Fit = {"classes": target.names}
     else:
         scale = records.scale or _moments(target[rows])
-        classes, about_target = None, {name: scale[name] for name in ("mean", "deviation")}
+        classes = None
+        about_target = {name: scale[name] for name in ("mean", "deviation")}
         y = ((target - np.array(about_target["mean"])) / about_target["deviation"]).astype(np.float32)
-    about_inputs = inputs.fitted | ({"decimal": records.decimal} if records.decimal else {})
+    about_inputs = inputs.fitted | records.reading
     examples = {"x": inputs.x, "y": y, **{name: field.codes for name, field in records.fields.items()}}
     return Source(
         train={name: column[:count] for name, column in examples.items()},
@@ -225,10 +238,11 @@ def encode(records: Records, rows: np.ndarray | None = None) -> Source:
     )
 
 
-def _table(columns: Sequence[Column], fitted: Sequence[Mapping[str, Any]]) -> np.ndarray:
+def _table(columns: Sequence[Column], fitted: Sequence[Fit]) -> np.ndarray:
     shape = len(columns[0]), sum(map(_width, fitted))
     require_size(f"A table of {shape[0]:,} rows and {shape[1]:,} inputs", 4 * math.prod(shape), "Name fewer features.")
-    x, start = np.zeros(shape, np.float32), 0
+    x = np.zeros(shape, np.float32)
+    start = 0
     for column, fit in zip(columns, fitted, strict=True):
         if isinstance(column, Categories):
             places = {name: place for place, name in enumerate(fit["categories"])}
@@ -249,7 +263,7 @@ def is_out_of_scale(x: np.ndarray) -> bool:
     return not _USUAL_SCALE[0] <= largest <= _USUAL_SCALE[1]
 
 
-def _scaled(x: np.ndarray, fitted: Mapping[str, Any]) -> np.ndarray:
+def _scaled(x: np.ndarray, fitted: Fit) -> np.ndarray:
     shape = tuple(fitted["shape"])
     if x.shape[-len(shape) :] != shape or x.dtype.kind not in "biuf":
         raise UsageError(f"rows must have {math.prod(shape)} numbers each; got {x.dtype} of shape {x.shape}.")
@@ -266,7 +280,7 @@ def fit_target(target: Column) -> Fit:
     return {"categories": list(target.names)} if isinstance(target, Categories) else _moments(target)
 
 
-def fit_column(name: str, column: Column, rows: np.ndarray, notes: list[str]) -> Fit:
+def _fit_column(name: str, column: Column, rows: np.ndarray, notes: list[str]) -> Fit:
     if isinstance(column, Categories):
         counts = np.bincount(column.codes[rows], minlength=len(column.names))
         kept = np.sort(np.argsort(-counts, kind="stable")[: min(MOST_CATEGORIES, np.count_nonzero(counts))])
@@ -283,13 +297,13 @@ def fit_column(name: str, column: Column, rows: np.ndarray, notes: list[str]) ->
     return {"name": name, "fill": fill, **_moments(np.where(np.isnan(column[rows]), fill, column[rows]))}
 
 
-def _moments(values: np.ndarray) -> dict[str, Any]:
+def _moments(values: np.ndarray) -> Fit:
     constant = np.ptp(values, axis=0) == 0
     deviation = np.where(constant, 1, values.std(axis=0, dtype=float))
     return {"mean": values.mean(axis=0, dtype=float).tolist(), "deviation": deviation.tolist()}
 
 
-def _width(fitted: Mapping[str, Any]) -> int:
+def _width(fitted: Fit) -> int:
     return len(fitted["categories"]) if "categories" in fitted else 1
 
 
