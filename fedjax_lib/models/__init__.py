@@ -6,6 +6,7 @@ Each ends in a layer named "head", whose input is its features.
 from fedjax_lib.models.basic import MLP, Linear
 from fedjax_lib.models.darts import DARTS
 from fedjax_lib.models.hypernetwork import Hypernetwork, mlp_hypernetwork, with_linear_heads
+from fedjax_lib.models.mobilenet import MobileNet
 from fedjax_lib.models.position_aware import PositionAware
 from fedjax_lib.models.sentence import SentenceClassifier
 from fedjax_lib.models.sequence import CNN1D, CharLSTM, TextClassifier
@@ -19,6 +20,7 @@ MODELS = {
     "lenet": LeNet,
     "vgg9": VGG9,
     "resnet": ResNet,
+    "mobilenet": MobileNet,
     "darts": DARTS,
     "cnn1d": CNN1D,
     "char_lstm": CharLSTM,
@@ -37,6 +39,7 @@ __all__ = [
     "Hypernetwork",
     "LeNet",
     "Linear",
+    "MobileNet",
     "PositionAware",
     "ResNet",
     "SentenceClassifier",

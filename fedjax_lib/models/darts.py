@@ -3,11 +3,12 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
+from jax.typing import DTypeLike
 
 from fedjax_lib.core.base import checks
 from fedjax_lib.core.base.types import Key
@@ -19,7 +20,7 @@ SPACES = {"small": OPERATIONS[:5], "full": tuple(name for name in OPERATIONS if 
 _STEM_WIDTH = 3
 
 
-def _initial_kernel(key: Key, shape: Sequence[int], dtype: Any = float) -> jax.Array:
+def _initial_kernel(key: Key, shape: Sequence[int], dtype: DTypeLike = float) -> jax.Array:
     """PyTorch's initialiser. Drawn flat, each of a supernet's many kernels compiles in half the time."""
     bound = math.prod(shape[:-1]) ** -0.5
     return jax.random.uniform(key, (math.prod(shape),), dtype, -bound, bound).reshape(shape)
@@ -75,13 +76,17 @@ class DARTS(nn.Module):
         logits = None if genotype else self.param(LOGITS, self._initial_logits)
         x = _Conv(_STEM_WIDTH * self.channels, (3, 3), self.stem_stride, 1, name="stem")(as_images(x, 1))
         normalise = partial(_normalise, self.norm, train)
-        earlier = x = normalise(x, affine=True)
+        x = normalise(x, affine=True)
+        earlier = x
         channels = self.channels
         for index, kind in enumerate(self._kinds()):
-            channels *= (stride := 2 if kind == "reducing" else 1)
+            stride = 2 if kind == "reducing" else 1
+            channels *= stride
             edges = Genotype(genotype).edges(kind) if genotype else self._all_edges()
             cell = Cell(tuple(edges), channels, stride, normalise, name=f"{kind}_{index}")
-            earlier, x = x, cell(earlier, x, logits[kind] if logits else None)
+            latest = x
+            x = cell(earlier, latest, logits[kind] if logits else None)
+            earlier = latest
         features = x.mean(axis=(1, 2)) if self.readout == "mean" else x.reshape(len(x), -1)
         return nn.Dense(self.outputs, kernel_init=_initial_kernel, name="head")(features)
 
@@ -101,12 +106,14 @@ class DARTS(nn.Module):
 
     @nn.nowrap
     def _all_edges(self) -> list[Edge]:
-        targets, names = range(INPUTS, INPUTS + self.nodes), [name for name in self._candidates() if name != NONE]
+        targets = range(INPUTS, INPUTS + self.nodes)
+        names = [name for name in self._candidates() if name != NONE]
         return [Edge(source, target, name) for target in targets for source in range(target) for name in names]
 
     @nn.nowrap
     def _initial_logits(self, key: Key) -> dict[str, dict[str, jax.Array]]:
-        kinds, names = sorted(set(self._kinds())), self._candidates()
+        kinds = sorted(set(self._kinds()))
+        names = self._candidates()
         tables = 1e-3 * jax.random.normal(key, (len(kinds), len(names), self._all_edges()[-1].row + 1))
         return {kind: dict(zip(names, table, strict=True)) for kind, table in zip(kinds, tables, strict=True)}
 

@@ -3,10 +3,11 @@
 import math
 import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from fedjax_lib.core.base.types import PyTree
 from fedjax_lib.errors import UsageError
@@ -62,7 +63,7 @@ def _parse_edge(term: str, target: int) -> Edge:
     return Edge(int(match[2]), target, match[1])
 
 
-def derive_genotype(logits: Mapping[str, Mapping[str, Any]]) -> Genotype:
+def derive_genotype(logits: Mapping[str, Mapping[str, ArrayLike]]) -> Genotype:
     """Each node keeps its two strongest edges. An edge is as strong as its likeliest operation other than "none".
 
     Ties go to the earlier node, and to the earlier of `OPERATIONS`.
@@ -70,7 +71,7 @@ def derive_genotype(logits: Mapping[str, Mapping[str, Any]]) -> Genotype:
     return Genotype("; ".join(f"{kind}: {_derive_cell(logits[kind])}" for kind in KINDS if kind in logits))
 
 
-def _derive_cell(logits: Mapping[str, Any]) -> str:
+def _derive_cell(logits: Mapping[str, ArrayLike]) -> str:
     names = [name for name in OPERATIONS if name in logits]
     table = np.stack([np.asarray(logits[name], np.float64) for name in names], axis=1)
     log_weights = table - np.logaddexp.reduce(table, axis=1, keepdims=True)

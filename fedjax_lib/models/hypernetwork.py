@@ -94,7 +94,7 @@ def with_linear_heads(trunk: nn.Module) -> Hypernetwork:
     """
 
     def encode(variables: PyTree, embedding: jax.Array) -> jax.Array:
-        return jnp.ravel(trunk.apply(variables, embedding[None]))  # type: ignore[arg-type]
+        return jnp.asarray(trunk.apply(variables, embedding[None])).ravel()
 
     def init(key: Key, embedding: jax.Array, target: PyTree) -> PyTree:
         leaves, structure = jax.tree.flatten(target)

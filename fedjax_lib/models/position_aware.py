@@ -1,12 +1,13 @@
 """Position-aware neurons. Li et al., Federated Learning with Position-Aware Neurons, arXiv 2203.14666."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, Literal, get_args
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal, get_args
 
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
+from flax.linen.module import InterceptorContext
 
 from fedjax_lib.core.base import checks
 from fedjax_lib.core.base.types import Batch, PyTree, Scalar
@@ -15,6 +16,7 @@ from fedjax_lib.core.tasks.task import Task
 from fedjax_lib.errors import UsageError
 
 Encoding = Literal["multiplicative", "additive"]
+_Call = Callable[..., PyTree]
 _WEIGHTED = (nn.Dense, nn.Conv, nn.ConvTranspose)
 _NORMALISING = (nn.BatchNorm, nn.GroupNorm, nn.InstanceNorm, nn.LayerNorm, nn.RMSNorm)
 
@@ -63,7 +65,9 @@ class PositionAware:
         task.require("predict")
         sites: set[tuple[str, ...]] = set()
 
-        def encode(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+        def encode(
+            call: _Call, args: Sequence[PyTree], kwargs: Mapping[str, PyTree], context: InterceptorContext
+        ) -> PyTree:
             outputs = call(*args, **kwargs)
             return self(outputs) if _calls(context, _WEIGHTED + _NORMALISING) in sites else outputs
 
@@ -79,7 +83,7 @@ def _hidden_sites(task: Task, model: PyTree, batch: Batch) -> list[tuple[str, ..
     """The paths of the layers whose outputs get an encoding."""
     calls: list[tuple[tuple[str, ...], jax.Array]] = []
 
-    def note(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+    def note(call: _Call, args: Sequence[PyTree], kwargs: Mapping[str, PyTree], context: InterceptorContext) -> PyTree:
         outputs = call(*args, **kwargs)
         if (path := _calls(context, _WEIGHTED)) is not None and not isinstance(context.module.parent, nn.RNNCellBase):
             calls.append((path, outputs))
@@ -87,8 +91,10 @@ def _hidden_sites(task: Task, model: PyTree, batch: Batch) -> list[tuple[str, ..
             calls[-1] = path, outputs
         return outputs
 
+    predict = task.predict
+    assert predict is not None
     with nn.intercept_methods(note):  # A new function, because a cached trace would call no layer.
-        jax.eval_shape(lambda *inputs: task.predict(*inputs), model, batch)  # type: ignore[misc]
+        jax.eval_shape(lambda *inputs: predict(*inputs), model, batch)
     if not (hidden := [path for path, _ in calls if path != calls[-1][0]]):
         raise UsageError(
             "Position-aware neurons follow the hidden Dense and Conv layers of a linen module, and this model has "
@@ -97,7 +103,7 @@ def _hidden_sites(task: Task, model: PyTree, batch: Batch) -> list[tuple[str, ..
     return hidden
 
 
-def _calls(context: Any, kinds: tuple[type, ...]) -> tuple[str, ...] | None:
+def _calls(context: InterceptorContext, kinds: tuple[type[nn.Module], ...]) -> tuple[str, ...] | None:
     """The layer's path, if this is a call of a layer of one of these kinds."""
-    layer: Any = context.module
-    return context.module.path if context.method_name == "__call__" and isinstance(layer, kinds) else None
+    layer = context.module
+    return layer.path if context.method_name == "__call__" and isinstance(layer, kinds) else None

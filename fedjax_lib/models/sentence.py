@@ -1,6 +1,6 @@
 """A sentence classifier that averages over words, with a narrow branch on top that clients can have a copy of."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -42,12 +42,13 @@ class SentenceClassifier(nn.Module):
 
     @nn.compact
     def __call__(self, tokens: jax.Array, train: bool = False) -> jax.Array:
-        x: Any = embed(tokens, self.vocabulary or 0, self.embedding, deviation=0.1)
+        x = embed(tokens, self.vocabulary or 0, self.embedding, deviation=0.1)
         is_word = tokens != 0
         lengths = is_word.sum(axis=1)
         if self.encoder == "gru":
-            forward, backward = (nn.RNN(nn.GRUCell(self.hidden)) for _ in range(2))
-            x = nn.Bidirectional(forward, backward)(x, seq_lengths=lengths)
+            forward = nn.RNN(nn.GRUCell(self.hidden))
+            backward = nn.RNN(nn.GRUCell(self.hidden))
+            x = jnp.asarray(nn.Bidirectional(forward, backward)(x, seq_lengths=lengths))
         mean = jnp.sum(x, axis=1, where=is_word[..., None]) / jnp.maximum(lengths, 1)[:, None]
         mean = nn.Dropout(self.dropout, deterministic=not train)(mean)
         return nn.Dense(self.outputs, name="head")(nn.relu(nn.Dense(self.branch, name="projection")(mean)))

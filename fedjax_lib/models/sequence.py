@@ -1,7 +1,6 @@
 """Models for text and signals."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -30,9 +29,9 @@ class CharLSTM(nn.Module):
 
     @nn.compact
     def __call__(self, tokens: jax.Array) -> jax.Array:
-        x: Any = embed(tokens, self.outputs, self.embedding, deviation=1.0)
+        x = embed(tokens, self.outputs, self.embedding, deviation=1.0)
         for width in self.hidden:
-            x = nn.RNN(nn.OptimizedLSTMCell(width))(x)
+            x = jnp.asarray(nn.RNN(nn.OptimizedLSTMCell(width))(x))
         return nn.Dense(self.outputs, name="head")(x)
 
 
@@ -63,7 +62,8 @@ class TextClassifier(nn.Module):
 
     @nn.compact
     def __call__(self, tokens: jax.Array, train: bool = False) -> jax.Array:
-        words, is_word = embed(tokens, self.vocabulary or 0, self.embedding, deviation=0.1), (tokens != 0)[..., None]
+        words = embed(tokens, self.vocabulary or 0, self.embedding, deviation=0.1)
+        is_word = (tokens != 0)[..., None]
         x = nn.relu(nn.Conv(self.channels, (self.kernel_size,))(words * is_word)) * is_word
         return nn.Dense(self.outputs, name="head")(nn.Dropout(self.dropout, deterministic=not train)(x.max(axis=1)))
 

@@ -43,7 +43,8 @@ class CNN(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
-        shrinking, trimmed = 2 ** len(self.channels), (self.kernel_size - 1) * (self.padding == "valid")
+        shrinking = 2 ** len(self.channels)
+        trimmed = (self.kernel_size - 1) * (self.padding == "valid")
         x = as_images(x, shrinking + (shrinking - 1) * trimmed)
         for channels in self.channels:
             x = nn.Conv(channels, (self.kernel_size, self.kernel_size), padding=self.padding.upper())(x)
@@ -129,15 +130,17 @@ class ResNet(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
         def convolve(x: jax.Array, channels: int, size: int = 3, stride: int = 1) -> jax.Array:
-            options = {"use_bias": self.norm == "none", "kernel_init": nn.initializers.he_normal()}
-            return normalise(nn.Conv(channels, (size, size), stride, size // 2, **options)(x), self.norm, train)  # type: ignore[arg-type]
+            layer = partial(nn.Conv, use_bias=self.norm == "none", kernel_init=nn.initializers.he_normal())
+            return normalise(layer(channels, (size, size), stride, size // 2)(x), self.norm, train)
 
-        stages, blocks, width = (4, 2, 64) if self.depth == 18 else (3, self.depth // 6, 16)
-        width = self.width or width
+        stages = 4 if self.depth == 18 else 3
+        blocks = 2 if self.depth == 18 else self.depth // 6
+        width = self.width or (64 if self.depth == 18 else 16)
         x = nn.relu(convolve(as_images(x, 1), width))
         for stage in range(stages):
             for block in range(blocks):
-                channels, stride = width * 2**stage, 2 if stage and not block else 1
+                channels = width * 2**stage
+                stride = 2 if stage and not block else 1
                 residual = convolve(nn.relu(convolve(x, channels, stride=stride)), channels)
                 x = nn.relu(residual + (x if stride == 1 else convolve(x, channels, 1, stride)))
         return nn.Dense(self.outputs, name="head")(x.mean(axis=(1, 2)))

@@ -19,6 +19,9 @@ IMAGES, TOKENS = np.zeros((2, 32, 32, 3), np.float32), np.array([[3, 1, 4, 0, 0]
         (models.ResNet(10, 18, "group"), IMAGES, 11_173_962, 512),
         (models.ResNet(10, 20), IMAGES, 272_474, 64),
         (models.ResNet(10, 56), IMAGES, 855_770, 64),
+        (models.MobileNet(1000, version=1), IMAGES, 4_231_976, 1024),
+        (models.MobileNet(1000), IMAGES, 3_504_872, 1280),
+        (models.MobileNet(1000, multiplier=0.5, norm="batch", stem_stride=2), IMAGES, 1_968_680, 1280),
         (models.CharLSTM(90), TOKENS, 720 + 4 * 256 * (265 + 513) + 257 * 90, 256),
     ],
 )
@@ -58,5 +61,7 @@ def test_padding_does_not_change_a_texts_class():
 def test_models_refuse_what_they_cannot_take():
     with pytest.raises(fj.UsageError, match="depth"):
         models.ResNet(10, 21)
+    with pytest.raises(fj.UsageError, match="version"):
+        models.MobileNet(10, version=3)
     with pytest.raises(fj.UsageError, match="at least 16 pixels"):
         models.LeNet(10).init(KEY, IMAGES[:, :15, :15])
