@@ -5,7 +5,9 @@ from fedjax_lib.datasets.description import Description, describe
 from fedjax_lib.datasets.drift import arriving_classes, gradual_drift, sudden_drift
 from fedjax_lib.datasets.encoding import Encoding
 from fedjax_lib.datasets.federate import federate
+from fedjax_lib.datasets.named.handwriting import emnist, femnist, omniglot
 from fedjax_lib.datasets.named.images import cifar10, cifar100, digits, fashion_mnist, medmnist, mnist, mnist_writers
+from fedjax_lib.datasets.named.photographs import cinic10, tiny_imagenet
 from fedjax_lib.datasets.named.sequences import har, sentiment, shakespeare
 from fedjax_lib.datasets.named.synthetic import synthetic
 from fedjax_lib.datasets.named.tables import adult, bike_sharing, nsl_kdd
@@ -29,6 +31,7 @@ from fedjax_lib.datasets.readers.edges import read_edges
 from fedjax_lib.datasets.shifts import add_noise, flip_labels, label_noise, permute_labels, rotate, transform
 from fedjax_lib.datasets.source import Source, join_domains
 from fedjax_lib.datasets.sources import load
+from fedjax_lib.datasets.tff import from_tff
 from fedjax_lib.datasets.vertical import by_columns
 
 __all__ = [
@@ -44,14 +47,17 @@ __all__ = [
     "by_columns",
     "cifar10",
     "cifar100",
+    "cinic10",
     "classes",
     "describe",
     "digits",
     "dirichlet",
     "dirichlet_by_client",
     "domains",
+    "emnist",
     "fashion_mnist",
     "federate",
+    "femnist",
     "flip_labels",
     "from_arrays",
     "from_clients",
@@ -60,6 +66,7 @@ __all__ = [
     "from_huggingface",
     "from_parties",
     "from_path",
+    "from_tff",
     "given_sizes",
     "gradual_drift",
     "har",
@@ -73,6 +80,7 @@ __all__ = [
     "mnist_writers",
     "natural",
     "nsl_kdd",
+    "omniglot",
     "permute_labels",
     "power_law",
     "read_edges",
@@ -82,5 +90,6 @@ __all__ = [
     "shards",
     "sudden_drift",
     "synthetic",
+    "tiny_imagenet",
     "transform",
 ]

@@ -5,6 +5,7 @@ import dataclasses
 import json
 import math
 import re
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -27,7 +28,7 @@ class Encoding:
     """What was fitted, as plain values.
 
     Attributes:
-        inputs: How "x" is made. Its "kind" is "columns", "words", "characters", "pixels" or "array".
+        inputs: How "x" is made. Its "kind" is "columns", "words", "tokens", "characters", "pixels" or "array".
         target: The "classes" in the order of their labels, or the "mean" and "deviation" of numbers.
         fields: The names behind the values of each further field, such as "sensitive".
     """
@@ -59,14 +60,25 @@ class Encoding:
             from fedjax_lib.datasets.readers.new_rows import read_columns
 
             return _table(read_columns(rows, fitted["columns"], decimal, fitted.get("decimal")), fitted["columns"])
-        if kind in ("pixels", "array"):
+        if kind == "pixels":
+            from fedjax_lib.datasets.readers.image_inputs import new_images
+
+            return new_images(rows, fitted)
+        if kind == "array":
             return _scaled(np.asarray(rows), fitted) if "mean" in fitted else np.asarray(rows)
         texts = [rows] if isinstance(rows, str) else list(rows)
         if not all(isinstance(text, str) for text in texts):
             raise UsageError(f"rows must be a list of texts; got {rows!r:.60}.")
         if kind == "words":
-            return _word_ids(Words(texts, fitted["length"]).words, fitted["words"], fitted["length"])
+            x = _word_ids(Words(texts, fitted["length"]).words, fitted["words"], fitted["length"])
+            if x.max(initial=0) == 1:
+                message = f"The model knows none of these words. Its vocabulary begins {fitted['words'][:5]}."
+                warnings.warn(message, stacklevel=2)
+            return x
         ids = {symbol: index for index, symbol in enumerate(fitted["symbols"])}
+        if kind == "tokens":
+            tokens = [[ids.get(word, fitted["unknown"]) for word in text.split()] for text in texts]
+            return _padded(tokens, len(texts), max(map(len, tokens)))
         if strange := set().union(*texts) - ids.keys():
             raise UsageError(f"The training text had no {min(strange)!r}, so the model cannot read it. Leave it out.")
         return _padded(([ids[symbol] for symbol in text] for text in texts), len(texts), max(map(len, texts)))

@@ -5,11 +5,12 @@ import dataclasses
 import gzip
 import logging
 import os
+import re
 import sys
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
@@ -40,12 +41,13 @@ class File(NamedTuple):
 
 
 @contextlib.contextmanager
-def blaming_damage(path: Path) -> Iterator[None]:
+def blaming_damage(path: Path, *others: type[Exception]) -> Iterator[None]:
+    damage: tuple[type[Exception], ...] = (*DAMAGE, *others)
     try:
         yield
     except UsageError:
         raise
-    except DAMAGE as error:
+    except damage as error:
         cause = str(error).partition("\n")[0][:200]
         raise UsageError(f"{path} is damaged, or not the published file ({cause}). Replace or delete it.") from None
 
@@ -69,8 +71,29 @@ class Publication:
     def read(self, *files: str) -> list[File]:
         """The files from `FEDJAX_LIB_DATA`, gzipped or not and unpacked or not; or else from a verified download."""
         if self.archive is not None and not all(map(self._own, files)):
-            return _members(self.fetch(self.archive), files)
+            archive = self.fetch(self.archive)
+            found = _members(archive, lambda member: _which(member, files))
+            with blaming_damage(archive):
+                return [File.of(archive, found[file]) for file in files]
         return [File.of(path, path.read_bytes()) for path in map(self.fetch, files)]
+
+    def find(self, pattern: str) -> list[tuple[re.Match[str], File]]:
+        """The files whose paths end in `pattern`, in order, from the archive or from wherever it was unpacked."""
+        search = re.compile(rf"(?:^|/)(?:{pattern})$").search
+
+        def wanted(name: str) -> str | None:
+            return name if search(name) and not Path(name).name.startswith(".") else None
+
+        own = os.environ.get("FEDJAX_LIB_DATA")
+        root = Path(own or "", self.name).expanduser()
+        unpacked = os.walk(root, followlinks=True) if own and not self._own(self.archive or "") else ()
+        names = (Path(folder, file).relative_to(root).as_posix() for folder, _, files in unpacked for file in files)
+        if not (found := {name: (root / name).read_bytes() for name in filter(wanted, names)}):
+            root = self.fetch(self.archive or "")
+            found = _members(root, wanted)
+        if not found:
+            raise UsageError(f"{root} holds none of the files of {self.name}. Replace or delete it.")
+        return [(match, File(root / name, found[name])) for name in sorted(found) if (match := search(name))]
 
     def fetch(self, file: str) -> Path:
         return self._own(file) or self._download(file)
@@ -78,14 +101,17 @@ class Publication:
     def _own(self, file: str) -> Path | None:
         if not (folder := os.environ.get("FEDJAX_LIB_DATA")):
             return None
-        forms = (Path(folder, self.name, name).expanduser() for name in (file, f"{file}.gz", file.removesuffix(".gz")))
+        names = (name for each in (file, Path(file).name) for name in (each, f"{each}.gz", each.removesuffix(".gz")))
+        forms = (Path(folder, self.name, name).expanduser() for name in names)
         return next((path for path in forms if path.is_file()), None)
 
     def _download(self, file: str) -> Path:
         import pooch
 
         pooch.get_logger().setLevel(logging.WARNING)
-        url, checksum, own = self.url + quote(file, "+"), self.checksums[file], os.environ.get("FEDJAX_LIB_DATA")
+        url = self.url + quote(file, "+")
+        checksum = self.checksums[file]
+        own = os.environ.get("FEDJAX_LIB_DATA")
         try:
             folder = cache_folder() / "data" / self.name
             path = Path(pooch.retrieve(url, checksum, file, folder, progressbar=sys.stderr.isatty()))
@@ -108,18 +134,17 @@ def _is_whole_zip(path: Path) -> bool:
     return False
 
 
-def _members(archive: Path, files: Sequence[str]) -> list[File]:
-    """Files of an archive, under any folder of it. Nothing is extracted, so nothing can be left half-written."""
+def _which(member: str, files: Sequence[str]) -> str | None:
+    """The one of `files` that an archive's member is, under any folder of it."""
+    return next((file for file in files if f"/{member}".endswith(f"/{file}")), None)
 
-    def wanted(member: str) -> str | None:
-        return next((file for file in files if f"/{member}".endswith(f"/{file}")), None)
 
+def _members(archive: Path, key_of: Callable[[str], str | None]) -> dict[str, bytes]:
+    """The members that have a key. Nothing is extracted, so nothing can be left half-written."""
     with blaming_damage(archive):
         if archive.suffix == ".zip":
             with zipfile.ZipFile(archive) as zipped:
-                found = {file: zipped.read(member) for member in zipped.namelist() if (file := wanted(member))}
-        else:
-            with tarfile.open(archive) as tar:
-                members = ((file, tar.extractfile(member)) for member in tar if (file := wanted(member.name)))
-                found = {file: member.read() for file, member in members if member}
-        return [File(archive, found[file]) for file in files]
+                return {key: zipped.read(member) for member in zipped.namelist() if (key := key_of(member))}
+        with tarfile.open(archive) as tar:
+            members = ((key, tar.extractfile(member)) for member in tar if (key := key_of(member.name)))
+            return {key: member.read() for key, member in members if member}

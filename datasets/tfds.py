@@ -3,9 +3,8 @@
 import dataclasses
 import importlib.util
 import os
-import struct
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,6 +16,12 @@ from fedjax_lib.datasets.readers.roles import Roles
 from fedjax_lib.datasets.records import Categories, Records, require_size
 from fedjax_lib.datasets.source import Source
 from fedjax_lib.errors import UsageError
+
+if TYPE_CHECKING:
+    from tensorflow_datasets.core import DatasetBuilder
+    from tensorflow_datasets.core.splits import SplitInfo
+
+Example = Mapping[str, Any]
 
 
 def from_tfds(
@@ -73,77 +78,78 @@ def _is_published(name: str) -> bool:
         return False
 
 
-def _read(builder: Any, name: str, roles: Roles) -> Records:
+def _read(builder: "DatasetBuilder", name: str, roles: Roles) -> Records:
     import tensorflow_datasets as tfds
 
-    info, (inputs, target) = builder.info, builder.info.supervised_keys[:2]
+    info = builder.info
+    inputs, target = builder.info.supervised_keys[:2]
     if "train" not in info.splits or not isinstance(target, str):
         raise UsageError(f"{name} needs a split named train and one target; it has {', '.join(map(str, info.splits))}.")
     classes = getattr(info.features[target], "names", None)
-    splits = {"train": list(_examples(builder, "train", name))}
+    is_image = isinstance(inputs, str) and isinstance(info.features[inputs], tfds.features.Image)
+    # Without OpenCV, the library takes a palette's indices for pixels, and refuses 16 bits. Floats are its own coding.
+    is_file = is_image and info.features[inputs].np_dtype != np.float32
+    decoders = {inputs: tfds.decode.SkipDecoding()} if is_file else None
+    splits = {"train": list(_examples(builder, "train", name, decoders))}
     for split in ("test", "validation"):
-        held_out = list(_examples(builder, split, name)) if split in info.splits and len(splits) == 1 else []
+        held_out = list(_examples(builder, split, name, decoders)) if split in info.splits and len(splits) == 1 else []
         if held_out and not (classes and held_out[0][target] < 0):  # A competition's test set has the label -1.
             splits[split] = held_out
     notes = [f"The split {str(split)!r} is not used." for split in info.splits if split not in splits]
 
-    def field(examples: list[Any], key: Any) -> list[Any]:
+    def field(examples: list[Example], key: str | Sequence[str] | Mapping[str, str]) -> list[object]:
         if not isinstance(key, str):
             pairs = key.items() if isinstance(key, Mapping) else zip(key, key, strict=True)
             keys = dict(pairs)
             return [{column: _plain(example[own]) for column, own in keys.items()} for example in examples]
-        return [_plain(example[key]) for example in examples]
+        return [example[key] if key in (decoders or ()) else _plain(example[key]) for example in examples]
 
     parts = [Part(f"{name} ({split})", field(each, inputs), field(each, target)) for split, each in splits.items()]
     if isinstance(parts[0].x[0], dict):
         records = _as_table(parts, target, classes, roles.declared)
-    elif isinstance(info.features[inputs], tfds.features.Image):
-        parts = [part._replace(x=_of_one_shape(part, roles.shape)) for part in parts]
-        records = read_parts(parts[:1], parts[1:], Roles(declared=roles.declared), classes)
+    elif is_image:
+        from fedjax_lib.datasets.readers.image_inputs import read_pictures
+
+        records = read_pictures(parts[:1], parts[1:], roles, classes)
     else:
         records = read_parts(parts[:1], parts[1:], roles, classes)
     return dataclasses.replace(records, notes=[*notes, *records.notes])
 
 
-def _examples(builder: Any, split: str, name: str) -> Iterator[Any]:
+def _examples(
+    builder: "DatasetBuilder", split: str, name: str, decoders: Mapping[str, object] | None
+) -> Iterator[Example]:
     about = builder.info.splits[split]
     require_size(f"{name} ({split})", about.num_bytes, "Pass memory maps to datasets.from_flat.")
-    if builder.info.file_format.value != "tfrecord":
-        yield from builder.as_data_source(split)
-        return
-    # TensorFlow Datasets reads this format only through TensorFlow. A record is its length, and its bytes,
-    # each followed by a checksum of four bytes.
-    for path in about.filepaths:
-        with blaming_damage(path), path.open("rb") as file:
-            while header := file.read(12):
-                length = struct.unpack("<Q4x", header)[0] if len(header) == 12 else -1
-                if length < 0 or len(record := file.read(length + 4)) != length + 4:
-                    raise EOFError("it is cut off")
-                yield builder.info.features.deserialize_example_np(record[:length])
+    if builder.info.file_format.value == "tfrecord":
+        for record in _tfrecords(about):
+            yield builder.info.features.deserialize_example_np(record, decoders=decoders)
+    else:
+        with blaming_damage(builder.data_path, RuntimeError):
+            yield from builder.as_data_source(split, decoders=decoders)
 
 
-def _plain(value: Any) -> Any:
+def _tfrecords(split: "SplitInfo") -> Iterator[bytes]:
+    """TensorFlow Datasets reads this format only through TensorFlow."""
+    from tfrecord_slow.reader import TfrecordReader
+
+    for path, length in zip(split.filepaths, split.shard_lengths, strict=True):
+        # A checksum's mask is added modulo 2^32.
+        with blaming_damage(path, RuntimeError), path.open("rb") as file, np.errstate(over="ignore"):
+            records = [bytes(record) for record in TfrecordReader(file, check_integrity=True)]
+            if len(records) != length:
+                raise EOFError(f"it has {len(records):,} of {length:,} records")
+        yield from records
+
+
+def _plain(value: object) -> object:
     if isinstance(value, Mapping):
         return {key: _plain(inner) for key, inner in value.items()}
     value = value.item() if isinstance(value, np.ndarray | np.generic) and value.ndim == 0 else value
     return value.decode("utf-8", "replace") if isinstance(value, bytes) else value
 
 
-def _of_one_shape(part: Part, shape: Sequence[int] | None) -> Any:
-    if shape is None and len({image.shape for image in part.x}) == 1:
-        return np.stack(part.x)
-    from PIL import Image
-
-    from fedjax_lib.datasets.readers.images import read_images
-
-    def open_image(index: int) -> Any:
-        pixels = part.x[index]
-        return f"Image {index} of {part.name}", Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
-
-    return read_images(len(part.x), open_image, shape)
-
-
-def _as_table(parts: list[Part], target: str, classes: Any, declared: Declared) -> Records:
+def _as_table(parts: list[Part], target: str, classes: Sequence[str] | None, declared: Declared) -> Records:
     import pyarrow as pa
 
     from fedjax_lib.datasets.readers.sheet import Sheet

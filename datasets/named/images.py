@@ -64,7 +64,8 @@ def digits() -> Source:
     # Importing scikit-learn to call `load_digits` would take longer than training on them.
     path = metadata.distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz")
     table = np.loadtxt(str(path), np.int32, delimiter=",")
-    x, y = table[:, :-1].reshape(-1, 8, 8, 1).astype(np.float32) / 16, table[:, -1]
+    x = table[:, :-1].reshape(-1, 8, 8, 1).astype(np.float32) / 16
+    y = table[:, -1]
     is_test = np.zeros(len(y), bool)
     is_test[np.argsort(y, kind="stable")[::5]] = True
     return Source({"x": x[~is_test], "y": y[~is_test]}, {"x": x[is_test], "y": y[is_test]}, classes=10)
@@ -85,7 +86,8 @@ def mnist_writers(standardise: bool = False) -> Source:
     Args:
         standardise: Gives the pixels mean 0 and deviation 1 over the training set, in place of the range 0 to 1.
     """
-    source, (file,) = mnist(standardise), QMNIST.read("qmnist-train-labels-idx2-int.gz")
+    source = mnist(standardise)
+    (file,) = QMNIST.read("qmnist-train-labels-idx2-int.gz")
     records = _read_idx(file, ">i4", dimensions=2)
     if not np.array_equal(records[:, 0], source.train["y"]):
         raise UsageError(f"{file.path} does not describe these MNIST files, row for row. Use the original ones.")
@@ -145,13 +147,18 @@ def medmnist() -> Source:
     return join_domains(chest_xray=modality(chest, diseased=1), breast_ultrasound=modality(breast, diseased=0))
 
 
+def read_idx_pair(images: File, labels: File) -> Examples:
+    x = _read_idx(images, "u1", dimensions=3)
+    y = _read_idx(labels, "u1", dimensions=1)
+    if len(x) != len(y):
+        raise UsageError(f"{images.path} has {len(x)} images, but {labels.path} {len(y)} labels.")
+    return {"x": x[..., None], "y": y.astype(np.int32)}
+
+
 def _mnist_like(publication: Publication, standardise: bool) -> Source:
     def part(prefix: str) -> Examples:
-        files = publication.read(*(f"{prefix}-{kind}-ubyte.gz" for kind in ("images-idx3", "labels-idx1")))
-        images, labels = _read_idx(files[0], "u1", dimensions=3), _read_idx(files[1], "u1", dimensions=1)
-        if len(images) != len(labels):
-            raise UsageError(f"{files[0].path} has {len(images)} images, but {files[1].path} {len(labels)} labels.")
-        return {"x": images[..., None], "y": labels.astype(np.int32)}
+        kinds = ("images-idx3", "labels-idx1")
+        return read_idx_pair(*publication.read(*(f"{prefix}-{kind}-ubyte.gz" for kind in kinds)))
 
     train = part("train")
     return Source(train, part("t10k"), classes=10, preprocess=Pixels.of(train["x"], standardise))
@@ -176,7 +183,8 @@ def _cifar(files: list[File], labels: list[str], standardise: bool) -> Source:
         images = records[:, len(labels) :].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
         return {"x": images, **{name: records[:, index].astype(np.int32) for index, name in enumerate(labels)}}
 
-    names, parts = tuple(files[0].content.decode("ascii", "replace").split()), list(map(read, files[1:]))
+    names = tuple(files[0].content.decode("ascii", "replace").split())
+    parts = list(map(read, files[1:]))
     test, train = (
         {field: np.concatenate([part[field] for part in some]) for field in parts[0]} for some in (parts[:1], parts[1:])
     )

@@ -9,6 +9,7 @@ import numpy as np
 from fedjax_lib.core.base import checks
 from fedjax_lib.datasets.encoding import Characters, Words, encode
 from fedjax_lib.datasets.files import File, Publication, blaming_damage
+from fedjax_lib.datasets.readers.language import cut
 from fedjax_lib.datasets.records import Categories, Records
 from fedjax_lib.datasets.source import Source
 
@@ -27,7 +28,8 @@ HAR = Publication(
     _RECORDINGS,
 )
 _ACTIVITIES = ("walking", "upstairs", "downstairs", "sitting", "standing", "lying")
-_WINDOW, _STRIDE = 128, 64
+_WINDOW = 128
+_STRIDE = 64
 
 
 def shakespeare(length: int = 80) -> Source:
@@ -39,7 +41,8 @@ def shakespeare(length: int = 80) -> Source:
         length: The characters of a sequence.
     """
     checks.count("length", length)
-    (file,), speeches = SHAKESPEARE.read("input.txt"), collections.defaultdict(list)
+    (file,) = SHAKESPEARE.read("input.txt")
+    speeches = collections.defaultdict(list)
     with blaming_damage(file.path):
         for speech in file.content.decode().replace("\r\n", "\n").strip().split("\n\n"):
             speaker, _, lines = speech.strip().partition("\n")
@@ -48,9 +51,7 @@ def shakespeare(length: int = 80) -> Source:
             if lines:
                 speeches[speaker[:-1]].append(f"{lines}\n")
     texts = {speaker: "".join(lines) for speaker, lines in sorted(speeches.items())}
-    pieces = [
-        [text[start : start + length + 1] for start in range(0, len(text) - 1, length)] for text in texts.values()
-    ]
+    pieces = [cut(text, length) for text in texts.values()]
     alphabet = Characters.fit(texts.values())
     tokens = alphabet.encode([piece for own in pieces for piece in own], length + 1)
     owners = np.repeat(np.arange(len(pieces)), list(map(len, pieces)))
@@ -68,7 +69,8 @@ def sentiment(length: int = 32) -> Source:
         length: The words that are kept of a sentence.
     """
     checks.count("length", length)
-    sites, rows = ("amazon_cells", "imdb", "yelp"), []
+    sites = ("amazon_cells", "imdb", "yelp")
+    rows = []
     for site, file in enumerate(SENTIMENT.read(*(f"{site}_labelled.txt" for site in sites))):
         with blaming_damage(file.path):
             lines = (line.rsplit("\t", 1) for line in file.content.decode().split("\n") if line.strip())

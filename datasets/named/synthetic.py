@@ -43,14 +43,17 @@ def synthetic(
     sizes = rng.lognormal(4, 2, clients).astype(int) + 50
     deviations = np.arange(1, features + 1) ** -0.6
     shared = rng.normal(size=(features + 1, classes))
-    inputs, labels = [], []
+    inputs = []
+    labels = []
     for size in sizes:
         weights = shared if iid else alpha * rng.normal() + rng.normal(size=shared.shape)
         centre = 0 if iid else beta * rng.normal() + rng.normal(size=features)
         x = centre + deviations * rng.normal(size=(size, features))
         inputs.append(x.astype(np.float32))
         labels.append(np.argmax(x @ weights[:-1] + weights[-1], axis=1).astype(np.int32))
-    x, y, owners = np.concatenate(inputs), np.concatenate(labels), np.repeat(np.arange(clients), sizes)
+    x = np.concatenate(inputs)
+    y = np.concatenate(labels)
+    owners = np.repeat(np.arange(clients), sizes)
     train = np.concatenate([np.arange(size) < size * 9 // 10 for size in sizes])
     return Source(
         {"x": x[train], "y": y[train]}, {"x": x[~train], "y": y[~train]}, classes, owners[train], owners[~train]

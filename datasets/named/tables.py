@@ -110,7 +110,7 @@ def _read(files: Sequence[File], columns: str) -> tuple[dict[str, Any], int]:
             content = pa.BufferReader(file.content)
             tables.append(csv.read_csv(content, options, convert_options=csv.ConvertOptions(column_types=types)))
 
-    def convert(cells: Any) -> Column:
+    def convert(cells: pa.ChunkedArray) -> Column:
         return as_categories(cells) if cells.type == pa.string() else cells.to_numpy()
 
     table = pa.concat_tables(tables)

@@ -1,22 +1,29 @@
 """Hugging Face's data sets, read through their own methods and without importing that library."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 
 from fedjax_lib.datasets.readers.arrays import Part, read_parts
-from fedjax_lib.datasets.readers.images import read_images
+from fedjax_lib.datasets.readers.image_inputs import read_pictures
+from fedjax_lib.datasets.readers.images import Picture
 from fedjax_lib.datasets.readers.roles import Roles
 from fedjax_lib.datasets.readers.sheet import Sheet
 from fedjax_lib.datasets.readers.table import read_table
 from fedjax_lib.datasets.records import Categories, Records
-from fedjax_lib.errors import unknown
+from fedjax_lib.errors import UsageError, unknown
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+_HELD_OUT = ("test", "validation", "valid", "val", "dev")
 
 
-def read_splits(splits: Mapping[str, Any], roles: Roles, public: Any) -> Records:
+def read_splits(splits: Mapping[str, "Dataset"], roles: Roles, public: "Dataset | None") -> Records:
     known = splits["train"].features
     for name in filter(None, (roles.label, roles.client, *roles.features)):
         if name not in known:
@@ -26,7 +33,7 @@ def read_splits(splits: Mapping[str, Any], roles: Roles, public: Any) -> Records
     def is_labelled(split: str) -> bool:  # A competition's test set has the label -1.
         return split in splits and not (classes and np.all(_column(splits[split], roles.label) < 0))
 
-    used = ["train", *[split for split in ("test", "validation") if is_labelled(split)][:1]]
+    used = ["train", *[split for split in _HELD_OUT if is_labelled(split)][:1]]
     notes = [f"The split {split!r} is not used." for split in splits if split not in used]
     inputs = list(roles.features) or [name for name in known if name not in (roles.label, roles.client)]
     images = [name for name in inputs if type(known[name]).__name__ == "Image"]
@@ -41,27 +48,55 @@ def read_splits(splits: Mapping[str, Any], roles: Roles, public: Any) -> Records
     return dataclasses.replace(records, notes=[*notes, *records.notes])
 
 
+@dataclasses.dataclass(frozen=True)
+class _Pictures:
+    """A column's pictures, one at a time. Their files are preferred, as the library keeps only 8 bits of a colour."""
+
+    dataset: "Dataset"
+    name: str
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __iter__(self) -> Iterator[Picture]:
+        feature = dataclasses.replace(self.dataset.features[self.name], decode=True)
+        batches = self.dataset.select_columns([self.name]).with_format("arrow").iter(batch_size=256)
+        for row, stored in enumerate(cell for batch in batches for cell in batch[self.name].to_pylist()):
+            if stored is None:
+                raise UsageError(f"Column {self.name!r} is empty in row {row}. Fill it, or filter such rows out.")
+            is_remote = not stored["bytes"] and "://" in stored["path"]
+            if feature.mode or is_remote:
+                yield feature.decode_example(stored)
+            else:
+                yield stored["bytes"] or Path(stored["path"])
+
+
 def _read_one_input(
-    splits: Mapping[str, Any], public: Any, name: str, is_image: bool, roles: Roles, classes: Any
+    splits: Mapping[str, "Dataset"],
+    public: "Dataset | None",
+    name: str,
+    is_image: bool,
+    roles: Roles,
+    classes: Sequence[str] | None,
 ) -> Records:
-    def inputs(split: str, dataset: Any) -> Any:
-        column = dataset.select_columns([name]).with_format(None)
+    def part(title: str, dataset: "Dataset", client: str | None) -> Part:
+        y = _column(dataset, roles.label)
+        clients = client and _column(dataset, client)
         if is_image:
-            return read_images(len(column), lambda row: (f"Image {row} of {split!r}", column[row][name]), roles.shape)
-        return column[:][name]
+            return Part(title, _Pictures(dataset, name), y, clients)
+        if _holds_bytes(dataset.features[name]):
+            return Part(title, _column(dataset, name).astype(np.uint8), y, clients)
+        return Part(title, _values(dataset, name), y, clients)
 
-    parts = [
-        Part(
-            f"The split {split!r}", inputs(split, each), *(n and _column(each, n) for n in (roles.label, roles.client))
-        )
-        for split, each in splits.items()
-    ]
-    known = [] if public is None else [Part("The public set", inputs("public", public), _column(public, roles.label))]
-    own = Roles(roles.label, kind=roles.kind, shape=None if is_image else roles.shape, declared=roles.declared)
-    return read_parts(parts[:1], parts[1:], own, classes, known)
+    parts = [part(f"The split {split!r}", dataset, roles.client) for split, dataset in splits.items()]
+    known = [] if public is None else [part("The public set", public, None)]
+    own = Roles(roles.label, kind=roles.kind, shape=roles.shape, declared=roles.declared)
+    return (read_pictures if is_image else read_parts)(parts[:1], parts[1:], own, classes, known)
 
 
-def _read_columns(splits: Mapping[str, Any], public: Any, roles: Roles, classes: Any) -> Records:
+def _read_columns(
+    splits: Mapping[str, "Dataset"], public: "Dataset | None", roles: Roles, classes: Sequence[str] | None
+) -> Records:
     """Columns of class labels are categories, though they are stored as numbers."""
     labelled = [name for name, feature in splits["train"].features.items() if hasattr(feature, "names")]
     categorical = [*roles.categorical, *(name for name in labelled if name not in (roles.label, roles.client))]
@@ -77,10 +112,29 @@ def _read_columns(splits: Mapping[str, Any], public: Any, roles: Roles, classes:
     return dataclasses.replace(records, target=target.grouped(names.__getitem__, order=classes))
 
 
-def _column(dataset: Any, name: str) -> np.ndarray:
-    return np.array(dataset.select_columns([name]).with_format(None)[:][name])
+def _values(dataset: "Dataset", name: str) -> list:
+    values = dataset.select_columns([name]).with_format(None)[:][name]
+    if (gap := next((row for row, value in enumerate(values) if value is None), None)) is not None:
+        raise UsageError(f"Column {name!r} is empty in row {gap}. Fill it, or filter such rows out.")
+    return values
 
 
-def _is_whole_input(dataset: Any, name: str) -> bool:
+def _column(dataset: "Dataset", name: str) -> np.ndarray:
+    try:
+        return np.array(_values(dataset, name))
+    except UsageError:
+        raise
+    except ValueError:
+        raise UsageError(f"The rows of column {name!r} differ in shape. Pad or resize them to one.") from None
+
+
+def _holds_bytes(feature: object) -> bool:
+    """Of an array or of nested lists. Python's integers would not tell."""
+    while hasattr(feature, "feature"):
+        feature = feature.feature
+    return getattr(feature, "dtype", None) == "uint8"
+
+
+def _is_whole_input(dataset: "Dataset", name: str) -> bool:
     kind = dataset.features.arrow_schema.field(name).type
     return not (pa.types.is_primitive(kind) or pa.types.is_dictionary(kind))

@@ -26,13 +26,15 @@ def read_npz(path: Path, roles: Roles) -> tuple[list[Part], list[Part], list[str
 
         def find(split: str, *names: str) -> np.ndarray | None:
             forms = ["{}_train", "train_{}", "{}"] if split == "train" else ["{}_test", "test_{}"]
-            keys = (find_name(form.format(name), members) for name in names for form in forms)
+            spellings = (form.format(name) for name in names for form in forms)
+            keys = (each if each in members else find_name(each, members) for each in spellings)
             if (key := next(filter(None, keys), None)) is None:
                 return None
             read.add(key)
             return _array(path, archive, members[key])
 
-        read, parts = set[str](), dict[str, list[Part]]()
+        read = set[str]()
+        parts = dict[str, list[Part]]()
         for split in ("train", "test"):
             x = find(split, *(roles.features or ("x", "images", "inputs", "features", "data")))
             y = find(

@@ -16,14 +16,13 @@ from fedjax_lib.datasets.encoding import encode
 from fedjax_lib.datasets.files import DAMAGE
 from fedjax_lib.datasets.readers import leaf
 from fedjax_lib.datasets.readers.arrays import Part, read_parts
-from fedjax_lib.datasets.readers.images import read_images
+from fedjax_lib.datasets.readers.image_inputs import read_pictures
 from fedjax_lib.datasets.readers.npz import read_npz, unpacked_size
 from fedjax_lib.datasets.readers.roles import Roles
 from fedjax_lib.datasets.readers.sheet import read_sheet
 from fedjax_lib.datasets.readers.table import read_table
 from fedjax_lib.datasets.records import Categories, Records, require_size
 from fedjax_lib.datasets.source import Source, find_name
-from fedjax_lib.datasets.undeclared import Undeclared
 from fedjax_lib.errors import UsageError
 
 _FORMATS = {
@@ -31,9 +30,9 @@ _FORMATS = {
     "arrays": (".npz",),
     "LEAF files": (".json",),
     "images": (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm"),
+    "TFF files": (".h5", ".hdf5", ".sqlite", ".sqlite3", ".db", ".lzma"),
 }
 _PICKLES = (".pkl", ".pickle", ".pt", ".pth", ".joblib", ".p")
-_CLASSES_ONLY = Undeclared(categories=["label"], takes_public=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +56,10 @@ def read_path(path: Path, test: Path | None, public: Path | None, roles: Roles) 
     for name, given in {"path": path, "test": test, "public": public}.items():
         if given is not None and not given.exists():
             raise UsageError(f"{name} is {given}, which does not exist.")
+    if _format_of(path) == "TFF files":
+        from fedjax_lib.datasets.readers.tff import read_tff
+
+        return read_tff(path, test, public, roles)
     everything = _visible_files(path)
     folders = [each.name for each in path.iterdir() if each.is_dir()] if path.is_dir() else []
     if train_folder := find_name("train", folders):
@@ -112,7 +115,7 @@ def _format_of(root: Path) -> str:
     if any(counts.values()):
         return max(counts, key=counts.__getitem__)
     if root.is_dir():
-        raise UsageError(f"{root} holds no CSV, TSV, Parquet, .npz, JSON or image files.")
+        raise UsageError(f"{root} holds no CSV, TSV, Parquet, .npz, JSON, HDF5, SQLite or image files.")
     if suffixes[0] in (*_PICKLES, ".npy"):
         raise UsageError(f"{root} is not read: nothing is ever unpickled. Save the data as CSV, Parquet or .npz.")
     return "tables"
@@ -182,9 +185,7 @@ def _leaf(places: Places, roles: Roles) -> Records | Source:
         for file in place.files:
             with reading(file):
                 parts[use] += leaf.read_leaf(file)
-    if leaf.is_next_character([*parts["train"], *parts["test"]]):
-        return leaf.next_character_source(parts["train"], parts["test"], parts["public"], roles)
-    return read_parts(parts["train"], parts["test"], roles, public=parts["public"])
+    return leaf.read_users(parts["train"], parts["test"], parts["public"], roles)
 
 
 def _images(by_use: Places, roles: Roles) -> Records:
@@ -192,14 +193,6 @@ def _images(by_use: Places, roles: Roles) -> Records:
     if "public" in by_use:
         raise UsageError("public does not apply to folders of images. List the classes in categories.label.")
     places = list(by_use.values())
-    files = [file for place in places for file in place.files]
-
-    def open_image(index: int) -> tuple[str, Image.Image]:
-        with reading(files[index]):
-            image = Image.open(files[index])
-            image.load()
-        return str(files[index]), image
-
     labelled = []
     for place in places:
         folders = [file.relative_to(place.root).parts[:-1] for file in place.files]
@@ -209,8 +202,7 @@ def _images(by_use: Places, roles: Roles) -> Records:
                     f"{file} is out of place. Arrange all images as class/image, or as client/class/image."
                 )
         labelled.append(([own[-1] for own in folders], [own[0] for own in folders] if len(folders[0]) == 2 else None))
-    pixels = read_images(len(files), open_image, roles.shape, mixed=not roles.declared)
-    images = np.split(pixels, [len(places[0].files)])
-    parts = [Part(str(place.root), x, *about) for place, x, about in zip(places, images, labelled, strict=False)]
-    records = read_parts(parts[:1], parts[1:], Roles(declared=roles.declared))
-    return records if roles.declared else dataclasses.replace(records, undeclared=_CLASSES_ONLY)
+    parts = [Part(str(place.root), place.files, *about) for place, about in zip(places, labelled, strict=True)]
+    records = read_pictures(parts[:1], parts[1:], roles)
+    undeclared = records.undeclared and records.undeclared._replace(takes_public=False)
+    return dataclasses.replace(records, undeclared=undeclared)

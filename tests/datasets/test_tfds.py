@@ -2,7 +2,6 @@
 
 import io
 import json
-import struct
 import subprocess
 import sys
 
@@ -10,6 +9,7 @@ import numpy as np
 import pytest
 import tensorflow_datasets as tfds
 from PIL import Image
+from tensorboardX.record_writer import RecordWriter
 
 import fedjax_lib as fj
 from fedjax_lib import datasets
@@ -20,7 +20,19 @@ def png(index):
     return file.getvalue()
 
 
+def scan(index):
+    Image.fromarray(np.full((4, 5), 1000 + index, np.uint16)).save(file := io.BytesIO(), "png")
+    return file.getvalue()
+
+
+def drawing(index):
+    Image.fromarray(np.arange(3)[None] < index % 3).save(file := io.BytesIO(), "png")
+    return file.getvalue()
+
+
 INPUTS = {
+    "scans": (tfds.features.Image(shape=(4, 5, 1), dtype=np.uint16), scan),
+    "drawings": (tfds.features.Image(shape=(1, 3, 1)), drawing),
     "vectors": (tfds.features.Tensor(shape=(2,), dtype=np.float32), lambda index: np.full(2, index, np.float32)),
     "pictures": (tfds.features.Image(), png),
     "sentences": (tfds.features.Text(), lambda index: f"Kind {'abc'[index % 3]}"),
@@ -61,6 +73,8 @@ class Tiny(tfds.core.GeneratorBasedBuilder):
     [
         ("vectors", {}, lambda x: x[:, 0] % 3),
         ("pictures", {"shape": (3, 2)}, lambda x: x[:, 2, 1, 2] // 40 % 3),
+        ("scans", {}, lambda x: (x[:, 0, 0, 0] - 1000) % 3),
+        ("drawings", {}, lambda x: x.sum(axis=(1, 2, 3)) / 255),
         ("sentences", {}, lambda x: x[:, 1] - 3),
         ("tables", {}, lambda x: np.rint(x[:, -1] * np.std(range(6)) + 2.5) % 3),
     ],
@@ -72,21 +86,40 @@ def test_a_builder_is_prepared_and_read(tmp_path, config, options, label_of):
         np.testing.assert_array_equal(label_of(part["x"]), part["y"])
 
 
-@pytest.mark.parametrize("file_format", ["parquet", "tfrecord"])
-def test_a_prepared_folder_is_read_without_its_builder_or_tensorflow(tmp_path, file_format):
-    builder = Tiny(config="vectors", data_dir=tmp_path)
+def prepare(folder, file_format):
+    builder = Tiny(config="vectors", data_dir=folder)
     builder.download_and_prepare(
         file_format="parquet", download_config=tfds.download.DownloadConfig(try_download_gcs=False)
     )
-    if file_format == "tfrecord":  # Only TensorFlow writes these, so the same records are framed here.
+    if file_format == "tfrecord":  # The library writes these only through TensorFlow, so another frames its records.
         for split in ("train", "test"):
             (path,) = builder.info.splits[split].filepaths
-            records = map(builder.info.features.serialize_example, builder.as_data_source(split))
-            content = b"".join(struct.pack("<Q4x", len(record)) + record + bytes(4) for record in records)
-            path.with_name(path.name.replace("parquet", "tfrecord")).write_bytes(content)
+            writer = RecordWriter(str(path.with_name(path.name.replace("parquet", "tfrecord"))))
+            for example in builder.as_data_source(split):
+                writer.write(builder.info.features.serialize_example(example))
+            writer.close()
             path.unlink()
         info = builder.data_path / "dataset_info.json"
         info.write_text(json.dumps(json.loads(info.read_text()) | {"fileFormat": "tfrecord"}))
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_any_damage_to_a_tfrecord_is_refused(tmp_path):
+    prepare(tmp_path, "tfrecord")
+    assert datasets.load("tfds:tiny/vectors", directory=str(tmp_path)).size == 6
+    (path,) = tmp_path.rglob("*train.tfrecord*")
+    whole = path.read_bytes()
+    record = len(whole) // 6
+    flipped = [whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :] for at in range(0, record, 5)]
+    for content in (*flipped, whole[:-1], whole[:-record], whole + whole[:record]):
+        path.write_bytes(content)
+        with pytest.raises(fj.UsageError, match=r"train\.tfrecord.* is damaged"):
+            datasets.load("tfds:tiny/vectors", directory=str(tmp_path))
+
+
+@pytest.mark.parametrize("file_format", ["parquet", "tfrecord"])
+def test_a_prepared_folder_is_read_without_its_builder_or_tensorflow(tmp_path, file_format):
+    prepare(tmp_path, file_format)
     script = f"""if True:
         import sys
         from fedjax_lib import datasets

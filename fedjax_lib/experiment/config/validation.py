@@ -113,7 +113,7 @@ def _complete_data(tables: Tables) -> None:
     for key in _READERS:
         if key in data and key not in takes:
             raise UsageError(f"Give data.name or data.{key}, not both; got {name!r} and {data[key]!r}.")
-    if name == "file":
+    if name in ("file", "tff"):
         # Whole paths, so that the run resumes from any folder.
         paths = [key for key in ("path", "test", "public") if data.get(key, "none") not in ("none", "None")]
         data |= {key: str(Path(str(data[key])).expanduser().absolute()) for key in paths}
