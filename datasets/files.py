@@ -41,15 +41,20 @@ class File(NamedTuple):
 
 
 @contextlib.contextmanager
-def blaming_damage(path: Path, *others: type[Exception]) -> Iterator[None]:
+def refusing(start: str, end: str, *others: type[Exception]) -> Iterator[None]:
+    """Turn what a damaged file raises, and `others`, into a refusal with the cause between `start` and `end`."""
     damage: tuple[type[Exception], ...] = (*DAMAGE, *others)
     try:
         yield
     except UsageError:
         raise
     except damage as error:
-        cause = str(error).partition("\n")[0][:200]
-        raise UsageError(f"{path} is damaged, or not the published file ({cause}). Replace or delete it.") from None
+        cause = str(error).partition("\n")[0][:200] or type(error).__name__
+        raise UsageError(f"{start}{cause}{end}") from None
+
+
+def blaming_damage(path: Path, *others: type[Exception]) -> contextlib.AbstractContextManager[None]:
+    return refusing(f"{path} is damaged, or not the published file (", "). Replace or delete it.", *others)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, ImageOps
 
-from fedjax_lib.datasets.files import DAMAGE
+from fedjax_lib.datasets.files import refusing
 from fedjax_lib.datasets.records import require_size
 from fedjax_lib.errors import UsageError
 
@@ -80,11 +80,8 @@ def _with_room_for(array: np.ndarray, pixels: np.ndarray) -> np.ndarray:
 
 def _decode(name: str, picture: Picture, shape: Sequence[int] | None) -> tuple[np.ndarray, bool]:
     """One picture's pixels, and whether it holds floats."""
-    try:
+    with refusing(f"Cannot read {name}: ", ".", RuntimeError, SyntaxError, Image.DecompressionBombError):
         array = _array_of(picture)
-    except (*DAMAGE, RuntimeError, SyntaxError, Image.DecompressionBombError) as error:
-        cause = str(error).partition("\n")[0][:200] or type(error).__name__
-        raise UsageError(f"Cannot read {name}: {cause}.") from None
     if array.dtype.kind == "f" and not np.isfinite(array).all():
         raise UsageError(f"{name} has pixels that are not finite. Fill them.")
     return (_resized_bytes if array.dtype == np.uint8 else _resized_levels)(array, shape), array.dtype.kind == "f"

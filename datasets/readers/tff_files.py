@@ -13,7 +13,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from fedjax_lib.datasets.files import DAMAGE
+from fedjax_lib.datasets.files import refusing
 from fedjax_lib.datasets.records import require_size
 from fedjax_lib.errors import UsageError
 
@@ -141,16 +141,9 @@ def bytes_of(example: Fields) -> int:
     return sum(_BYTES_A_TEXT if x.dtype.kind in "OS" else _narrowed(field, x).nbytes for field, x in example.items())
 
 
-@contextlib.contextmanager
-def _reading(path: Path, *others: type[Exception]) -> Iterator[None]:
-    damage: tuple[type[Exception], ...] = (*DAMAGE, RuntimeError, sqlite3.Error, *others)
-    try:
-        yield
-    except UsageError:
-        raise
-    except damage as error:
-        cause = str(error).partition("\n")[0][:200]
-        raise UsageError(f"Cannot read {path} as a file of TensorFlow Federated: {cause}.") from None
+def _reading(path: Path, *others: type[Exception]) -> contextlib.AbstractContextManager[None]:
+    start = f"Cannot read {path} as a file of TensorFlow Federated: "
+    return refusing(start, ".", RuntimeError, sqlite3.Error, *others)
 
 
 @contextlib.contextmanager
