@@ -6,14 +6,11 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-from PIL import Image
-
 from fedjax_lib.datasets.encoding import encode
 from fedjax_lib.datasets.readers import leaf, version_1
 from fedjax_lib.datasets.readers.arrays import Part, read_parts
 from fedjax_lib.datasets.readers.folder_tables import TableFiles
-from fedjax_lib.datasets.readers.images import read_images
+from fedjax_lib.datasets.readers.image_inputs import read_pictures
 from fedjax_lib.datasets.readers.json_lines import holds_rows
 from fedjax_lib.datasets.readers.layout import SPLIT_ENDINGS, Place, Places, arranged, require_public_apart
 from fedjax_lib.datasets.readers.npz import read_npz, unpacked_size
@@ -21,7 +18,6 @@ from fedjax_lib.datasets.readers.roles import Roles
 from fedjax_lib.datasets.readers.table_files import JSON_LINES, reading, suffix_of
 from fedjax_lib.datasets.records import Records, require_size
 from fedjax_lib.datasets.source import Source
-from fedjax_lib.datasets.undeclared import Undeclared
 from fedjax_lib.errors import UsageError
 
 _FORMATS = {
@@ -29,17 +25,21 @@ _FORMATS = {
     "arrays": (".npz",),
     "LEAF files": (".json",),
     "images": (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm"),
+    "TFF files": (".h5", ".hdf5", ".sqlite", ".sqlite3", ".db", ".lzma"),
 }
 _PERHAPS_TABLES = (".xlsx", ".xlsm", ".xls", ".data", ".dat", ".txt", ".psv", *JSON_LINES, *SPLIT_ENDINGS)
 """Such files also lie beside other data, as its notes."""
 _PICKLES = (".pkl", ".pickle", ".pt", ".pth", ".joblib", ".p")
-_CLASSES_ONLY = Undeclared(categories=["label"], takes_public=False)
 
 
 def read_path(path: Path, test: Path | None, public: Path | None, roles: Roles) -> Source:
     for name, given in {"path": path, "test": test, "public": public}.items():
         if given is not None and not given.exists():
             raise UsageError(f"{name} is {given}, which does not exist.")
+    if _format_of(path) == "TFF files":
+        from fedjax_lib.datasets.readers.tff import read_tff
+
+        return read_tff(path, test, public, dataclasses.replace(roles, reader=1))  # A benchmark keeps its rows.
     everything = _visible_files(path)
     if roles.reader == 1:
         path, test = version_1.split_folders(path, test)
@@ -105,7 +105,7 @@ def _format_of(root: Path) -> str:
     if counts[most]:
         return "tables" if others > max(1, counts[most]) else most
     if root.is_dir() and not set(suffixes).intersection(_PERHAPS_TABLES):
-        raise UsageError(f"{root} holds no CSV, TSV, Parquet, .xlsx, .npz, JSON or image files.")
+        raise UsageError(f"{root} holds no CSV, TSV, Parquet, .xlsx, .npz, JSON, HDF5, SQLite or image files.")
     if not root.is_dir() and suffixes[0] in (*_PICKLES, ".npy"):
         raise UsageError(f"{root} is not read: nothing is ever unpickled. Save the data as CSV, Parquet or .npz.")
     return "tables"
@@ -151,9 +151,7 @@ def _leaf(places: Places, roles: Roles) -> Records | Source:
         for file in place.files:
             with reading(file):
                 parts[use] += leaf.read_leaf(file)
-    if leaf.is_next_character([*parts["train"], *parts["test"]]):
-        return leaf.next_character_source(parts["train"], parts["test"], parts["public"], roles)
-    return read_parts(parts["train"], parts["test"], roles, public=parts["public"])
+    return leaf.read_users(parts["train"], parts["test"], parts["public"], roles)
 
 
 def _images(by_use: Places, roles: Roles) -> Records:
@@ -161,14 +159,6 @@ def _images(by_use: Places, roles: Roles) -> Records:
     if "public" in by_use:
         raise UsageError("public does not apply to folders of images. List the classes in categories.label.")
     places = [by_use[use] for use in ("train", "test") if use in by_use]
-    files = [file for place in places for file in place.files]
-
-    def open_image(index: int) -> tuple[str, Image.Image]:
-        with reading(files[index]):
-            image = Image.open(files[index])
-            image.load()
-        return str(files[index]), image
-
     labelled = []
     for place in places:
         folders = list(place.names.values())
@@ -178,8 +168,7 @@ def _images(by_use: Places, roles: Roles) -> Records:
                     f"{file} is out of place. Arrange all images as class/image, or as client/class/image."
                 )
         labelled.append(([own[-1] for own in folders], [own[0] for own in folders] if len(folders[0]) == 2 else None))
-    pixels = read_images(len(files), open_image, roles.shape, mixed=not roles.declared)
-    images = np.split(pixels, [len(places[0].files)])
-    parts = [Part(str(place.root), x, *about) for place, x, about in zip(places, images, labelled, strict=False)]
-    records = read_parts(parts[:1], parts[1:], Roles(declared=roles.declared, reader=roles.reader))
-    return records if roles.declared else dataclasses.replace(records, undeclared=_CLASSES_ONLY)
+    parts = [Part(str(place.root), place.files, *about) for place, about in zip(places, labelled, strict=True)]
+    records = read_pictures(parts[:1], parts[1:], roles)
+    undeclared = records.undeclared and records.undeclared._replace(takes_public=False)
+    return dataclasses.replace(records, undeclared=undeclared)
