@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fedjax_lib.datasets.undeclared import Undeclared
 from fedjax_lib.errors import UsageError
@@ -28,7 +29,7 @@ class Categories:
     names: tuple[str, ...]
 
     @classmethod
-    def of(cls, values: Any) -> "Categories":
+    def of(cls, values: ArrayLike) -> "Categories":
         """The distinct values in order. Whole numbers are named without a decimal point."""
         distinct, codes = np.unique(values, return_inverse=True)
         if distinct.dtype.kind == "f" and np.all(distinct % 1 == 0):
@@ -38,7 +39,7 @@ class Categories:
     def __len__(self) -> int:
         return len(self.codes)
 
-    def __getitem__(self, rows: Any) -> "Categories":
+    def __getitem__(self, rows: np.ndarray | slice) -> "Categories":
         return Categories(self.codes[rows], self.names)
 
     def grouped(self, group_of: Callable[[str], str], order: Sequence[str] | None = None) -> "Categories":
@@ -64,7 +65,7 @@ class Records:
         fields: Further fields of every example, such as "sensitive".
         attributes: What a partition can go by.
         notes: What was left out, filled in or reinterpreted in reading.
-        decimal: The decimal mark, if it was given. New rows are read with it too.
+        reading: How a table was read, such as its decimal mark if that was given. New rows are read so too.
         scale: The "mean" and "deviation" of a target of numbers, if they are not to be fitted.
         is_declared: Whether the whole encoding is given, by declarations or by public data.
         undeclared: If the rows are a user's own and the encoding rests on them: what to declare in their place.
@@ -77,7 +78,7 @@ class Records:
     fields: Mapping[str, Categories] = dataclasses.field(default_factory=dict)
     attributes: Mapping[str, Column] = dataclasses.field(default_factory=dict)
     notes: Sequence[str] = ()
-    decimal: str | None = None
+    reading: Fit = dataclasses.field(default_factory=dict)
     scale: Fit | None = None
     is_declared: bool = False
     undeclared: Undeclared | None = None

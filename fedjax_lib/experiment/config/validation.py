@@ -28,7 +28,11 @@ _DEFAULT_NAMES = {"algorithm": "fedavg", "aggregator": "mean", "data": "digits",
 _DEFAULT_NAMES |= dict.fromkeys(["terms", "attack", "network", *catalogue.UPLINK_SECTIONS], "none")
 _DEFAULT_NAMES |= dict.fromkeys(catalogue.SCHEDULED_RATES, "constant")
 _READERS = {"path": "file", "paths": "parties"}
-_AS_FIRST_STORED = {"har": {"whole_bouts": False}, "file": {"scale_arrays": False}}
+_AS_FIRST_STORED: dict[str, Tables] = {
+    "har": {"whole_bouts": False},
+    "file": {"scale_arrays": False, "reader": 1},
+    "parties": {"reader": 1},
+}
 """What the keys of `data` were, in effect, for a stored run that is older than they are."""
 _POOL_SHARE = 0.1
 _CANDIDATES = {"model": ("mlp", "text", "char_lstm"), "partition": ("dirichlet",)}
@@ -123,7 +127,7 @@ def _complete_data(tables: Tables) -> None:
     for key in _READERS:
         if key in data and key not in takes:
             raise UsageError(f"Give data.name or data.{key}, not both; got {name!r} and {data[key]!r}.")
-    if name == "file":
+    if name in ("file", "tff"):
         # Whole paths, so that the run resumes from any folder.
         paths = [key for key in ("path", "test", "public") if data.get(key, "none") not in ("none", "None")]
         data |= {key: str(Path(str(data[key])).expanduser().absolute()) for key in paths}
