@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from jax.typing import ArrayLike
 
 from fedjax_lib.core.base import checks, trees
 from fedjax_lib.core.base.types import Array, Batch, Count, Record, aside, static, unset
@@ -52,7 +51,7 @@ class Periods(Record):
 
     bounds: Array
     length: int = static()
-    round: ArrayLike = 0
+    round: Count = 0
 
     def span(self, clients: Count) -> tuple[jax.Array, jax.Array]:
         """Where the rows of `clients` now begin among their own, and how many they are."""
@@ -242,6 +241,11 @@ class FederatedData(Record):
 
     def batch(self, split: Split, rows: jax.Array, mask: jax.Array) -> Batch:
         """Gather `rows` into a batch as the task sees it."""
+        if not split.examples:
+            raise UsageError(
+                "This method reads examples outside a client's own work, and in fj.halves only the client's half has "
+                "any. Play it with algorithm.round."
+            )
         examples = trees.take(split.examples, rows)
         if self.drift is not None:
             examples = self.drift({**examples, "mask": mask}, 0 if self.round is None else self.round)

@@ -50,9 +50,9 @@ def requiring(*fields: str) -> Callable[[Task, FederatedData], None]:
     """The check that the data is of the task's own kind."""
 
     def check(task: Task, data: FederatedData) -> None:
-        if not data.train.examples.keys() >= set(fields):
+        if not data.example.keys() >= set(fields):
             raise UsageError(
-                f"This task reads the fields {list(fields)}, and the data has {sorted(data.train.examples)}. "
+                f"This task reads the fields {list(fields)}, and the data has {sorted(data.example)}. "
                 "Make the task and the data from one source."
             )
 

@@ -74,9 +74,7 @@ def test_inputs_may_be_a_dict(storage):
     clients = [{"x": {"readings": each["x"], "ward": each["y"]}, "y": each["y"]} for each in CLIENTS]
     data = storage(datasets.from_clients(clients, test=clients))
     algorithm = algorithms.fedavg(fj.classification(Pair()), 1.0)
-    _, history = fj.simulate(
-        algorithm, algorithm.init(KEY, data), data, rounds=30, key=KEY, eval_every=30, devices=1
-    )
+    _, history = fj.simulate(algorithm, algorithm.init(KEY, data), data, rounds=30, key=KEY, eval_every=30, devices=1)
     assert history["global_accuracy"][-1] == 1
 
 

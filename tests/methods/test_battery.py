@@ -18,7 +18,6 @@ from problems import KEY, PROBLEMS, assert_close, compilations, distance, learne
 
 import fedjax_lib as fj
 from fedjax_lib import algorithms
-from fedjax_lib.core.base.shapes import by_path
 from fedjax_lib.core.exchange.server_side import exchange
 from fedjax_lib.core.tasks.layers import path_of
 from fedjax_lib.experiment.building.assemble import Experiment
@@ -252,7 +251,7 @@ def test_the_round_lowers_for_accelerators_without_the_host(method, monkeypatch)
 
 
 def weights_after_two_rounds(method, factors, dtype=np.float32):
-    """A weighted sum of all that is learned, when `factors` scale the real hyperparameters and the first state.
+    """A weighted sum of the model and the clients' memory, when `factors` scale the real settings and the start.
 
     Stage by stage, because the work between stages is the host's.
     """
@@ -264,7 +263,8 @@ def weights_after_two_rounds(method, factors, dtype=np.float32):
         cohort = method.cohort(state, [0, 1, 2], data)
         state = with_floats(state, dtype)
         state = state.replace(params=fj.trees.scale(state.params, factors["start"]))
-        return learned(jax.lax.scan(lambda state, _: (algorithm.round(state, cohort), None), state, length=2)[0])
+        state = jax.lax.scan(lambda state, _: (algorithm.round(state, cohort), None), state, length=2)[0]
+        return state.params, state.model_state, state.clients
 
     leaves = jax.tree.leaves(list(map(played, [algorithm.init(KEY, data), *method.entered[1:]])))
     return sum(jnp.tanh(leaf).ravel() @ np.cos(np.arange(leaf.size)) for leaf in leaves if fj.trees.is_float(leaf))
@@ -310,7 +310,7 @@ def is_one_exchange(method):
 
 
 def test_a_loop_of_the_two_halves_equals_the_round(method):
-    """For every method whose round is one exchange. The rest say that theirs is not."""
+    """For every method whose round is one exchange. The rest say so, as do those that read others' examples."""
     train = method.data.train
     padded = [
         {name: np.resize(column, (16, *column.shape[1:])) for name, column in train.client(k).items()}
@@ -330,7 +330,7 @@ def test_a_loop_of_the_two_halves_equals_the_round(method):
         own = halves.cohort(np.asarray(cohort.clients), KEY).replace(present=cohort.present, drawn_by=cohort.drawn_by)
         state = jax.lax.scan(lambda state, _: (by_halves(state, own), None), state, length=2)[0]
     except fj.UsageError as refusal:
-        if is_one_exchange(method):
+        if is_one_exchange(method) and "examples" not in str(refusal):
             raise
         pytest.skip(str(refusal))
     assert_close(state, method.play(method.play(method.start, [0, 2, 4]), [0, 2, 4]), 1e-4)
@@ -357,9 +357,10 @@ def test_a_frozen_part_exists_once_and_never_changes(method):
     chex.assert_trees_all_equal(ends[0].frozen, start.frozen)
     assert array.shape == largest.shape
     assert distance(learned(ends[0]), learned(ends[1])) > 1e-4
-    assert not any(
-        name.endswith(path_of(path).replace("/", ".")) for name in by_path(learned(ends[0])) if "generator" not in name
-    )
+    namesakes = [
+        leaf for at, leaf in jax.tree.leaves_with_path(learned(ends[0])) if path_of(at).endswith(path_of(path))
+    ]
+    assert not any(leaf.shape[-array.ndim :] == array.shape for leaf in namesakes)
     model = algorithm.client_model(ends[0], 3, method.data, KEY)
     assert any(np.array_equal(leaf, array) for leaf in jax.tree.leaves(model))
     scores = fj.evaluate(algorithm, ends[0], method.data, key=KEY)

@@ -25,6 +25,7 @@ def binary_cross_entropy(logits: jax.Array, targets: jax.Array, active: jax.Arra
 def with_active_classes(task: fj.Task) -> fj.Task:
     """The task of `{"model": model, "active": one flag a class}`, with binary cross-entropy. All start inactive."""
     task.require("predict", "features", "head")
+    task.refuse_special_labels("glfc")
 
     def init(key: fj.Key, batch: fj.Batch) -> fj.PyTree:
         model = task.init(key, batch)

@@ -125,7 +125,7 @@ def glfc(
 
     def watch(message: fj.Message, client: fj.Client) -> tuple[jax.Array, fj.Memory]:
         """Whether the client detects a new task, and its next memory."""
-        model = jax.lax.stop_gradient(task.join(fj.Model.of(message)))
+        model = task.join(fj.Model.of(message))
         memory = client.memory
         visited = memory["visited"]
         if boundaries is None:
@@ -137,7 +137,8 @@ def glfc(
             changed = jnp.any((visited < starts) & (starts <= client.round))
         detected = changed & (visited >= 0)
         before = client.replace(data=client.data.at(jnp.maximum(visited, 0)))
-        exemplars = fj.when(detected, lambda old: remember(old, task, model, before), memory["exemplars"])
+        chooser = jax.lax.stop_gradient(model)  # Herding is a discrete choice.
+        exemplars = fj.when(detected, lambda old: remember(old, task, chooser, before), memory["exemplars"])
         return detected, {"exemplars": exemplars, "entropy": entropy, "visited": client.round}
 
     def local_init(message: fj.Message, client: fj.Client) -> fj.Local:

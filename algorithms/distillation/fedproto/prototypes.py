@@ -1,5 +1,6 @@
 """The mean features of classes, and the classifier that predicts with them."""
 
+import dataclasses
 import math
 
 import jax
@@ -108,5 +109,5 @@ def by_prototypes(task: fj.Task) -> fj.Task:
     def join(params: fj.PyTree, model_state: PrototypeModel) -> PrototypeModel:
         return model_state.replace(network=task.layout.join(params, model_state.network))
 
-    # The underlying task has already chosen its kernels.
-    return fj.Task(init, loss, predict, features, metrics=metrics, layout=fj.Layout(split, join), convolution="native")
+    scored = fj.Task(init, loss, predict, features, metrics=metrics, layout=fj.Layout(split, join), kind=task.kind)
+    return dataclasses.replace(scored, convolution="native")  # The underlying task has already chosen its kernels.

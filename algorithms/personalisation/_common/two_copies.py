@@ -87,6 +87,7 @@ def two_copies(task: fj.Task, wiring: Wiring, penalty: Penalty | None = None) ->
     """
     task.require("predict")
     task.refuse_frozen_part("A model of two copies", "it blends the copies layer by layer")
+    task.refuse_special_labels("A model of two copies")
 
     def init(key: fj.Key, batch: fj.Batch) -> fj.PyTree:
         shared, other = (task.split(task.init(each, batch)) for each in (key, fj.derive(key, fj.Purpose.PERSONAL)))
@@ -145,7 +146,7 @@ def two_copies(task: fj.Task, wiring: Wiring, penalty: Penalty | None = None) ->
 
     return fj.Task(
         init, loss, predict, metrics=metrics, augment=task.augment, layout=fj.PARAMS_AND_STATE, check=check,
-        convolution=task.convolution, compute_dtype=task.compute_dtype,
+        convolution=task.convolution, compute_dtype=task.compute_dtype, kind=task.kind,
     )  # fmt: skip
 
 

@@ -59,6 +59,7 @@ def vertical_rl(
             "vertical_rl learns a policy, so it needs an environment with episodes: data.name=cartpole, or in Python "
             "the task environments.cartpole(clients=1).task(module)."
         )
+    task.refuse_frozen_part("vertical_rl", "it builds the agents' networks around the policy")
     checks.count("message_size", message_size)
     for width in encoder_hidden:
         checks.count("encoder_hidden", width)

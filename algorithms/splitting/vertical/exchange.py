@@ -77,7 +77,7 @@ class PartyExchange:
 
         def active_loss(params: fj.PyTree, received: list[jax.Array]) -> tuple[jax.Array, fj.PyTree]:
             outputs, own_state = network.outputs(params, state, received, batch, key)
-            return masked_mean(network.scores(outputs, batch)["loss"], batch), own_state
+            return masked_mean(network.losses(outputs, batch), batch), own_state
 
         def gradient(params: ByParty) -> tuple[ByParty, ByParty, jax.Array, Transcript]:
             others = {party: params[party] for party in passive(params)}

@@ -160,6 +160,9 @@ def vertical(
 def _check_task(task: fj.Task, options: PartOptions) -> None:
     require_task(task)
     task.require("predict", "features", "head", "criterion")
+    task.refuse_frozen_part("vertical", "each party makes a model of its own, for its own columns")
+    if task.weighs_classes:
+        raise fj.UsageError("vertical scores the parties' joint outputs itself, and takes no class weights.")
     if task.augment is not None:
         raise fj.UsageError("augment must be left out: it would move pixels from one party to another.")
     if others := sorted(options.keys() - PartOptions.__annotations__.keys()):

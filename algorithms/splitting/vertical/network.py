@@ -60,7 +60,7 @@ class JointNetwork:
 
         def loss(model: fj.PyTree, batch: fj.Batch, key: fj.Key) -> fj.Forward:
             result, state = outputs(model, batch, key)
-            return fj.Forward(self.scores(result, batch)["loss"], state, result)
+            return fj.Forward(self.losses(result, batch), state, result)
 
         def predict(model: fj.PyTree, batch: fj.Batch) -> jax.Array:
             return outputs(model, batch, None)[0]
@@ -68,9 +68,8 @@ class JointNetwork:
         def metrics(model: fj.PyTree, batch: fj.Batch) -> dict[str, fj.PyTree]:
             return self.scores(predict(model, batch), batch)
 
-        return fj.Task(
-            self._init, loss, predict, metrics=metrics, layout=_LAYOUT, check=self.check, convolution="native"
-        )
+        joint = fj.Task(self._init, loss, predict, metrics=metrics, layout=_LAYOUT, check=self.check)
+        return dataclasses.replace(joint, convolution="native", kind=self.bottom.kind, pad_id=self.bottom.pad_id)
 
     def messages(
         self, params: ByParty, state: ByParty, batch: fj.Batch, key: fj.Key | None
@@ -100,6 +99,10 @@ class JointNetwork:
     def scores(self, outputs: jax.Array, batch: fj.Batch) -> dict[str, fj.PyTree]:
         assert self.bottom.criterion is not None
         return self.bottom.criterion(outputs, batch)
+
+    def losses(self, outputs: jax.Array, batch: fj.Batch) -> jax.Array:
+        losses = self.scores(outputs, batch)["loss"]
+        return losses.values if isinstance(losses, fj.Weighted) else losses
 
     def _output(
         self, party: str, params: fj.PyTree, states: ByParty, batch: fj.Batch, key: fj.Key | None

@@ -11,6 +11,7 @@ import numpy as np
 
 import fedjax_lib as fj
 from fedjax_lib import trees
+from fedjax_lib.core.base import frozen
 from fedjax_lib.datasets.vertical import ColumnIndex, column_axis
 
 Columns = Sequence[str] | Sequence[int]
@@ -61,7 +62,8 @@ def with_encoder(task: fj.Task, encoder: fj.Task | None, embedding_size: int) ->
     def init(key: fj.Key, batch: fj.Batch) -> fj.PyTree:
         if "x" not in batch or not trees.is_float(batch["x"]):
             raise fj.UsageError('The server\'s columns are replaced by an embedding, so batch["x"] must hold floats.')
-        params, model_state = task.layout.split(task.init(key, batch))
+        model = task.split(task.init(key, batch))
+        params, model_state = frozen.with_values((model.params, model.model_state), model.frozen)
         own = None if encoder is None else _encoder_params(encoder, jax.random.fold_in(key, 1), batch, embedding_size)
         nothing = ServerInputs.of(np.zeros(math.prod(batch["x"].shape[1:]), bool), embedding_size)
         return {"federated": params, "encoder": own}, {"federated": model_state, "holding": nothing}
@@ -99,7 +101,7 @@ def with_encoder(task: fj.Task, encoder: fj.Task | None, embedding_size: int) ->
         features=inferring(task.features),
         head=head if task.head else None,
         metrics=inferring(task.metrics),
-        layout=fj.PARAMS_AND_STATE,
+        layout=fj.Layout(lambda model: frozen.with_values(tuple(model), None), fj.PARAMS_AND_STATE.join),
         check=lambda _, data: task.check(task, data) if task.check else None,
     )
 

@@ -50,7 +50,7 @@ def count(name: str, value: object, *, at_least: int = 1) -> None:
 
 def rate(name: str, value: Rate) -> None:
     """Require a learning rate: a schedule, or a number that is not negative."""
-    if isinstance(value, list | tuple) or getattr(value, "ndim", 0):
+    if isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0:
         raise UsageError(f"{name} must be a number or a schedule here. This method takes no learning rate by client.")
     if not callable(value):
         number(name, value, at_least=0)

@@ -4,7 +4,6 @@ import math
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
@@ -89,7 +88,7 @@ def select(condition: jax.Array | bool, chosen: PyTree, otherwise: PyTree) -> Py
     return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), chosen, otherwise)
 
 
-def take(tree: PyTree, index: ArrayLike) -> PyTree:
+def take(tree: PyTree, index: ArrayLike | tuple[ArrayLike, ...]) -> PyTree:
     """Index the leading axis of every leaf."""
     return jax.tree.map(lambda leaf: jnp.asarray(leaf).at[index].get(mode="clip"), tree)
 
@@ -116,7 +115,8 @@ def all_finite(tree: PyTree) -> jax.Array:
     return jnp.isfinite(jnp.concatenate([jnp.zeros(0), *(each.ravel() for each in sums)])).all()
 
 
-def is_float(leaf: jax.Array | np.ndarray | jax.ShapeDtypeStruct) -> bool:
+def is_float(leaf: PyTree) -> bool:
+    """Of an array, or of anything that describes one."""
     return jnp.issubdtype(leaf.dtype, jnp.inexact)
 
 

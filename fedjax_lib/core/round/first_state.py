@@ -24,6 +24,8 @@ from fedjax_lib.errors import UsageError
 def first_state(method: Hooks, key: Key, data: FederatedData, given: PyTree, measured: frozen.Arrays) -> State:
     """The first state, with one client's memory in place of the table. `given` is a model to start from, or None."""
     model = _initial_model(method.task, derive(key, Purpose.MODEL), data.sample(), given)
+    if method.task.has_frozen_part and not model.frozen:
+        raise UsageError("This method makes its model without the task's frozen part. Leave out fj.freeze.")
     model = model.replace(frozen={**(model.frozen or {}), **measured} or None)
     setup = Setup(derive(key, Purpose.METHOD), data, model.params, model.model_state)
     with frozen.holding(model.frozen):
