@@ -84,6 +84,8 @@ def federate(
     names = None if assignment.names is None else tuple(assignment.names[old] for old in order)
     groups = None if assignment.groups is None else assignment.groups[order]
     data = data.replace(about=About(classes, names, groups, source.encoding, source.notes, undeclared))
+    if source.encoding is not None and "deviation" in source.encoding.target:
+        data = data.replace(target_scale=np.asarray(source.encoding.target["deviation"], np.float32))
     return by_columns(data, parties) if parties else data
 
 

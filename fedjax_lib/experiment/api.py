@@ -66,7 +66,7 @@ def sweep(
             with ":COUNT" added for so many evenly spaced values.
         samples: Tries so many settings at random, in place of every combination.
         seeds: How many seeds each setting is run on, from `seed` up.
-        score: The validation score to choose by. By default the accuracy, or else the return or the loss.
+        score: The validation score to choose by. By default that of `metrics.main`.
         target: The level of that score to which rounds and bytes are counted.
         out: A new folder; by default one under runs/.
         callbacks: As for `run`. They are called for every run.
@@ -100,7 +100,7 @@ def compare(
         seeds: How many seeds each is run on, from `seed` up.
         tune: First tries so many settings of each method on validation data, its defaults among them.
         vary: What is tuned, as for `sweep`. By default what each method declares with `tunable`.
-        score: The score to tune and rank by. By default the accuracy, or else the return or the loss.
+        score: The score to tune and rank by. By default that of `metrics.main`.
         target: The level of that score to which rounds and bytes are counted.
         out: A new folder; by default one under runs/.
         callbacks: As for `run`. They are called for every run.
@@ -144,7 +144,7 @@ def report(
     Args:
         paths: Runs, sweeps, comparisons, or folders of them. Beside others, a sweep gives only its best setting.
         out: The report's folder. By default that of a single run or study, or else a new one under runs/.
-        score: The score to rank by. By default the accuracy, or else the return or the loss.
+        score: The score to rank by. By default that of `metrics.main`.
         target: The level of that score to which rounds and bytes are counted.
     """
     out = out and local_path(out)

@@ -50,9 +50,7 @@ Vary = Annotated[
         "for so many evenly spaced values. Give it once for each key.",
     ),
 ]
-Score = Annotated[
-    str | None, typer.Option(metavar="NAME", help="What to rank by; by default the accuracy, the return or the loss.")
-]
+Score = Annotated[str | None, typer.Option(metavar="NAME", help="What to rank by; by default that of metrics.main.")]
 Target = Annotated[
     float | None, typer.Option(metavar="LEVEL", help="Count rounds and bytes to this score, such as 0.9.")
 ]

@@ -9,6 +9,7 @@ from fedjax_lib.core.transforms.finetuning import finetuned
 from fedjax_lib.core.transforms.quantised_weights import quantised
 from fedjax_lib.errors import UsageError
 from fedjax_lib.experiment.building.factories import blaming, build
+from fedjax_lib.experiment.building.metrics import suit_metrics
 from fedjax_lib.experiment.building.rates import scheduled_rates
 from fedjax_lib.experiment.building.step_size import suit_step_size
 from fedjax_lib.experiment.building.tasks import build_task, with_frozen_part
@@ -77,11 +78,13 @@ def build_method(config: Config, source: datasets.Source, data: FederatedData | 
 
 
 def _settle(config: Config, source: datasets.Source, data: FederatedData) -> None:
-    is_private = build_method(config, source).last_stage.is_private
+    last_stage = build_method(config, source).last_stage
+    is_private = last_stage.is_private
     if is_private:
         _require_clients_apart(config, source)
     if "learning_rate" not in config._chosen:
         suit_step_size(config, source, data.num_clients, is_private)
+    suit_metrics(config, source, last_stage.task, is_private)
     config._is_new = False
 
 

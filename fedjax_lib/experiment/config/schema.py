@@ -88,6 +88,14 @@ class CohortKeys(ConfigSection):
     """A round with fewer usable replies changes nothing."""
 
 
+class TaskKeys(ConfigSection):
+    class_weight: Literal["balanced"] | list[float] | dict[str, float] | None = None
+    """Multiplies each class's training loss: "balanced", one weight a class, or some by name, as in
+    task.class_weight.ill=10."""
+    infer: bool = True
+    """Tells one-hot labels, several labels, masks and tokens in a ready federation that your function returns."""
+
+
 class AugmentKeys(ConfigSection):
     crop: Annotated[int, Field(ge=0)] = 0
     """Pads training images by this many pixels, and crops them back at a random place."""
@@ -140,6 +148,19 @@ class EvaluationKeys(ConfigSection):
 
 
 class MetricKeys(ConfigSection):
+    main: Literal["accuracy", "auc", "average_precision", "macro_f1", "r2", "rmse", "mae", "loss"] | None = None
+    """The metric that is shown first, and that tunes, stops and ranks. By default the accuracy, but AUC for
+    imbalanced or several labels, macro-F1 for masks, and RMSE for amounts."""
+    auc: bool | None = None
+    """Scores the area under the ROC curve. By default for imbalanced or several labels."""
+    average_precision: bool | None = None
+    """Scores the area under the precision-recall curve. By default for imbalanced or several labels."""
+    r2: bool | None = None
+    """Scores the share of the label's variance that is explained. By default for amounts."""
+    rmse: bool | None = None
+    """Scores the root mean squared error, in the label's own units. By default for amounts."""
+    mae: bool | None = None
+    """Scores the mean absolute error, in the label's own units. By default for amounts."""
     recall: bool = False
     """Scores the recall of each class."""
     macro_f1: bool = False
@@ -178,7 +199,7 @@ class StoppingKeys(ConfigSection):
     target: float | None = None
     """Stops at the first evaluation whose score is at least this good."""
     score: str | None = None
-    """The score that is watched. By default the accuracy, or else the return or the loss."""
+    """The score that is watched. By default that of `metrics.main`."""
 
 
 class OutputKeys(ConfigSection):
@@ -240,6 +261,7 @@ class Config(TopKeys):
     link: Named
     network: Named
     model: ModelKeys
+    task: TaskKeys
     pans: PanKeys
     finetune: FinetuneKeys
     data: Named

@@ -13,6 +13,7 @@ from fedjax_lib.experiment.report.labels import counted
 from fedjax_lib.experiment.report.tables import Cells
 from fedjax_lib.experiment.report.trace import Trace
 from fedjax_lib.experiment.stored import caveats
+from fedjax_lib.experiment.stored.scores import companions
 
 _SPLITS = ("validation", "test", "train")
 
@@ -41,7 +42,8 @@ def headlines(comparison: Comparison, group: SeedGroup) -> dict[str, str]:
     found = {}
     metric = labels.metric_of(comparison.score)
     splits = _splits(group)
-    for name in dict.fromkeys([comparison.score, *(labels.forms_of(metric) if metric else ())]):
+    beside = [comparison.score.replace(str(metric), other) for other in companions(metric)]
+    for name in dict.fromkeys([comparison.score, *beside, *(labels.forms_of(metric) if metric else ())]):
         for split in splits if name == comparison.score and metric else splits[-1:]:
             if (text := _score(traces, name, split)) != labels.MISSING:
                 label = f"{labels.words(name)} ({split})" if metric else labels.words(name)

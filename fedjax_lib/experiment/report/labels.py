@@ -3,6 +3,8 @@
 import math
 import re
 
+from fedjax_lib.experiment.stored.scores import NAMES
+
 MISSING = "\N{EN DASH}"
 
 _SCORE = re.compile(r"(?:global|personal|held_out)_(.+?)(?:_(?:mean|std|pooled|worst_tenth))?")
@@ -24,6 +26,7 @@ _PHRASES = {
     "applied": "round applied",
     "steps": "local steps",
 }
+_SPELT_OTHERWISE = re.compile(rf"(?<![^\W_])(?:{'|'.join(NAMES)})(?![^\W_])")
 _BYTE_UNITS = ("B", "kB", "MB", "GB", "TB", "PB")
 # Controls, halves of surrogate pairs, overrides of the writing direction, and what XML forbids.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
@@ -47,7 +50,7 @@ def is_share(name: str) -> bool:
 
 def words(name: str) -> str:
     phrases = (match.expand(phrase) for pattern, phrase in _PHRASES.items() if (match := re.fullmatch(pattern, name)))
-    return next(phrases, name).replace("macro_f1", "macro-F1").replace("_", " ")
+    return _SPELT_OTHERWISE.sub(lambda found: NAMES[found[0]], next(phrases, name)).replace("_", " ")
 
 
 def heading(name: str) -> str:

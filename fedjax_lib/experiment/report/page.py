@@ -39,7 +39,7 @@ def write_report(
         out: The folder to write in.
         title: The page's heading.
         split: Where the final scores come from. Unless it is "test", only `best` or a lone run shows test scores.
-        score: The score that ranks the groups and has a target. By default, accuracy, return or loss.
+        score: The score that ranks the groups and has a target. By default that of `metrics.main`.
         target: By default, just under the best that the weakest seed of the leading groups reaches.
         best: The label of a sweep's winner.
         settings: For each label of a sweep, the keys that were varied and their values.

@@ -40,7 +40,7 @@ def table(
     Args:
         groups: For each label, a run for each seed.
         split: Where the final scores come from.
-        score: The score that ranks the groups and has a target. By default, accuracy, return or loss.
+        score: The score that ranks the groups and has a target. By default that of `metrics.main`.
         target: By default, just under the best that the weakest seed of the leading groups reaches.
 
     Returns:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from fedjax_lib.errors import unknown
 from fedjax_lib.experiment.building.assemble import Experiment
 from fedjax_lib.experiment.stored.json_files import Row, scalars
-from fedjax_lib.experiment.stored.scores import higher_is_better, main_score_among
+from fedjax_lib.experiment.stored.scores import defined, higher_is_better, main_score_among
 
 
 class EarlyStopping:
@@ -14,6 +14,7 @@ class EarlyStopping:
 
     def __init__(self, experiment: Experiment) -> None:
         self._keys = experiment.config.stopping
+        self._main = experiment.config.metrics.main
         self._personalised = experiment.personalises
         # A method's earlier stages only prepare its last.
         self._from_round = sum(stage.rounds or 0 for stage in experiment.algorithm.stages[:-1])
@@ -46,7 +47,7 @@ class EarlyStopping:
     def _merit(self, row: Row) -> tuple[int, float]:
         """The sign with which more of the watched score is better, and the score with that sign."""
         row = scalars(row)
-        if (name := self._keys.score or main_score_among(row, self._personalised)) not in row:
+        if (name := self._keys.score or main_score_among(defined(row), self._personalised, self._main)) not in row:
             raise unknown("stopping.score", name, row)
         sign = 1 if higher_is_better(name) else -1
         return sign, math.nan if row[name] is None else sign * row[name]

@@ -69,6 +69,7 @@ def summarise(experiment: Experiment, outcome: RunOutcome, warm: StartRecord | N
         **_about_the_data(experiment, notes),
         **({"start_sha256": warm.sha256, "start_shares_data": warm.shares_data} if warm else {}),
         "personalised": experiment.personalises,
+        **({} if config.metrics.main is None else {"main_metric": config.metrics.main}),
         **({} if accuracy is None else {"accuracy": accuracy, "accuracy_of": "global" if has_global else "personal"}),
         **scores,
         **outcome.figures,

@@ -8,9 +8,9 @@ import statistics
 from collections.abc import Sequence
 
 from fedjax_lib.errors import unknown
-from fedjax_lib.experiment.stored.json_files import scalars
+from fedjax_lib.experiment.stored.json_files import Row, scalars
 from fedjax_lib.experiment.stored.runs import StoredRun
-from fedjax_lib.experiment.stored.scores import higher_is_better, main_score_among
+from fedjax_lib.experiment.stored.scores import defined, higher_is_better, main_score_among
 
 Trials = Sequence[Sequence[StoredRun]]
 """For each trial, a run for each seed. The first trial is the one to beat."""
@@ -53,7 +53,7 @@ def _merit(run: StoredRun, rung: int, score: str | None) -> float:
     has_ended = status != "interrupted" and len(rows) == len(run.rows)
     if not rows or (status == "diverged" if has_ended else rows[-1]["round"] < rung):
         return math.nan
-    name = score or _pooled_score(rows[-1])
+    name = score or _pooled_score(rows[-1], run.main_metric)
     if name not in rows[-1]:
         raise unknown("score", name, rows[-1])
     if has_ended and (status == "stopped" or "best_round" in run.summary):  # The model that it keeps is judged.
@@ -65,8 +65,9 @@ def _merit(run: StoredRun, rung: int, score: str | None) -> float:
     return statistics.fmean(values) * (1 if higher_is_better(name) else -1)
 
 
-def _pooled_score(names: dict[str, float]) -> str:
+def _pooled_score(scores: Row, metric: str | None) -> str:
     """The main score, over all validation examples alike. In a mean over clients, those with two or three decide."""
-    main = main_score_among(names, personalised=True)
+    names = defined(scores)
+    main = main_score_among(names, True, metric)
     pooled = main.removesuffix("_mean") + "_pooled"
     return pooled if pooled in names else main

@@ -9,7 +9,7 @@ from fedjax_lib.experiment.config.request import Tables, read_toml
 from fedjax_lib.experiment.stored.folder import PathLike, RunFolder, local_path
 from fedjax_lib.experiment.stored.json_files import Row, read_json
 from fedjax_lib.experiment.stored.members import read_members
-from fedjax_lib.experiment.stored.scores import main_score_among
+from fedjax_lib.experiment.stored.scores import defined, main_score_among
 
 if TYPE_CHECKING:
     import pandas
@@ -66,6 +66,11 @@ class StoredRun:
         return read_json(self._folder.clients)
 
     @property
+    def main_metric(self) -> str | None:
+        """The metric that leads, where that is not the accuracy or the return."""
+        return self.config.get("metrics", {}).get("main")
+
+    @property
     def label(self) -> str:
         """The method and the data, in a few words."""
         data = self.config["data"]
@@ -74,7 +79,18 @@ class StoredRun:
 
 def main_score(runs: Sequence[StoredRun]) -> str:
     """The score by which runs are ranked: the global model's, unless some run's clients have models of their own."""
-    known = [{*run.summary.get("test", ()), *run.summary.get("validation", ())}.union(*run.rows[-1:]) for run in runs]
+    known = list(map(_scores_of, runs))
     scored = [names for names in known if main_score_among(names, personalised=False) != "train_loss"]
     personalised = any(run.summary.get("personalised") for run in runs)
-    return main_score_among(set.intersection(*scored or [set()]), personalised)
+    shared = set.intersection(*scored or [set()])
+    mains = [run.main_metric for run in runs]
+    if len(set(mains)) > 1:  # The first that all the runs were scored by.
+        mains = [main for main in mains if main and shared & {f"global_{main}", f"personal_{main}_mean"}]
+    return main_score_among(shared, personalised, next(iter(mains), None))
+
+
+def _scores_of(run: StoredRun) -> set[str]:
+    """Those that are defined on each split that has them."""
+    splits = [run.summary.get("test", {}), run.summary.get("validation", {}), *run.rows[-1:]]
+    undefined = {name for scores in splits for name in scores.keys() - defined(scores)}
+    return {name for scores in splits for name in scores} - undefined

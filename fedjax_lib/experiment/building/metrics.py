@@ -1,0 +1,58 @@
+"""The scores that suit a run's labels, and the one that leads."""
+
+import numpy as np
+
+from fedjax_lib.core.evaluation.predictions import MOST_PREDICTIONS, RANKING, REGRESSION
+from fedjax_lib.core.tasks.task import Task
+from fedjax_lib.datasets import Source
+from fedjax_lib.datasets.sources import SOURCES
+from fedjax_lib.errors import UsageError
+from fedjax_lib.experiment.config.schema import Config
+from fedjax_lib.experiment.config.validation import is_next_token
+
+_BENCHMARKS = SOURCES.keys() - {"file", "parties", "tff"}
+_MOST_IMBALANCE = 4
+_FEW_CLASSES = 10
+_MOST_RANKED_CLASSES = 100
+
+
+def suit_metrics(config: Config, source: Source, task: Task, is_private: bool) -> None:
+    """Fill in what `metrics` leaves open. The choice is the same for every seed, and is stored with the run."""
+    keys = config.metrics
+    if keys.main is not None and getattr(keys, keys.main, True) is False and keys.main != "macro_f1":
+        raise UsageError(f"metrics.main is {keys.main}, and metrics.{keys.main} is false. Leave one of them out.")
+    suited = _suited(config, source, task, is_private)
+    for name in (*RANKING, *REGRESSION):
+        if getattr(keys, name) is None and name in (*suited, keys.main):
+            setattr(keys, name, True)
+    keys.main = keys.main or next(
+        (name for name in suited if getattr(keys, name) is not False or name == "macro_f1"), None
+    )
+    keys.macro_f1 |= keys.main == "macro_f1"
+
+
+def _suited(config: Config, source: Source, task: Task, is_private: bool) -> tuple[str, ...]:
+    """The scores to add, of which the first leads. None where accuracy says enough."""
+    if "y" not in source.train or task.kind is None or is_next_token(source):
+        return ()
+    labels = source.train["y"]
+    if task.kind == "regression":
+        return ("rmse", "mae", "r2") if labels.size <= MOST_PREDICTIONS else ()
+    if task.kind == "multilabel":
+        return RANKING if labels.size <= MOST_PREDICTIONS else ("macro_f1",)
+    if source.classes is None or config.data.name in _BENCHMARKS:  # The papers' tables are of accuracy.
+        return ()
+    if labels.ndim > 1:  # Most of a mask is background. Macro-F1 is its mean Dice score.
+        return ("macro_f1",)
+    # The choice is written in the config, so where the rows are private their labels have no say in it.
+    if not (is_private or source.is_declared or _is_imbalanced(labels[labels != source.ignore])):
+        return ()
+    return RANKING if source.classes <= _MOST_RANKED_CLASSES else ("macro_f1",)
+
+
+def _is_imbalanced(labels: np.ndarray) -> bool:
+    """Whether a model could neglect a class and keep its accuracy. Among many classes, some are always rare."""
+    counts = np.unique(labels, return_counts=True)[1]
+    if len(counts) > _FEW_CLASSES:
+        return bool(2 * counts.max() > counts.sum())
+    return bool(counts.max() > _MOST_IMBALANCE * counts.min())
