@@ -61,10 +61,12 @@ def from_flat(
         validation: Likewise.
         preprocess: A pure function that is applied to every batch on the device.
     """
-    train = Split.of(examples, sizes)
+    train = Split.of(examples, np.asarray(sizes))
     if train.offsets[-1] != train.num_examples or train.num_examples == 0:
         raise UsageError(f"sizes must add up to the {train.num_examples} examples, above 0; got {train.offsets[-1]}.")
-    validation_split, test_split = (None if given is None else Split.of(*given) for given in (validation, test))
+    validation_split, test_split = (
+        None if given is None else Split.of(given[0], np.asarray(given[1])) for given in (validation, test)
+    )
     for split in (validation_split, test_split):
         if split is not None and len(split.offsets) != len(train.offsets):
             raise UsageError(f"Every split needs {len(train.sizes)} sizes, one a client; got {len(split.sizes)}.")

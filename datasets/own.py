@@ -62,7 +62,7 @@ def from_path(
         verbatim: Columns whose names are taken exactly as written, so that a and A are two, and NA is one.
         reader: The version of the rules by which data is read. A stored run keeps its own.
     """
-    from fedjax_lib.datasets.readers.paths import read_path
+    from fedjax_lib.datasets.loaders.paths import read_path
 
     declared = Declared.of(ranges, categories)
     roles = Roles(

@@ -34,7 +34,7 @@ def from_tff(
         kind: Whether the label is a class or an amount.
         shape: The shape into which each input is folded.
     """
-    from fedjax_lib.datasets.readers.tff import read_tff
+    from fedjax_lib.datasets.loaders.tff import read_tff
 
     if most_clients is not None:
         checks.count("most_clients", most_clients)

@@ -7,9 +7,10 @@ import io
 import numpy as np
 
 from fedjax_lib.core.base import checks
-from fedjax_lib.datasets.encoding import Characters, Words, encode
+from fedjax_lib.datasets.encoding import Characters, encode
 from fedjax_lib.datasets.files import File, Publication, blaming_damage
-from fedjax_lib.datasets.readers.language import cut
+from fedjax_lib.datasets.inputs import Words
+from fedjax_lib.datasets.loaders.language import cut
 from fedjax_lib.datasets.records import Categories, Records
 from fedjax_lib.datasets.source import Source
 

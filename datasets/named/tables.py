@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from fedjax_lib.core.base import checks
-from fedjax_lib.datasets.encoding import Columns, encode
+from fedjax_lib.datasets.encoding import encode
 from fedjax_lib.datasets.files import File, Publication, blaming_damage
+from fedjax_lib.datasets.inputs import Columns
 from fedjax_lib.datasets.records import Categories, Column, Records
 from fedjax_lib.datasets.source import Source
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedjax_lib.datasets.encoding import Arrays, Words, fit_target, is_out_of_scale
+from fedjax_lib.datasets.inputs import Arrays, Words, fit_target, is_out_of_scale
 from fedjax_lib.datasets.readers import overlap
 from fedjax_lib.datasets.readers.roles import Roles
 from fedjax_lib.datasets.records import Categories, Column, Fit, Records, as_target

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fedjax_lib.datasets.encoding import Columns, fit_target
+from fedjax_lib.datasets.inputs import Columns, fit_target
 from fedjax_lib.datasets.readers.cells import as_categories, refuse_ditto_marks
 from fedjax_lib.datasets.readers.columns import complete, typed_columns
 from fedjax_lib.datasets.readers.ids import Order

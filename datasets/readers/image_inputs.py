@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from fedjax_lib.datasets.encoding import Inputs
+from fedjax_lib.datasets.inputs import Inputs
 from fedjax_lib.datasets.readers.arrays import Part, read_parts
 from fedjax_lib.datasets.readers.images import Images, read_images
 from fedjax_lib.datasets.readers.roles import Roles

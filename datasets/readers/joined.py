@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fedjax_lib.datasets.encoding import Columns
+from fedjax_lib.datasets.inputs import Columns
 from fedjax_lib.datasets.readers.cells import as_categories
 from fedjax_lib.datasets.readers.columns import typed_columns
 from fedjax_lib.datasets.readers.declared_columns import Known

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fedjax_lib.datasets.encoding import Columns
+from fedjax_lib.datasets.inputs import Columns
 from fedjax_lib.datasets.readers import overlap
 from fedjax_lib.datasets.readers.cells import as_categories, read_names
 from fedjax_lib.datasets.readers.columns import complete, typed_columns

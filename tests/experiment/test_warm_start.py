@@ -12,7 +12,8 @@ from commands import assert_same_run, cli
 from flax import nnx, serialization, traverse_util
 
 import fedjax_lib as fj
-from fedjax_lib.datasets.encoding import Words, encode
+from fedjax_lib.datasets.encoding import encode
+from fedjax_lib.datasets.inputs import Words
 from fedjax_lib.datasets.records import Categories, Records
 
 SMALL = {"model.name": "linear", "partition.clients": 4, "execution.devices": 1, "rounds": 2, "output.report": False}

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from fedjax_lib.datasets.encoding import encode
-from fedjax_lib.datasets.readers import language
+from fedjax_lib.datasets.loaders import language
 from fedjax_lib.datasets.readers.arrays import Part, read_parts
 from fedjax_lib.datasets.readers.roles import Roles
 from fedjax_lib.datasets.readers.tff_files import TOO_MANY, Fields, Split, bytes_of, splits_of

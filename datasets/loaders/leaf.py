@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fedjax_lib.datasets.readers import language
+from fedjax_lib.datasets.loaders import language
 from fedjax_lib.datasets.readers.arrays import Part, read_parts
 from fedjax_lib.datasets.readers.image_inputs import read_pictures
 from fedjax_lib.datasets.readers.roles import Roles

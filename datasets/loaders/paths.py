@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fedjax_lib.datasets.encoding import encode
-from fedjax_lib.datasets.readers import leaf, version_1
+from fedjax_lib.datasets.loaders import leaf
+from fedjax_lib.datasets.readers import version_1
 from fedjax_lib.datasets.readers.arrays import Part, read_parts
 from fedjax_lib.datasets.readers.folder_tables import TableFiles
 from fedjax_lib.datasets.readers.image_inputs import read_pictures
@@ -37,7 +38,7 @@ def read_path(path: Path, test: Path | None, public: Path | None, roles: Roles) 
         if given is not None and not given.exists():
             raise UsageError(f"{name} is {given}, which does not exist.")
     if _format_of(path) == "TFF files":
-        from fedjax_lib.datasets.readers.tff import read_tff
+        from fedjax_lib.datasets.loaders.tff import read_tff
 
         return read_tff(path, test, public, dataclasses.replace(roles, reader=1))  # A benchmark keeps its rows.
     everything = _visible_files(path)
