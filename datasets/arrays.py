@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from fedjax_lib.core.base import checks
 from fedjax_lib.core.base.types import Batch
-from fedjax_lib.core.data import FederatedData, Split, count_rows, require_in_range
+from fedjax_lib.core.data import FederatedData, Split, count_rows, flat_fields, require_in_range
 from fedjax_lib.errors import UsageError
 
 Examples = Mapping[str, Any]
@@ -26,7 +26,7 @@ def from_clients(
     """A federation of one client for each dict of arrays. Clients may have any size, zero too.
 
     The arrays may be traced, for gradients with respect to the data. A field "example_weight" multiplies
-    each example's training loss.
+    each example's training loss. Inputs "x" may be a dict of arrays.
 
     Args:
         clients: Each client's training examples, such as `{"x": x, "y": y}`.
@@ -94,6 +94,7 @@ def _held_out(given: Sequence[Examples] | Examples | None, name: str, train: Spl
 
 def _stack(clients: Sequence[Examples], name: str) -> Split:
     sizes = [count_rows(client, f"{name}[{index}]") for index, client in enumerate(clients)]
+    clients = list(map(flat_fields, clients))
     # An empty array's shape and dtype are often accidental, so empty clients have no say in them.
     filled = {index: client for index, client in enumerate(clients) if sizes[index]} or {0: clients[0]}
     expected = _row_shapes(next(iter(filled.values())))

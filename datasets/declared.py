@@ -48,7 +48,7 @@ class Declared:
         """The label's own entry. No pattern counts, since a range in place of classes makes another task."""
         if (fit := self.fits.get(plain_name(name))) is None:
             return None
-        if kind == ("regression" if "categories" in fit else "classification"):
+        if kind != "auto" and (kind == "regression") == ("categories" in fit):
             raise UsageError(f"kind is {kind!r}. Declare classes of {name!r} in categories, and amounts in ranges.")
         if len(fit.get("categories", "..")) < 2:
             raise UsageError(f"categories.{name} must list at least two classes; got {fit['categories']}.")

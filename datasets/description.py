@@ -128,17 +128,19 @@ def describe(data: FederatedData) -> Description:
     train = data.train
     names = data.about.classes
     targets = np.asarray(train.examples.get("y", np.zeros(train.num_examples, int))).reshape(train.num_examples, -1)
-    if targets.dtype.kind == "f":
+    if names is not None and np.shape(train.examples.get("y"))[1:] == (len(names),) and targets.max() <= 1:
+        targets = np.where(targets == 1, np.arange(len(names)), -1)  # Several labels an example.
+    elif targets.dtype.kind == "f":
         bounds = np.unique(np.quantile(targets[:, 0], np.arange(1, 11) / 10))
         targets = np.searchsorted(bounds, targets[:, :1])
         names = tuple(f"up to {bound:.3g}" for bound in bounds)
     elif names is None:
         values, targets = np.unique(targets, return_inverse=True)
         names = tuple(map(str, values))
-    pairs = train.owners[:, None] * len(names) + targets.reshape(train.num_examples, -1)
-    counts = np.bincount(pairs[train.owners >= 0].ravel(), minlength=data.num_clients * len(names)).reshape(
-        -1, len(names)
-    )
+    targets = targets.reshape(train.num_examples, -1)
+    owners = train.owners[:, None]
+    pairs = (owners * len(names) + targets)[(owners >= 0) & (targets >= 0) & (targets < len(names))]
+    counts = np.bincount(pairs, minlength=data.num_clients * len(names)).reshape(-1, len(names))
     if targets.size > train.num_examples and names[0] == "":  # The padding of sequences is no label.
         counts = counts[:, 1:]
         names = names[1:]

@@ -8,7 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from fedjax_lib.datasets.inputs import Words, encoded_table, moments, padded, scaled, width_of, word_ids
+from fedjax_lib.core.data import flat_fields
+from fedjax_lib.datasets.inputs import (
+    Words,
+    encoded_table,
+    moments,
+    named_as_fitted,
+    padded,
+    scaled,
+    width_of,
+    word_ids,
+)
+from fedjax_lib.datasets.labels import Labels
 from fedjax_lib.datasets.records import Categories, Fit, Records, require_size
 from fedjax_lib.datasets.source import Examples, Source
 from fedjax_lib.errors import UsageError
@@ -21,7 +32,8 @@ class Encoding:
     """What was fitted, as plain values.
 
     Attributes:
-        inputs: How "x" is made. Its "kind" is "columns", "words", "tokens", "characters", "pixels" or "array".
+        inputs: How "x" is made. Its "kind" is "columns", "words", "tokens", "characters", "pixels", "array",
+            "ids" or "named".
         target: The "classes" in the order of their labels, or the "mean" and "deviation" of numbers.
         fields: The names behind the values of each further field, such as "sensitive".
     """
@@ -40,12 +52,12 @@ class Encoding:
             raise UsageError(f"This encoding has format {version}; this version reads up to {_FORMAT}. Upgrade it.")
         return cls(**fitted)
 
-    def transform(self, rows: Any, decimal: str | None = None) -> np.ndarray:
+    def transform(self, rows: Any, decimal: str | None = None) -> Any:
         """The inputs of new rows, made as the training rows' were.
 
         Args:
             rows: For a table, a file, a data frame, a dict of columns or a list of dicts; further
-                columns are passed over. For text, a list of texts. Otherwise an array.
+                columns are passed over. For text, a list of texts. Otherwise an array, or a dict of them.
             decimal: The decimal mark, where a table's numbers leave it open. By default the one given for training.
         """
         fitted = self.inputs
@@ -58,7 +70,9 @@ class Encoding:
             from fedjax_lib.datasets.readers.image_inputs import new_images
 
             return new_images(rows, fitted)
-        if kind == "array":
+        if kind == "named":
+            return named_as_fitted(rows, fitted["arrays"])
+        if kind in ("array", "ids"):
             return scaled(np.asarray(rows), fitted) if "mean" in fitted else np.asarray(rows)
         texts = [rows] if isinstance(rows, str) else list(rows)
         if not all(isinstance(text, str) for text in texts):
@@ -124,14 +138,16 @@ def encode(records: Records, rows: np.ndarray | None = None) -> Source:
     if isinstance(target, Categories):
         y = target.codes
         classes = target.names
-        about_target: Fit = {"classes": target.names}
+        about_target: Fit = {"classes": target.names} | (target.fitted if isinstance(target, Labels) else {})
     else:
         scale = records.scale or moments(target[rows])
         classes = None
         about_target = {name: scale[name] for name in ("mean", "deviation")}
         y = ((target - np.array(about_target["mean"])) / about_target["deviation"]).astype(np.float32)
     about_inputs = inputs.fitted | records.reading
-    examples = {"x": inputs.x, "y": y, **{name: field.codes for name, field in records.fields.items()}}
+    examples = flat_fields({"x": inputs.x, "y": y, **{name: field.codes for name, field in records.fields.items()}})
+    if records.weights is not None:
+        examples["example_weight"] = _weights(records.weights, rows, len(y), is_fitted=not records.is_declared)
     return Source(
         train={name: column[:count] for name, column in examples.items()},
         test={name: column[count:] for name, column in examples.items()} if len(y) > count else None,
@@ -148,4 +164,13 @@ def encode(records: Records, rows: np.ndarray | None = None) -> Source:
         notes=(*records.notes, *inputs.notes),
         is_declared=records.is_declared,
         undeclared=records.undeclared,
+        is_multilabel=about_target.get("multilabel", False),
+        ignore=about_target.get("ignore"),
     )
+
+
+def _weights(weights: np.ndarray, rows: np.ndarray, count: int, is_fitted: bool) -> np.ndarray:
+    """With a mean of 1, so that their unit does not change the step size. Test rows get 1, which nothing reads."""
+    if (mean := weights[rows].mean() if is_fitted else 1) == 0:
+        raise UsageError("Every example weight is 0, so nothing would be learned.")
+    return np.pad(weights / mean, (0, count - len(weights)), constant_values=1).astype(np.float32)

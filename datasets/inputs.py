@@ -23,7 +23,7 @@ _USUAL_SCALE = 0.1, 5
 class Inputs(NamedTuple):
     """Every row's inputs, and what was fitted to make them."""
 
-    x: np.ndarray
+    x: np.ndarray | dict[str, np.ndarray]
     fitted: Fit
     notes: Sequence[str] = ()
     vocabulary: int | None = None
@@ -85,13 +85,15 @@ class Arrays:
     """Inputs that are numbers already. Images of bytes reach the model in [0, 1].
 
     With `scale`, flat inputs of a size far from 1 are standardised like a table's columns: by the `public` ones, if
-    there are any. A declared `span` clips and scales inputs of any shape. All others are used as they are.
+    there are any. A declared `span` clips and scales inputs of any shape. All others are used as they are,
+    and with `keeps_ids` flat whole numbers stay whole, for a model that looks them up.
     """
 
     x: np.ndarray
     scale: bool = False
     public: np.ndarray | None = None
     span: Fit | None = None
+    keeps_ids: bool = False
 
     def encode(self, rows: np.ndarray) -> Inputs:
         if self.x.dtype == np.uint8 and self.x.ndim >= 3 and self.span is None:
@@ -109,7 +111,53 @@ class Arrays:
         if self.scale and is_out_of_scale(known := x[rows] if self.public is None else self.public):
             fitted |= moments(known)
             return Inputs(scaled(x, fitted), fitted, ["The inputs are far from unit size, so each is standardised."])
-        return Inputs(x, fitted)
+        may_be_ids = self.keeps_ids and self.x.dtype.kind in "iu" and x.ndim == 2 and 0 <= x.min() <= x.max() < 2**24
+        return Inputs(self.x.astype(np.int32) if may_be_ids else x, fitted)
+
+
+@dataclasses.dataclass(frozen=True)
+class Tokens:
+    """Inputs that are ids already, from 0 up to `vocabulary`."""
+
+    x: np.ndarray
+    vocabulary: int
+
+    def encode(self, rows: np.ndarray) -> Inputs:
+        return Inputs(self.x.astype(np.int32), {"kind": "ids", "shape": list(self.x.shape[1:])}, (), self.vocabulary)
+
+
+@dataclasses.dataclass(frozen=True)
+class NamedArrays:
+    """Inputs that are a dict. Each array is encoded by itself, and its images become floats in [0, 1]."""
+
+    arrays: Mapping[str, Arrays | Tokens]
+
+    def encode(self, rows: np.ndarray) -> Inputs:
+        encoded = {name: array.encode(rows) for name, array in self.arrays.items()}
+        fitted = {name: each.fitted for name, each in encoded.items()}
+        notes = [f"Input {name!r}: {note}" for name, each in encoded.items() for note in each.notes]
+        vocabulary = max((each.vocabulary for each in encoded.values() if each.vocabulary), default=None)
+        x = named_as_fitted({name: array.x for name, array in self.arrays.items()}, fitted)
+        return Inputs(x, {"kind": "named", "arrays": fitted}, notes, vocabulary)
+
+
+def named_as_fitted(arrays: object, fitted: Mapping[str, Fit]) -> dict[str, np.ndarray]:
+    """Those of a dict's arrays that were `fitted`, as the model reads them."""
+    if not isinstance(arrays, Mapping) or not all(name in arrays for name in fitted):
+        raise UsageError(f"rows must be a dict with the arrays {', '.join(fitted)}; got {arrays!r:.60}.")
+    inputs = {}
+    for name, fit in fitted.items():
+        x = np.asarray(arrays[name])
+        if x.ndim == 0 or math.prod(x.shape[1:]) != math.prod(fit["shape"]) or x.dtype.kind not in "biuf":
+            raise UsageError(f"{name!r} must be numbers of shape {('rows', *fit['shape'])}; got {x.dtype}{x.shape}.")
+        x = x.reshape(len(x), *fit["shape"])
+        if fit["kind"] != "array" and x.dtype.kind == "f" and (fit["kind"] == "pixels" or np.any(x % 1)):
+            raise UsageError(f"{name!r} must hold whole numbers, as it did in training; got floats.")
+        if fit["kind"] == "pixels":
+            require_size(f"The images {name!r}", 4 * x.size, "Pass memory maps to datasets.from_flat.")
+            x = x.astype(np.float32) / 255
+        inputs[name] = scaled(x, fit) if "mean" in fit else x.astype(np.int32 if fit["kind"] == "ids" else np.float32)
+    return inputs
 
 
 def encoded_table(columns: Sequence[Column], fitted: Sequence[Fit]) -> np.ndarray:

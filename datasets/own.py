@@ -20,7 +20,7 @@ from fedjax_lib.errors import UsageError, unknown
 
 def from_path(
     path: str | os.PathLike[str],
-    label: str = "label",
+    label: str | Sequence[str] = "label",
     client: str | None = None,
     *,
     test: str | os.PathLike[str] | None = None,
@@ -38,18 +38,23 @@ def from_path(
     sheet: str | None = None,
     verbatim: Names = None,
     reader: int = 2,
+    ignore: int | None = None,
+    example_weight: str | None = None,
+    vocabulary: int | None = None,
 ) -> Source:
     """Your own table, workbook, .npz or LEAF file; a folder with one file a client; or folders of images.
 
     Args:
         path: The file or folder. Its files and folders may be named as training or test data.
-        label: The column, or the array, to predict.
+        label: The column, or the array, to predict. Several columns are several labels, or several amounts.
         client: The column, or the array, that says whose each row is.
         test: A file or folder of test data, in the same format.
-        features: The columns to predict from. By default all others, but for ids, dates and free text.
+        features: The columns to predict from. By default all others, but for ids, dates and free text. Several
+            arrays of an .npz file reach the model as a dict.
         sensitive: The column that fills the examples' field "sensitive".
         categorical: Columns that hold categories, though they look like numbers or ids.
-        kind: Whether the label is a class or an amount. By default text and few whole numbers are classes.
+        kind: Whether the label is a class, an amount, several labels or the next token.
+            By default text and few whole numbers are classes.
         decimal: The decimal mark, where the numbers leave it open.
         shape: The shape of one input: height,width to resize images, or any shape to fold flat arrays.
         ranges: For columns of numbers, the lowest and the highest value, as in `{"age": (0, 120)}`. Once any column is
@@ -61,21 +66,24 @@ def from_path(
         sheet: The sheet of a workbook. By default all that have the table's columns.
         verbatim: Columns whose names are taken exactly as written, so that a and A are two, and NA is one.
         reader: The version of the rules by which data is read. A stored run keeps its own.
+        ignore: The label that counts in no loss and no score, such as 255 in masks, or -1 among several labels.
+        example_weight: The column, or the array, that multiplies each example's training loss.
+        vocabulary: The number of tokens, which says that an .npz file's whole numbers are token ids.
     """
     from fedjax_lib.datasets.loaders.paths import read_path
 
     declared = Declared.of(ranges, categories)
-    roles = Roles(
-        label, client, listed(features), sensitive, listed(categorical), kind, decimal, shape, declared, scale_arrays
-    )
+    roles = Roles("", client, listed(features), sensitive, listed(categorical), kind, decimal, shape, declared)
+    roles = dataclasses.replace(roles, scale_arrays=scale_arrays, vocabulary=vocabulary)
     roles = dataclasses.replace(roles, columns=listed(columns), sheet=sheet, verbatim=listed(verbatim), reader=reader)
+    roles = dataclasses.replace(roles, ignore=ignore, example_weight=example_weight).with_labels(label)
     test, public = (None if given is None else Path(given).expanduser() for given in (test, public))
     return read_path(Path(path).expanduser(), test, public, roles)
 
 
 def from_frame(
     frame: object,
-    label: str = "label",
+    label: str | Sequence[str] = "label",
     client: str | None = None,
     *,
     test: object = None,
@@ -89,6 +97,8 @@ def from_frame(
     public: object = None,
     verbatim: Names = None,
     reader: int = 2,
+    ignore: int | None = None,
+    example_weight: str | None = None,
 ) -> Source:
     """A pandas or Polars frame, an Arrow table or a dict of columns, read as `from_path` reads a table."""
     from fedjax_lib.datasets.readers.frames import sheet_of_frame
@@ -97,15 +107,16 @@ def from_frame(
     if public is frame:
         raise UsageError("public is the clients' own frame. Give one that anyone may see.")
     declared = Declared.of(ranges, categories)
-    roles = Roles(str(label), client, listed(features), sensitive, listed(categorical), kind, decimal, None, declared)
+    roles = Roles("", client, listed(features), sensitive, listed(categorical), kind, decimal, None, declared)
     roles = dataclasses.replace(roles, verbatim=listed(verbatim), reader=reader)
+    roles = dataclasses.replace(roles, ignore=ignore, example_weight=example_weight).with_labels(label)
     held_out = [] if test is None else [sheet_of_frame("The test frame", test)]
     known = [] if public is None else [sheet_of_frame("The public frame", public)]
     return encode(read_table([sheet_of_frame("The frame", frame)], held_out, roles, None, known))
 
 
 def from_arrays(
-    x: ArrayLike,
+    x: ArrayLike | Mapping[str, ArrayLike],
     y: ArrayLike,
     clients: ArrayLike | None = None,
     *,
@@ -116,12 +127,15 @@ def from_arrays(
     public: Sequence[ArrayLike] | None = None,
     verbatim: Names = None,
     reader: int = 2,
+    ignore: int | None = None,
+    example_weight: ArrayLike | None = None,
+    vocabulary: int | None = None,
 ) -> Source:
     """Pooled arrays of any library. Inputs may be texts, and labels and clients may be names.
 
     Args:
-        x: The inputs. Numbers are used as they are, but images of bytes reach the model in [0, 1].
-        y: The labels, or the amounts to predict.
+        x: The inputs, or a dict of them. Numbers are used as they are, but images of bytes reach the model in [0, 1].
+        y: The labels, or the amounts to predict. Labels may be one-hot, multi-hot, masks or tokens.
         clients: Whose each example is.
         test: The test set, as `(x, y)` or `(x, y, clients)`.
         kind: Whether `y` holds classes or amounts. By default text and few whole numbers are classes.
@@ -130,19 +144,25 @@ def from_arrays(
         public: `(x, y)` that anyone may see, on which the classes, the amounts' scale and the vocabulary are fitted.
         verbatim: "label", "client" or both, to take those names exactly as they are written.
         reader: The version of the rules by which names are read.
+        ignore: The label that counts in no loss and no score, such as 255 in masks, or -1 among several labels.
+        example_weight: Multiplies each training example's loss. The weights are scaled to a mean of 1.
+        vocabulary: The number of tokens, if the inputs are token ids.
     """
 
-    def part(name: str, *arrays: ArrayLike | None) -> Part:
+    def part(name: str, *arrays: object) -> Part:
         return Part(name, *(_as_given(each) for each in arrays))
 
     held_out = [] if test is None else [part("The test set", *test)]
     known = [] if public is None else [part("The public set", *public)]
     roles = Roles(kind=kind, declared=Declared.of(ranges, categories), verbatim=listed(verbatim), reader=reader)
-    return encode(read_parts([part("The training set", x, y, clients)], held_out, roles, public=known))
+    roles = dataclasses.replace(roles, ignore=ignore, vocabulary=vocabulary)
+    return encode(read_parts([part("The training set", x, y, clients, example_weight)], held_out, roles, public=known))
 
 
-def _as_given(values: object) -> list[object] | np.ndarray | None:
+def _as_given(values: object) -> object:
     """A list stays one, since NumPy would change its bytes and its missing values."""
+    if isinstance(values, Mapping):
+        return values
     if isinstance(values, list | tuple):
         return list(values)
     return None if values is None else np.asarray(values)

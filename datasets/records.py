@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from fedjax_lib.datasets.undeclared import Undeclared
 from fedjax_lib.errors import UsageError
 
-Kind = Literal["auto", "classification", "regression"]
+Kind = Literal["auto", "classification", "regression", "multilabel", "next_token"]
 Fit = dict[str, Any]
 """How one column is encoded: its "categories", or the "mean" and "deviation" of its numbers."""
 
@@ -40,7 +40,7 @@ class Categories:
         return len(self.codes)
 
     def __getitem__(self, rows: np.ndarray | slice) -> "Categories":
-        return Categories(self.codes[rows], self.names)
+        return dataclasses.replace(self, codes=self.codes[rows])
 
     def grouped(self, group_of: Callable[[str], str], order: Sequence[str] | None = None) -> "Categories":
         """Each name replaced by its group's. By default the groups are sorted."""
@@ -58,7 +58,7 @@ class Records:
     """The training rows and then the test rows of a data set. `encode` makes a `Source` of them.
 
     Attributes:
-        inputs: `Columns`, `Words` or `Arrays`.
+        inputs: `Columns`, `Words`, `Arrays`, `Tokens` or `NamedArrays`.
         target: Labels, or numbers for regression.
         training_rows: How many of the rows are for training.
         clients: The client of each row, if known. It may cover the training rows alone.
@@ -69,6 +69,7 @@ class Records:
         scale: The "mean" and "deviation" of a target of numbers, if they are not to be fitted.
         is_declared: Whether the whole encoding is given, by declarations or by public data.
         undeclared: If the rows are a user's own and the encoding rests on them: what to declare in their place.
+        weights: What multiplies each training row's loss, if anything.
     """
 
     inputs: Any
@@ -82,10 +83,13 @@ class Records:
     scale: Fit | None = None
     is_declared: bool = False
     undeclared: Undeclared | None = None
+    weights: np.ndarray | None = None
 
 
 def as_target(name: str, values: Column, kind: Kind, notes: list[str]) -> Column:
     """Labels or numbers, as `kind` says. Left to choose, it takes text and few whole numbers as labels."""
+    if kind in ("multilabel", "next_token"):
+        raise UsageError(f"kind is {kind!r}, and {name[0].lower()}{name[1:]} has one value an example. Give several.")
     if not isinstance(values, Categories):
         may_be_labels = values.ndim == 1 and bool(np.all(values % 1 == 0))
         distinct = len(np.unique(values)) if may_be_labels else math.inf

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fedjax_lib.core.base.types import Batch
-from fedjax_lib.core.data import count_rows
+from fedjax_lib.core.data import count_rows, flat_fields
 from fedjax_lib.datasets.undeclared import Undeclared
 from fedjax_lib.errors import UsageError, unknown
 
@@ -42,6 +42,8 @@ class Source:
         is_declared: Whether the encoding comes from declarations or public data, and from none of the examples.
         undeclared: If the encoding was fitted on a user's own rows, which differential privacy refuses: what to
             declare in their place.
+        is_multilabel: Whether "y" has a 0 or a 1 for each of the `classes`, of which any number may hold.
+        ignore: The value of "y" that marks no label, as for unlabelled pixels or padding.
     """
 
     train: Examples = dataclasses.field(repr=False)
@@ -63,6 +65,13 @@ class Source:
     bouts: np.ndarray | None = dataclasses.field(default=None, repr=False)
     is_declared: bool = False
     undeclared: Undeclared | None = dataclasses.field(default=None, repr=False)
+    is_multilabel: bool = False
+    ignore: int | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("train", "test"):
+            if isinstance(examples := getattr(self, name), Mapping) and isinstance(examples.get("x"), Mapping):
+                object.__setattr__(self, name, flat_fields(examples))
 
     @property
     def size(self) -> int:
@@ -131,6 +140,8 @@ def join_domains(**domains: Source) -> Source:
         vocabulary=first.vocabulary,
         class_names=first.class_names,
         client_names=tuple(domains),
+        is_multilabel=first.is_multilabel,
+        ignore=first.ignore,
     )
 
 

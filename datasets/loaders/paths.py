@@ -30,6 +30,7 @@ _FORMATS = {
 }
 _PERHAPS_TABLES = (".xlsx", ".xlsm", ".xls", ".data", ".dat", ".txt", ".psv", *JSON_LINES, *SPLIT_ENDINGS)
 """Such files also lie beside other data, as its notes."""
+_OF_ARRAYS = ("ignore", "example_weight", "vocabulary")
 _PICKLES = (".pkl", ".pickle", ".pt", ".pth", ".joblib", ".p")
 
 
@@ -122,9 +123,7 @@ def _place(root: Path, kind: str, roles: Roles) -> Place:
 
 
 def _arrays(places: Places, roles: Roles) -> Records:
-    roles.allow_only(".npz files", "label", "client", "features", "kind", "shape")
-    if len(roles.features) > 1:
-        raise UsageError(f"features must name one array of an .npz file; got {', '.join(roles.features)}.")
+    roles.allow_only(".npz files", "label", "client", "features", "kind", "shape", *_OF_ARRAYS)
     size = 0
     for place in places.values():
         for file in place.files:

@@ -1,13 +1,16 @@
 """Records from arrays."""
 
+import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedjax_lib.datasets.inputs import Arrays, Words, fit_target, is_out_of_scale
+from fedjax_lib.datasets.inputs import Arrays, NamedArrays, Tokens, Words, fit_target, is_out_of_scale
+from fedjax_lib.datasets.labels import Labels, read_labels
 from fedjax_lib.datasets.readers import overlap
+from fedjax_lib.datasets.readers.array_inputs import as_one_array, named_inputs, tokens_of
 from fedjax_lib.datasets.readers.roles import Roles
 from fedjax_lib.datasets.records import Categories, Column, Fit, Records, as_target
 from fedjax_lib.datasets.spelling import among, names_of_bytes, unified
@@ -19,12 +22,14 @@ _INPUTS = "x"
 
 
 class Part(NamedTuple):
-    """Some examples: where they are from, their inputs, their targets, and their clients if known."""
+    """Some examples: where they are from, their inputs, their targets, and their clients and weights if known."""
 
     name: str
     x: Any
     y: Any
     clients: Any = None
+    weights: Any = None
+    are_tokens: bool = False
 
 
 def read_parts(
@@ -38,6 +43,7 @@ def read_parts(
 
     `classes` names labels that are indices. The `public` parts give the classes, the target's scale and the vocabulary.
     """
+    train, test, public = (list(map(_with_one_array, some)) for some in (train, test, public))
     if single := [part.name for part in (*train, *test, *public) if not (np.iterable(part.x) and np.iterable(part.y))]:
         raise UsageError(f"{single[0]}: the inputs and the targets must have one row an example.")
     parts, known = (
@@ -53,20 +59,31 @@ def read_parts(
             raise UsageError(f"{part.name} has examples of {own}, and {parts[0].name} of {usual}. They must match.")
     x, y = (np.concatenate(columns) for columns in ([part.x for part in parts], [part.y for part in parts]))
     clients = _clients(parts, [part for part in train if len(part.y)], roles)
+    weights = _weights([part for part in train if len(part.y)], roles)
+    # Next tokens of a given vocabulary leave nothing to fit.
+    is_fixed = roles.kind == "next_token" and roles.vocabulary is not None
     if roles.reader > 1 and len(y) > count:
-        is_fitted = not (roles.declared or known)  # Else no client's rows may take away another's.
+        is_fitted = not (roles.declared or known or is_fixed)  # Else no client's rows may take away another's.
         prints = overlap.fingerprints_of_arrays(x) ^ overlap.fingerprints_of_arrays(y.reshape(len(y), -1)) * 3
         kept = overlap.without_test_rows(prints, count, parts[0].name, notes if is_fitted else [])
         if is_fitted and len(kept) < len(y):
             x = x[kept]
             y = y[kept]
             clients = None if clients is None else clients[kept[kept < len(clients)]]
+            weights = None if weights is None else weights[kept[kept < count]]
             count = int(np.sum(kept < count))
 
     fit = declared_target(roles)
     undeclared = None
+    are_tokens = not x.dtype.names and (roles.vocabulary is not None or parts[0].are_tokens)
+    if are_tokens and roles.vocabulary is None and (roles.declared or known):
+        raise UsageError("The inputs are token ids. Declare how many there are, as vocabulary.")
+    target: Column
     if classes is not None:
-        target: Column = _indexed(parts[0].name, y, classes)
+        target = _indexed(parts[0].name, y, classes)
+    elif (labels := _labels(x, y, known, fit, roles, are_tokens, notes)) is not None:
+        target = labels
+        undeclared = None if fit or known or is_fixed else Undeclared(categories=[roles.label])
     elif fit is not None or known:
         fit = fit or fit_target(_target(np.concatenate([part.y for part in known]), roles, []))
         target = _as_known(y, fit)
@@ -75,23 +92,87 @@ def read_parts(
         undeclared = Undeclared.of({roles.label: target})
     public_x = np.concatenate([part.x for part in known]) if known else None
     # Where only the label is declared, the rows must not be read for a scale either.
-    inputs: Arrays | Words = Arrays(x, roles.scale_arrays and (bool(known) or not roles.declared), public_x)
-    if (span := roles.declared.find(_INPUTS)) is not None:
+    scale = roles.scale_arrays and (bool(known) or not roles.declared)
+    if isinstance(target, Categories) and x.shape == target.codes.shape and x.ndim > 2 and x.dtype != np.uint8:
+        x = x[..., None]  # A picture as large as its mask is grey.
+    inputs: Arrays | Words | Tokens | NamedArrays = Arrays(x, scale, public_x, keeps_ids=roles.reader > 1 and not scale)
+    if x.dtype.names:
+        if roles.declared.find(_INPUTS) is not None:
+            raise UsageError(f"ranges.{_INPUTS} is for one array of inputs. Scale each of several yourself.")
+        inputs = named_inputs(x, roles, may_fit=not (roles.declared or known))
+    elif isinstance(target, Labels) and target.is_next_token:
+        inputs = tokens_of(x, len(target.names))
+    elif are_tokens:
+        inputs = tokens_of(x, roles.vocabulary)
+    elif (span := roles.declared.find(_INPUTS)) is not None:
         if "range" not in span or x.dtype.kind not in "iuf":
             raise UsageError(f"Only inputs that are numbers can be declared, and only in ranges.{_INPUTS}.")
         inputs = Arrays(x, span=span)
     elif roles.scale_arrays and not known and is_out_of_scale(x):
         lacking = undeclared or Undeclared()
         undeclared = lacking._replace(ranges=[_INPUTS, *lacking.ranges])
+        if x.dtype.kind in "iu" and roles.reader > 1 and not roles.declared:
+            notes.append("The inputs are whole numbers, and are read as amounts. If they are ids, set vocabulary.")
     if x.dtype.kind in "OT":
         texts = [text for part in known for text in part.x]
         usual_length = np.quantile([len(text.split()) for text in texts or x[:count]], 0.99)
         inputs = Words(x.tolist(), int(min(usual_length + 4, _MOST_WORDS_A_TEXT)), texts)
         undeclared = undeclared if known else Undeclared(words=True)
-    is_declared = undeclared is None and bool(fit or known)
+    is_declared = undeclared is None and bool(fit or known or is_fixed)
     return Records(
-        inputs, target, count, clients, notes=notes, scale=fit, is_declared=is_declared, undeclared=undeclared
+        inputs,
+        target,
+        count,
+        clients,
+        notes=notes,
+        scale=fit,
+        is_declared=is_declared,
+        undeclared=undeclared,
+        weights=weights,
     )
+
+
+def _with_one_array(part: Part) -> Part:
+    return part._replace(x=as_one_array(part.name, part.x)) if isinstance(part.x, Mapping) else part
+
+
+def _labels(
+    x: np.ndarray,
+    y: np.ndarray,
+    known: Sequence[Part],
+    fit: Fit | None,
+    roles: Roles,
+    are_tokens: bool,
+    notes: list[str],
+) -> Categories | None:
+    """Labels that are more than one class an example. What is declared or public leaves no row a say in the task."""
+    kind = roles.kind
+    if (roles.reader == 1 and kind == "auto") or (fit is not None and "range" in fit):
+        return None
+    if kind == "auto" and (fit or known) and (y.ndim > 1 or roles.ignore is not None):
+        if fit is None and roles.ignore is None and known[0].y.dtype.kind == "f" and np.any(known[0].y % 1):
+            return None
+        raise UsageError(f"The labels have shape {y.shape}. Where the encoding is declared or public, set kind too.")
+    names = None if fit is None else fit["categories"]
+    inputs = None if x.dtype.names else x
+    vocabulary = roles.vocabulary or (1 + int(x.max()) if are_tokens else None)
+    if known and names is None and kind == "classification":
+        public = read_parts(known, [], dataclasses.replace(roles, scale_arrays=False)).target
+        names = public.names if isinstance(public, Categories) else None
+    return read_labels(inputs, y, kind, notes, ignore=roles.ignore, names=names, vocabulary=vocabulary)
+
+
+def _weights(training: Sequence[Part], roles: Roles) -> np.ndarray | None:
+    if roles.example_weight is None and all(part.weights is None for part in training):
+        return None
+    for part in training:
+        if part.weights is None:
+            raise UsageError(f"{part.name} has no array {roles.example_weight!r}, which example_weight names.")
+        weights = np.asarray(part.weights)
+        are_numbers = weights.shape == (len(part.y),) and weights.dtype.kind in "biuf"
+        if not are_numbers or not np.all(np.isfinite(weights) & (weights >= 0)):
+            raise UsageError(f"{part.name}: example_weight must be one finite number an example, and none negative.")
+    return np.concatenate([part.weights for part in training]).astype(float)
 
 
 def declared_target(roles: Roles) -> Fit | None:
@@ -107,7 +188,7 @@ def _indexed(name: str, y: np.ndarray, classes: Sequence[str]) -> Categories:
 
 
 def _target(y: np.ndarray, roles: Roles, notes: list[str]) -> Column:
-    if y.dtype.kind in "iuf":
+    if y.dtype.kind in "iuf" or (y.dtype == bool and y.ndim > 1):
         return as_target("The target", y, roles.kind, notes)
     labels = Categories.of(y)
     if y.dtype.kind == "U" and y.ndim == 1 and not roles.is_verbatim(roles.label):
@@ -188,7 +269,10 @@ def _checked(part: Part, shape: Sequence[int] | None) -> Part:
     lengths = {len(array) for array in (x, y, part.clients) if np.ndim(array)}
     if len(lengths) > 1:
         raise UsageError(f"{part.name}: inputs, targets and clients must be equally many; got {sorted(lengths)}.")
-    for what, array, kinds in (("input", x, "O" if is_text else "biuf"), ("target", y, "biufUS")):
+    for what, array, kinds in (
+        ("input", x, "O" if is_text else "V" if x.dtype.names else "biuf"),
+        ("target", y, "biufUS"),
+    ):
         if array.dtype.kind not in kinds or (
             array.dtype == object and not all(isinstance(each, str) for each in array)
         ):
@@ -199,10 +283,12 @@ def _checked(part: Part, shape: Sequence[int] | None) -> Part:
             raise UsageError(f"{part.name}: the {what} at index {np.argmin(finite)} is not finite. Fill or remove it.")
     if shape is not None and math.prod(shape) != x[0].size:
         raise UsageError(f"shape is {tuple(shape)}, but an example of {part.name} has {x[0].size} values.")
-    x = x if is_text else x.reshape(len(x), *(shape or x.shape[1:] or (1,)))
+    x = x if is_text or x.dtype.names else x.reshape(len(x), *(shape or x.shape[1:] or (1,)))
     return part._replace(x=x, y=y)
 
 
 def _row_types(part: Part) -> str:
     x = "text" if part.x.dtype == object else f"{'bytes' if part.x.dtype == np.uint8 else 'numbers'} {part.x.shape[1:]}"
+    if part.x.dtype.names:
+        x = str({name: (part.x.dtype[name].base.kind, part.x.dtype[name].shape) for name in part.x.dtype.names})
     return f"{x} with {'numbers' if part.y.dtype.kind in 'iuf' else 'names'} {part.y.shape[1:] or ''}".strip()

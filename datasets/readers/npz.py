@@ -6,11 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
+from fedjax_lib.datasets.readers.array_inputs import TOKEN_ARRAYS
 from fedjax_lib.datasets.readers.arrays import Part
 from fedjax_lib.datasets.readers.roles import Roles
 from fedjax_lib.datasets.source import find_name
 from fedjax_lib.errors import UsageError
 
+_LABELS = ("label", "y", "labels", "target", "targets", "masks", "mask")
 _MOST_SHRINKAGE = 1032  # The best that deflate can do.
 
 
@@ -36,17 +38,22 @@ def read_npz(path: Path, roles: Roles) -> tuple[list[Part], list[Part], list[str
         read = set[str]()
         parts = dict[str, list[Part]]()
         for split in ("train", "test"):
-            x = find(split, *(roles.features or ("x", "images", "inputs", "features", "data")))
-            y = find(
-                split, *(("label", "y", "labels", "target", "targets") if roles.label == "label" else [roles.label])
-            )
+            x: np.ndarray | dict[str, np.ndarray] | None
+            if len(roles.features) > 1:
+                found = {name: array for name in roles.features if (array := find(split, name)) is not None}
+                x = found if len(found) == len(roles.features) else None
+            else:
+                x = find(split, *(roles.features or ("x", "images", "inputs", "features", "data", *TOKEN_ARRAYS)))
+            are_tokens = not isinstance(x, dict) and any(name in key for key in read for name in TOKEN_ARRAYS)
+            y = find(split, *(_LABELS if roles.label == "label" else [roles.label]))
             clients = find(split, *([roles.client] if roles.client else ("client", "clients")))
             if (x is None) != (y is None) or (split == "train" and (x is None or (roles.client and clients is None))):
                 raise UsageError(
                     f"{path} has the arrays {', '.join(members)}. Call the inputs x and the targets y, with "
                     "_train and _test if there are both; or give their names as features, label and client."
                 )
-            parts[split] = [] if x is None else [Part(f"{path} ({split})", x, y, clients)]
+            weights = find(split, roles.example_weight) if roles.example_weight and split == "train" else None
+            parts[split] = [] if x is None else [Part(f"{path} ({split})", x, y, clients, weights, are_tokens)]
     unread = [key for key in members if key not in read]
     return parts["train"], parts["test"], [f"{path}: the arrays {', '.join(unread)} are not used."] * bool(unread)
 

@@ -1,13 +1,14 @@
 """What a user says about their data."""
 
 import dataclasses
+import re
 from collections.abc import Sequence
 from typing import ClassVar, get_args
 
 from fedjax_lib.core.base import checks
 from fedjax_lib.datasets.declared import Declared
 from fedjax_lib.datasets.records import Fit, Kind
-from fedjax_lib.datasets.source import find_name
+from fedjax_lib.datasets.source import find_name, plain_name
 from fedjax_lib.errors import UsageError
 
 Names = str | Sequence[str] | None
@@ -18,7 +19,17 @@ Names = str | Sequence[str] | None
 class Roles:
     """The options of `from_path`, checked."""
 
-    OF_TABLES: ClassVar = ("label", "client", "features", "sensitive", "categorical", "kind", "decimal", "verbatim")
+    OF_TABLES: ClassVar[tuple[str, ...]] = (
+        "label",
+        "client",
+        "features",
+        "sensitive",
+        "categorical",
+        "kind",
+        "decimal",
+        "verbatim",
+    )
+    OF_TABLES += ("more_labels", "ignore", "example_weight")
     OF_TABLE_FILES: ClassVar = (*OF_TABLES, "columns", "sheet")
 
     label: str = "label"
@@ -35,6 +46,10 @@ class Roles:
     columns: Sequence[str] = ()
     sheet: str | None = None
     reader: int = 2
+    more_labels: Sequence[str] = ()
+    ignore: int | None = None
+    example_weight: str | None = None
+    vocabulary: int | None = None
 
     def __post_init__(self) -> None:
         checks.choice("kind", self.kind, get_args(Kind))
@@ -42,6 +57,10 @@ class Roles:
             raise UsageError(f"reader must be 1 or 2; got {self.reader!r}.")
         if self.decimal is not None:
             checks.choice("decimal", self.decimal, (".", ","))
+        if self.vocabulary is not None:
+            checks.count("vocabulary", self.vocabulary)
+        if self.ignore is not None:
+            checks.count("ignore", self.ignore, at_least=-(2**31))
         for length in self.shape or ():
             checks.count("shape", length)
 
@@ -53,6 +72,16 @@ class Roles:
             {"reader": self.reader} if self.reader > 1 else {}
         )
 
+    def with_labels(self, label: str | Sequence[str]) -> "Roles":
+        """Several are a list, or are divided by commas alone, since "weight, kg" is one column's name."""
+        if isinstance(label, list | tuple):
+            names = list(map(str, label))
+        else:
+            names = re.split(r",(?! )", str(label)) if self.reader > 1 else [str(label)]
+        if not names or len(set(map(plain_name, names))) < len(names):
+            raise UsageError(f"label must name one column, or several once each; got {label!r:.60}.")
+        return dataclasses.replace(self, label=names[0], more_labels=tuple(names[1:]))
+
     def is_verbatim(self, name: str) -> bool:
         """Whether a column's names are taken exactly as they are written."""
         return self.reader == 1 or find_name(name, self.verbatim) is not None
@@ -62,7 +91,8 @@ class Roles:
         allowed += ("declared", "scale_arrays", "verbatim", "reader")
         for field in dataclasses.fields(self):
             if field.name not in allowed and getattr(self, field.name) != field.default:
-                raise UsageError(f"{field.name} does not apply to {data}. Leave it out.")
+                name = "A list of labels" if field.name == "more_labels" else field.name
+                raise UsageError(f"{name} does not apply to {data}. Leave it out.")
 
 
 def listed(names: Names) -> tuple[str, ...]:

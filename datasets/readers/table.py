@@ -11,6 +11,7 @@ from fedjax_lib.datasets.readers.cells import as_categories, read_names
 from fedjax_lib.datasets.readers.columns import complete, typed_columns
 from fedjax_lib.datasets.readers.declared_columns import Known
 from fedjax_lib.datasets.readers.ids import Order
+from fedjax_lib.datasets.readers.label_columns import read_label_columns, read_weights
 from fedjax_lib.datasets.readers.roles import Roles
 from fedjax_lib.datasets.readers.sheet import Sheet, require_same_columns, stack
 from fedjax_lib.datasets.readers.splits import use_of
@@ -42,52 +43,62 @@ def read_table(
         return found
 
     label = find("label", roles.label)
+    labels = [label, *(find("label", name) for name in roles.more_labels)]
+    weight = roles.example_weight and find("example_weight", roles.example_weight)
     client = roles.client and find("client", roles.client)
     sensitive = roles.sensitive and find("sensitive", roles.sensitive)
     chosen = [find("features", name) for name in roles.features]
     for role, names in {"categorical": roles.categorical, "verbatim": roles.verbatim}.items():
         for name in names:
             find(role, name)
-    if label in (client, *chosen):
-        raise UsageError(f"The label, {label!r}, cannot also be the client or a feature.")
+    for name in set(labels).intersection([client, *chosen]):
+        raise UsageError(f"The label, {name!r}, cannot also be the client or a feature.")
+    if roles.vocabulary is not None or (roles.ignore is not None and len(labels) == 1):
+        raise UsageError("vocabulary is for arrays of token ids, and ignore for arrays or several label columns.")
     if not chosen:
         require_same_columns(train)
     roles.declared.require_among([name for name in first.columns if name != client])
     notes: list[str] = []
-    split = None if test or roles.reader == 1 else _split_column(train, {label, client, sensitive, *chosen})
+    split = None if test or roles.reader == 1 else _split_column(train, {*labels, client, sensitive, weight, *chosen})
     if split:
         train, test, clients = _divided(train, split, clients, notes)
     if client:
         has_clients = bool(test) and all(each.find(client) for each in test)
         owners = stack([*train, *(test if has_clients else ())], [client])
         clients = complete(owners, client, read_names(owners, client, roles, are_clients=True), "client", roles)
-    features = chosen or [name for name in first.columns if name not in (label, client, split)]
+    features = chosen or [name for name in first.columns if name not in (*labels, client, split, weight)]
     needed = [label, *([sensitive] if sensitive else [])]
-    sheet = stack([*train, *test], list(dict.fromkeys([label, *features, *needed])))
+    sheet = stack([*train, *test], list(dict.fromkeys([*labels, *features, *needed])))
     training_rows = sum(map(len, train))
+    weights = read_weights(stack(train, [weight]), weight, roles) if weight else None
 
     if roles.declared or public:
         known = Known(sheet, roles, stack(public) if public else None)
-        target, scale = known.target(label)
+        target, scale = read_label_columns(sheet, labels, roles, notes, True) if labels[1:] else known.target(label)
         encoded = known.inputs(features, notes)
         if not encoded.columns:
             raise UsageError(f"No column to predict {label!r} from is declared. Add some to ranges or categories.")
         fields = {"sensitive": known.groups(sensitive)} if sensitive else {}
-        attributes = {**encoded.columns, label: target}
+        attributes = {**encoded.columns, **_by_column(labels, target)}
         if roles.reader > 1 and test:  # Only to refuse: no client's rows may take away another's.
-            overlap.without_test_rows(overlap.fingerprints(attributes.values()), training_rows, first.name, [])
-        return Records(encoded, target, training_rows, clients, fields, attributes, notes, roles.reading, scale, True)
+            chances = overlap.chances(attributes.values(), training_rows)
+            overlap.without_test_rows(overlap.fingerprints(attributes.values()), training_rows, first.name, [], chances)
+        records = Records(
+            encoded, target, training_rows, clients, fields, attributes, notes, roles.reading, scale, True
+        )
+        return dataclasses.replace(records, weights=weights)
 
     typed = typed_columns(sheet, features, needed, roles, notes)
-    target = typed.target(label, notes)
+    target = read_label_columns(sheet, labels, roles, notes, False)[0] if labels[1:] else typed.target(label, notes)
+    targets = _by_column(labels, target)
     sheets = np.repeat(np.arange(len(train) + len(test)), [len(each) for each in (*train, *test)])
     owner_codes = np.zeros(len(sheet), np.int64)
     if clients is not None:
         owner_codes[: len(clients)] = clients.codes
-    inputs = typed.inputs(features, Order.of(owner_codes * (sheets[-1] + 1) + sheets, target), notes)
+    inputs = typed.inputs(features, Order.of(owner_codes * (sheets[-1] + 1) + sheets, targets[label]), notes)
     if not inputs:
         raise UsageError(" ".join([f"{sheet.name} has no column to predict {label!r} from.", *notes]))
-    fitted = {**inputs, label: target}
+    fitted = {**inputs, **targets}
     fields = {}
     if sensitive:
         groups = complete(sheet, sensitive, typed.columns[sensitive], "sensitive attribute", roles)
@@ -102,6 +113,7 @@ def read_table(
         notes,
         roles.reading,
         undeclared=Undeclared.of(fitted),
+        weights=weights,
     )
     if roles.reader == 1 or sheets[-1] == 0:
         return records
@@ -110,9 +122,19 @@ def read_table(
     is_one_workbook = not client and first.workbook and all(each.workbook == first.workbook for each in train)
     holders = owner_codes * (not is_one_workbook)
     rows = slice(training_rows)
-    overlap.refuse_copied_sheets(prints[rows], sheets[rows], holders[rows], [each.name for each in train])
-    kept = overlap.without_test_rows(prints, training_rows, first.name, notes)
+    chances = overlap.chances(fitted.values(), training_rows)
+    overlap.refuse_copied_sheets(prints[rows], chances, sheets[rows], holders[rows], [each.name for each in train])
+    kept = overlap.without_test_rows(prints, training_rows, first.name, notes, chances)
     return records if len(kept) == len(sheet) else _with_rows(records, kept)
+
+
+def _by_column(labels: Sequence[str], target: Column) -> dict[str, Column]:
+    """A target as columns of one value a row."""
+    values = target.codes if isinstance(target, Categories) else target
+    if values.ndim == 1:
+        return {labels[0]: target}
+    columns = dict(zip(labels, np.ascontiguousarray(values.T), strict=True))
+    return {name: Categories.of(own) if isinstance(target, Categories) else own for name, own in columns.items()}
 
 
 def _split_column(sheets: Sequence[Sheet], taken: set[str | None]) -> str | None:
@@ -162,4 +184,5 @@ def _with_rows(records: Records, rows: np.ndarray) -> Records:
         clients=None if clients is None else clients[rows[rows < len(clients)]],
         fields={name: field[rows] for name, field in records.fields.items()},
         attributes=taken(dict(records.attributes)),
+        weights=None if records.weights is None else records.weights[rows[rows < records.training_rows]],
     )

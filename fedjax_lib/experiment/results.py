@@ -59,27 +59,36 @@ class Run(StoredRun):
 
         Args:
             rows: For a table, a CSV or Parquet file, a data frame, a dict of columns or a list of dicts. For text,
-                a list of texts. Otherwise an array like the training examples.
+                a list of texts. Otherwise an array, or a dict of them, like the training examples.
             decimal: The decimal mark, where a table's numbers leave it open.
         """
         return self._trained.batch(rows, decimal)["x"]
 
     def predict(self, rows: object, client: int | str | None = None, *, decimal: str | None = None) -> "numpy.ndarray":
-        """For each of `rows`, as in `inputs`: the class, or the amount in the label's own units."""
+        """For each of `rows`, as in `inputs`: the class, or the amount in the label's own units.
+
+        Of several labels, a 0 or a 1 for each. Of a mask or a sequence, the class of each position.
+        """
         outputs = self._trained.outputs(rows, client, decimal)
+        if self._trained.is_multilabel:
+            return (outputs > 0).astype(int)
         classes = self._trained.classes
         return outputs if classes is None else classes[outputs.argmax(axis=-1)]
 
     def probabilities(
         self, rows: object, client: int | str | None = None, *, decimal: str | None = None
     ) -> "pandas.DataFrame":
-        """For each of `rows`, the probability of each class; of sequences, for their last position."""
+        """For each of `rows`, the probability of each class or label; of sequences, for their last position."""
         import pandas
         import scipy.special
 
         logits = self._trained.outputs(rows, client, decimal)
         if (classes := self._trained.classes) is None:
             raise UsageError("This run predicts amounts, which have no probabilities. Use predict.")
+        if self._trained.is_multilabel:
+            return pandas.DataFrame(scipy.special.expit(logits), None, classes)
+        if logits.ndim > 3:
+            raise UsageError("A mask's probabilities fit no table. Use predict, or run.module.apply for the logits.")
         return pandas.DataFrame(scipy.special.softmax(logits[:, -1] if logits.ndim > 2 else logits, -1), None, classes)
 
     def write_report(self, out: PathLike | None = None) -> Path:

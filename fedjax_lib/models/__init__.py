@@ -5,12 +5,14 @@ Each ends in a layer named "head", whose input is its features.
 
 from fedjax_lib.models.basic import MLP, Linear
 from fedjax_lib.models.darts import DARTS
+from fedjax_lib.models.fusion import Fusion
 from fedjax_lib.models.hypernetwork import Hypernetwork, mlp_hypernetwork, with_linear_heads
 from fedjax_lib.models.mobilenet import MobileNet
 from fedjax_lib.models.position_aware import PositionAware
 from fedjax_lib.models.sentence import SentenceClassifier
 from fedjax_lib.models.sequence import CNN1D, CharLSTM, TextClassifier
 from fedjax_lib.models.table import Table
+from fedjax_lib.models.unet import UNet
 from fedjax_lib.models.vision import CNN, VGG9, LeNet, ResNet
 
 MODELS = {
@@ -22,6 +24,8 @@ MODELS = {
     "resnet": ResNet,
     "mobilenet": MobileNet,
     "darts": DARTS,
+    "unet": UNet,
+    "fusion": Fusion,
     "cnn1d": CNN1D,
     "char_lstm": CharLSTM,
     "text": TextClassifier,
@@ -36,6 +40,7 @@ __all__ = [
     "MLP",
     "VGG9",
     "CharLSTM",
+    "Fusion",
     "Hypernetwork",
     "LeNet",
     "Linear",
@@ -45,6 +50,7 @@ __all__ = [
     "SentenceClassifier",
     "Table",
     "TextClassifier",
+    "UNet",
     "mlp_hypernetwork",
     "with_linear_heads",
 ]

@@ -17,11 +17,14 @@ class CharLSTM(nn.Module):
         outputs: The number of symbols.
         embedding: The width of a symbol's embedding.
         hidden: The width of each LSTM layer.
+        vocabulary: The number of input tokens, where they are tagged with other classes. A config takes it from the
+            data.
     """
 
     outputs: int
     embedding: int = 8
     hidden: Sequence[int] = (256, 256)
+    vocabulary: int | None = None
 
     def __post_init__(self) -> None:
         check_layers(embedding=self.embedding, hidden=self.hidden)
@@ -29,7 +32,7 @@ class CharLSTM(nn.Module):
 
     @nn.compact
     def __call__(self, tokens: jax.Array) -> jax.Array:
-        x = embed(tokens, self.outputs, self.embedding, deviation=1.0)
+        x = embed(tokens, self.vocabulary or self.outputs, self.embedding, deviation=1.0)
         for width in self.hidden:
             x = jnp.asarray(nn.RNN(nn.OptimizedLSTMCell(width))(x))
         return nn.Dense(self.outputs, name="head")(x)

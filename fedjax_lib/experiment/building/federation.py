@@ -1,10 +1,14 @@
 """The federation that a config describes."""
 
 import dataclasses
+import math
 import weakref
+
+import numpy as np
 
 from fedjax_lib import datasets
 from fedjax_lib.core.data import FederatedData
+from fedjax_lib.datasets.labels import Labels, read_labels
 from fedjax_lib.datasets.undeclared import Undeclared
 from fedjax_lib.errors import UsageError
 from fedjax_lib.experiment.building.factories import blaming, build
@@ -31,14 +35,14 @@ class Federations:
 
         A warm start gives the `encoding` that its weights were trained with.
         """
-        if (name := config.data.model_dump_json() + repr(encoding)) not in self._sources:
+        if (name := config.data.model_dump_json() + str(config.task.infer) + repr(encoding)) not in self._sources:
             self._sources = {name: reencoded(_as_source(config, build(config, "data")), encoding)}
         source = self._sources[name]
         suit(config, source)
         if (keys := config.partition).test is None:
             strangers = keys.name == "natural" and source.test_clients is not None and source.test_clients.max() < 0
             keys.test = _USUAL_TEST_SHARE if source.test is None or strangers else 0.0
-        name = config.model_dump_json(include=_DIVIDING, serialize_as_any=True) + repr(encoding)
+        name += config.model_dump_json(include=_DIVIDING, serialize_as_any=True)
         if (data := self._built.get(name)) is None:
             data = self._built[name] = _divided(config, source)
         return source, data
@@ -62,12 +66,41 @@ def _as_source(config: Config, made: object) -> datasets.Source:
         )
         is_counted = classes is not None and classes != len(made.about.classes or ())
         made = dataclasses.replace(source, undeclared=_COUNTED_CLASSES if is_counted else made.about.undeclared)
+        made = _with_inferred_task(made) if config.task.infer else made
     if not isinstance(made, datasets.Source):
         raise UsageError(
             f"data.name={config.data.name} must return a Source, as datasets.from_arrays does, or a federation "
             f"without validation data, which partition.validation sets aside; got {made!r:.60}."
         )
     return made
+
+
+def _with_inferred_task(source: datasets.Source) -> datasets.Source:
+    """A ready federation's one-hot labels, several labels, masks or tokens, told as `datasets.from_arrays` does."""
+    splits = [source.train, *([] if source.test is None else [source.test])]
+    if not all(math.prod(np.shape(split.get("y"))[1:]) > 1 for split in splits):
+        return source
+    y = np.concatenate([split["y"] for split in splits])
+    x = np.concatenate([split["x"] for split in splits]) if "x" in source.train else None
+    notes = list[str]()
+    if (labels := read_labels(x, y, "auto", notes)) is not None:
+        parts = np.split(labels.codes, [source.size])
+        train, *test = ({**split, "y": own} for split, own in zip(splits, parts, strict=False))
+        source = dataclasses.replace(
+            source,
+            train=train,
+            test=next(iter(test), None),
+            classes=len(labels.names),
+            class_names=labels.names,
+            notes=tuple(notes),
+            undeclared=_COUNTED_CLASSES,
+        )
+    if isinstance(labels, Labels):
+        vocabulary = len(labels.names) if labels.is_next_token else None
+        # Next tokens without padding must not get the usual 0 for it.
+        ignore = -1 if labels.is_next_token and labels.ignore is None else labels.ignore
+        source = dataclasses.replace(source, ignore=ignore, is_multilabel=labels.is_multilabel, vocabulary=vocabulary)
+    return source
 
 
 def _divided(config: Config, source: datasets.Source) -> FederatedData:

@@ -8,7 +8,7 @@ from fedjax_lib.datasets import Source
 from fedjax_lib.datasets.sources import SOURCES
 from fedjax_lib.errors import UsageError
 from fedjax_lib.experiment.config.schema import Config
-from fedjax_lib.experiment.config.validation import is_next_token
+from fedjax_lib.experiment.config.validation import has_masks, is_next_token
 
 _BENCHMARKS = SOURCES.keys() - {"file", "parties", "tff"}
 _MOST_IMBALANCE = 4
@@ -25,9 +25,8 @@ def suit_metrics(config: Config, source: Source, task: Task, is_private: bool) -
     for name in (*RANKING, *REGRESSION):
         if getattr(keys, name) is None and name in (*suited, keys.main):
             setattr(keys, name, True)
-    keys.main = keys.main or next(
-        (name for name in suited if getattr(keys, name) is not False or name == "macro_f1"), None
-    )
+    computed = [name for name in suited if getattr(keys, name) or name == "macro_f1"]
+    keys.main = keys.main or next(iter(computed), None)
     keys.macro_f1 |= keys.main == "macro_f1"
 
 
@@ -42,8 +41,9 @@ def _suited(config: Config, source: Source, task: Task, is_private: bool) -> tup
         return RANKING if labels.size <= MOST_PREDICTIONS else ("macro_f1",)
     if source.classes is None or config.data.name in _BENCHMARKS:  # The papers' tables are of accuracy.
         return ()
-    if labels.ndim > 1:  # Most of a mask is background. Macro-F1 is its mean Dice score.
+    if has_masks(source):  # Most of a mask is background. Macro-F1 is its mean Dice score.
         return ("macro_f1",)
+    labels = labels.argmax(axis=-1) if labels[0].size > 1 else labels
     # The choice is written in the config, so where the rows are private their labels have no say in it.
     if not (is_private or source.is_declared or _is_imbalanced(labels[labels != source.ignore])):
         return ()

@@ -38,13 +38,22 @@ def reencoded(source: Source, earlier: Encoding | None) -> Source:
         )
     elif inputs["kind"] == "array" and inputs["shape"] == earlier.inputs["shape"]:
         inputs = _scaled_like(inputs, earlier.inputs)
+    elif inputs["kind"] == "named":
+        if inputs["arrays"].keys() != earlier.inputs["arrays"].keys():
+            raise mismatch("inputs", list(earlier.inputs["arrays"]), list(inputs["arrays"]))
+        arrays = {name: _scaled_like(fit, earlier.inputs["arrays"][name]) for name, fit in inputs["arrays"].items()}
+        inputs = inputs | {"arrays": arrays}
     are_amounts = "mean" in own.target and "mean" in earlier.target
     has_like_targets = are_amounts and np.shape(own.target["mean"]) == np.shape(earlier.target["mean"])
     taken = Encoding(inputs, _scaled_like(own.target, earlier.target) if has_like_targets else own.target, own.fields)
 
     def converted(examples: Examples) -> Examples:
-        x = _inputs_as(examples["x"], own, taken)
-        return {**examples, "x": x, "y": _rescaled(examples["y"], own.target, taken.target)}
+        if own.inputs["kind"] == "named":
+            fits = own.inputs["arrays"].items()
+            x = {f"x/{name}": _rescaled(examples[f"x/{name}"], fit, inputs["arrays"][name]) for name, fit in fits}
+        else:
+            x = {"x": _inputs_as(examples["x"], own, taken)}
+        return {**examples, **x, "y": _rescaled(examples["y"], own.target, taken.target)}
 
     test = None if source.test is None else converted(source.test)
     return dataclasses.replace(source, train=converted(source.train), test=test, encoding=taken, notes=notes)

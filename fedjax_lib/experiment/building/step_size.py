@@ -10,6 +10,7 @@ import numpy as np
 
 from fedjax_lib.datasets import Source
 from fedjax_lib.experiment.config.schema import Config
+from fedjax_lib.experiment.config.validation import has_masks
 from fedjax_lib.models import MLP
 
 # The step size times the curvature of the model's outputs. The squared error's own curvature is 2, which puts its
@@ -55,7 +56,7 @@ def suit_step_size(config: Config, source: Source, clients: int, is_private: boo
 
 def _is_table(config: Config, source: Source) -> bool:
     """Whether the inputs are a user's or a named table, or any plain numbers whose target is an amount."""
-    if source.task is not None or source.preprocess is not None or source.vocabulary is not None:
+    if source.task is not None or source.preprocess is not None or source.vocabulary is not None or has_masks(source):
         return False
     if not source.train.keys() >= {"x", "y"} or (source.classes and source.encoding is None):
         return False

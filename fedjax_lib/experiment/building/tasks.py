@@ -10,14 +10,16 @@ import jax
 from fedjax_lib import augment, datasets, models
 from fedjax_lib.core.base.types import Batch, Key, PyTree
 from fedjax_lib.core.tasks.freezing import freeze
-from fedjax_lib.core.tasks.supervised import classification, next_token, regression
+from fedjax_lib.core.tasks.labels import ClassWeight
+from fedjax_lib.core.tasks.supervised import classification, multilabel, next_token, regression
 from fedjax_lib.core.tasks.task import Task
-from fedjax_lib.errors import UsageError
+from fedjax_lib.datasets.source import find_name
+from fedjax_lib.errors import UsageError, unknown
 from fedjax_lib.experiment.building.factories import blaming, build
 from fedjax_lib.experiment.config import catalogue
 from fedjax_lib.experiment.config.schema import Config
 from fedjax_lib.experiment.config.settings import arguments_of
-from fedjax_lib.experiment.config.validation import is_next_token
+from fedjax_lib.experiment.config.validation import default_model, has_masks, is_next_token
 
 
 def build_task(config: Config, source: datasets.Source) -> Task:
@@ -31,9 +33,7 @@ def build_task(config: Config, source: datasets.Source) -> Task:
     ]
     module = build_module(config, source)
     dtype = config.execution.compute_dtype
-    kind: Callable[..., Task] = source.task or (classification if source.classes else regression)
-    if is_next_token(source):
-        kind = partial(next_token, pad_id=0)
+    kind = _kind_of_task(config, source, is_ready=isinstance(module, Task))
     options: dict[str, Any] = {
         "augment": augment.chain(*augments) if augments else None,
         "convolution": None if config.execution.convolution == "auto" else config.execution.convolution,
@@ -48,6 +48,36 @@ def build_task(config: Config, source: datasets.Source) -> Task:
         raise UsageError("pans.encoding would add a second encoding to the method's. Set algorithm.encoding instead.")
     with blaming(config, "pans"):
         return models.PositionAware(**config.pans.model_dump()).added_to(task)
+
+
+def _kind_of_task(config: Config, source: datasets.Source, is_ready: bool) -> Callable[..., Task]:
+    weighs = config.task.class_weight is not None
+    is_classifier = source.task is None and source.classes is not None and not is_next_token(source)
+    if weighs and (is_ready or not is_classifier):
+        raise UsageError("task.class_weight is for classes, and not for amounts, tokens or a task of your own.")
+    if is_next_token(source):
+        are_own_ids = source.encoding is not None and source.encoding.inputs["kind"] == "ids"
+        return partial(next_token, pad_id=source.ignore if are_own_ids or source.ignore is not None else 0)
+    if not is_classifier:
+        return source.task or regression
+    kind = multilabel if source.is_multilabel else classification
+    return partial(kind, ignore=source.ignore, class_weight=_class_weight(config, source))
+
+
+def _class_weight(config: Config, source: datasets.Source) -> ClassWeight:
+    """Classes that are named are given by their numbers."""
+    given = config.task.class_weight
+    names = source.class_names or tuple(map(str, range(source.classes or 0)))
+    if isinstance(given, list) and len(given) != len(names):
+        raise UsageError(f"task.class_weight has {len(given)} weights, and the classes are {list(names)!r:.200}.")
+    if not isinstance(given, dict):
+        return given
+    weights = {}
+    for name, weight in given.items():
+        if (found := name if name in names else find_name(name, names)) is None:
+            raise unknown("class in task.class_weight", name, names)
+        weights[names.index(found)] = weight
+    return weights
 
 
 def with_frozen_part(config: Config, task: Task) -> Task:
@@ -70,12 +100,21 @@ def with_frozen_part(config: Config, task: Task) -> Task:
 def build_module(config: Config, source: datasets.Source) -> Any:
     """The Flax module, or the whole task if a user's factory gives one."""
     name = config.model.name
-    if name in models.MODELS:
+    if name in models.MODELS and "fusion" in (name, suited := default_model(source)):
+        if name != suited:
+            raise UsageError(f"Inputs that are a dict, and only those, need the model fusion. Set model.name={suited}.")
+    elif name in models.MODELS:
         wanted = ("char_lstm",) if is_next_token(source) else ("text", "sentence")
         if source.vocabulary is not None and name not in wanted:
             raise UsageError(f"model.name={name} cannot read this text. Set model.name={wanted[0]}.")
-        if source.vocabulary is None and name in ("text", "sentence", "char_lstm"):
-            raise UsageError(f"model.name={name} reads text, and this data is none. Choose another model.")
+        has_vocabulary = source.vocabulary or getattr(config.model, "vocabulary", None)
+        if not has_vocabulary and name in ("text", "sentence", "char_lstm"):
+            raise UsageError(
+                f"model.name={name} reads text, and this data is none. Choose another model. If the inputs are token "
+                "ids, set data.vocabulary, or for a ready federation model.vocabulary."
+            )
+        if not has_vocabulary and source.task is None and has_masks(source) != (name == "unet"):
+            raise UsageError(f"Masks, and only those, need the model unet. Set model.name={default_model(source)}.")
     arguments = arguments_of(catalogue.find("model", name))
     filled = dict[str, Any]()
     if "outputs" in arguments:

@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import pydantic
 import tomli_w
 
@@ -35,7 +36,7 @@ _AS_FIRST_STORED: dict[str, Tables] = {
 }
 """What the keys of `data` were, in effect, for a stored run that is older than they are."""
 _POOL_SHARE = 0.1
-_CANDIDATES = {"model": ("mlp", "text", "char_lstm"), "partition": ("dirichlet",)}
+_CANDIDATES = {"model": ("mlp", "text", "char_lstm", "unet", "fusion"), "partition": ("dirichlet",)}
 
 
 def validate(request: Request) -> Config:
@@ -57,6 +58,7 @@ def validate(request: Request) -> Config:
         tables[section].setdefault("name", name)
     if not request.is_new:
         tables["data"] = _AS_FIRST_STORED.get(tables["data"]["name"], {}) | tables["data"]
+        tables["task"].setdefault("infer", False)
     _complete_pool(tables, request.is_new)
     for section in ("drift", "attack", "network"):
         if "seed" in section_model(section, tables[section]["name"]).model_fields:
@@ -94,7 +96,7 @@ def suit(config: Config, source: Source) -> None:
     dealt = "dirichlet" if may_deal_by_label else "iid"
     preferred = {
         "partition": ["natural", dealt] if own_clients else [dealt],
-        "model": ["mlp" if source.vocabulary is None else "char_lstm" if is_next_token(source) else "text"],
+        "model": [default_model(source)],
     }
     for section, table in config._unnamed.items():
         name = _first_to_accept(section, [*preferred[section], getattr(config, section).name], table)
@@ -104,8 +106,24 @@ def suit(config: Config, source: Source) -> None:
         config.model = config.model.model_copy(update={"vocabulary": source.vocabulary})
 
 
+def default_model(source: Source) -> str:
+    if any(field.startswith("x/") for field in source.train):
+        return "fusion"
+    if source.vocabulary is not None:
+        return "char_lstm" if is_next_token(source) else "text"
+    return "unet" if has_masks(source) else "mlp"
+
+
+def has_masks(source: Source) -> bool:
+    """Whether an example has a class for each of its pixels, steps or tokens."""
+    shape = np.shape(source.train.get("y", 0))[1:]
+    is_one_label = shape == () or (source.vocabulary is None and shape in ((1,), (source.classes,)))
+    return source.classes is not None and not source.is_multilabel and not is_one_label
+
+
 def is_next_token(source: Source) -> bool:
-    return source.vocabulary is not None and source.train["y"].ndim == 2
+    """Or a tag for each token, which is trained and scored alike."""
+    return source.vocabulary is not None and has_masks(source) and source.train["y"].ndim == 2
 
 
 def _complete_pool(tables: Tables, is_new: bool) -> None:

@@ -32,10 +32,12 @@ class Signature(pydantic.BaseModel):
     pixels: dict[Literal["mean", "deviation"], tuple[float, ...]] | None
     stands_alone: bool
     encoding_sha256: str | None = None
+    is_multilabel: bool = False
+    ignore: int | None = None
 
-    def as_trained(self, x: np.ndarray) -> np.ndarray:
+    def as_trained(self, x: np.ndarray, field: str = "x") -> np.ndarray:
         """Inputs in the shape and type of the training examples, unless that would change their values."""
-        shape, dtype = self.fields["x"]
+        shape, dtype = self.fields[field]
         vocabulary = self.vocabulary
         has_shape = x.ndim > 0 and [n for n in x.shape[1:] if n != 1] == [n for n in shape if n != 1]
         if not has_shape or x.dtype.kind not in "iufb":

@@ -5,6 +5,7 @@ import json
 import re
 from decimal import Decimal
 from functools import cached_property
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -15,7 +16,7 @@ from flax import serialization
 from fedjax_lib.core.base.compiling import Program
 from fedjax_lib.core.base.state import State
 from fedjax_lib.core.base.types import Batch, PyTree
-from fedjax_lib.core.data import FederatedData
+from fedjax_lib.core.data import FederatedData, count_rows, flat_fields, nested_fields
 from fedjax_lib.core.tasks.task import Task, as_logits
 from fedjax_lib.datasets import Encoding, Source
 from fedjax_lib.datasets.source import Pixels
@@ -56,6 +57,8 @@ def save_model(folder: RunFolder, experiment: Experiment, state: State) -> None:
         pixels=dataclasses.asdict(data.preprocess) if isinstance(data.preprocess, Pixels) else None,
         stands_alone="y" in data.example and isinstance(data.preprocess, Pixels | None),
         encoding_sha256=encoding_sha256(folder),
+        is_multilabel=source.is_multilabel,
+        ignore=source.ignore,
     )
     folder.write_json(folder.signature, dict(signature))
 
@@ -109,6 +112,10 @@ class Trained:
         are_numbers = all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", name) for name in names)
         return np.array(names).astype(np.int64 if are_numbers else object)
 
+    @property
+    def is_multilabel(self) -> bool:
+        return self._signature.is_multilabel
+
     @cached_property
     def module(self) -> Any:
         return build_module(self._config_for("model"), self._source)
@@ -145,11 +152,17 @@ class Trained:
                 "This run learned to act, and predicts nothing from rows. Draw a policy's actions with "
                 "run.task.act(run.model(), observations, key), or read Q values with run.module.apply."
             )
-        if "x" not in fields:
+        if not (inputs := [name for name in fields if name.partition("/")[0] == "x"]):
             raise UsageError(f'New rows fill the field "x", and this run\'s examples have only {list(fields)}.')
-        x = self._signature.as_trained(self.encoding.transform(rows, decimal) if self.encoding else np.asarray(rows))
-        batch = {name: np.zeros((len(x), *shape), dtype) for name, (shape, dtype) in fields.items()} | {"x": x}
-        return {**(self._source.preprocess or dict)(batch), "mask": np.ones(len(x), bool)}
+        given = flat_fields({"x": self.encoding.transform(rows, decimal) if self.encoding else rows})
+        if not given.keys() >= set(inputs):
+            names = ", ".join(name.removeprefix("x/") for name in inputs)
+            wanted = "an array" if inputs == ["x"] else f"a dict with the arrays {names}"
+            raise UsageError(f"rows must be {wanted}; got {rows!r:.60}.")
+        x = {name: self._signature.as_trained(np.asarray(given[name]), name) for name in inputs}
+        count = count_rows(x, "rows")
+        batch = {name: np.zeros((count, *shape), dtype) for name, (shape, dtype) in fields.items()} | x
+        return {**nested_fields((self._source.preprocess or dict)(batch)), "mask": np.ones(count, bool)}
 
     def outputs(self, rows: object, client: int | str | None, decimal: str | None) -> np.ndarray:
         """One logit a class, or amounts in the units of the label."""
@@ -160,10 +173,10 @@ class Trained:
         task.require("predict")
         predict = self._predictors.setdefault(task, Program(lambda model, batch: task.infer("predict", model, batch)))
         starts = range(0, max(len(batch["mask"]), 1), _ROWS_AT_ONCE)
-        parts = [predict(model, {name: x[at : at + _ROWS_AT_ONCE] for name, x in batch.items()}) for at in starts]
+        parts = [predict(model, jax.tree.map(itemgetter(slice(at, at + _ROWS_AT_ONCE)), batch)) for at in starts]
         outputs = np.concatenate(parts)
         if self.classes is not None:
-            return np.asarray(as_logits(jnp.asarray(outputs)))
+            return outputs if self.is_multilabel else np.asarray(as_logits(jnp.asarray(outputs)))
         if "y" in batch:
             outputs = outputs.reshape(batch["y"].shape)
         target = self.encoding.target if self.encoding else {}
@@ -200,7 +213,16 @@ class Trained:
         row = {name: np.zeros((1, *shape), dtype) for name, (shape, dtype) in signature.fields.items()}
         pixels = Pixels(signature.pixels["mean"], signature.pixels["deviation"]) if signature.pixels else None
         classes = len(signature.classes) if signature.classes else None
-        return Source(row, classes=classes, preprocess=pixels, vocabulary=signature.vocabulary, encoding=self.encoding)
+        return Source(
+            row,
+            classes=classes,
+            class_names=tuple(signature.classes) if signature.classes else None,
+            preprocess=pixels,
+            vocabulary=signature.vocabulary,
+            encoding=self.encoding,
+            is_multilabel=signature.is_multilabel,
+            ignore=signature.ignore,
+        )
 
     def _config_for(self, *sections: str) -> Config:
         """The config without the other sections that name code, which validating them would import."""
