@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fedjax_lib.datasets.encoding import encode
-from fedjax_lib.datasets.readers import leaf, version_1
+from fedjax_lib.datasets.loaders import leaf
+from fedjax_lib.datasets.readers import version_1
 from fedjax_lib.datasets.readers.arrays import Part, read_parts
 from fedjax_lib.datasets.readers.folder_tables import TableFiles
 from fedjax_lib.datasets.readers.image_inputs import read_pictures
@@ -29,6 +30,7 @@ _FORMATS = {
 }
 _PERHAPS_TABLES = (".xlsx", ".xlsm", ".xls", ".data", ".dat", ".txt", ".psv", *JSON_LINES, *SPLIT_ENDINGS)
 """Such files also lie beside other data, as its notes."""
+_OF_ARRAYS = ("ignore", "example_weight", "vocabulary")
 _PICKLES = (".pkl", ".pickle", ".pt", ".pth", ".joblib", ".p")
 
 
@@ -37,7 +39,7 @@ def read_path(path: Path, test: Path | None, public: Path | None, roles: Roles) 
         if given is not None and not given.exists():
             raise UsageError(f"{name} is {given}, which does not exist.")
     if _format_of(path) == "TFF files":
-        from fedjax_lib.datasets.readers.tff import read_tff
+        from fedjax_lib.datasets.loaders.tff import read_tff
 
         return read_tff(path, test, public, dataclasses.replace(roles, reader=1))  # A benchmark keeps its rows.
     everything = _visible_files(path)
@@ -121,9 +123,7 @@ def _place(root: Path, kind: str, roles: Roles) -> Place:
 
 
 def _arrays(places: Places, roles: Roles) -> Records:
-    roles.allow_only(".npz files", "label", "client", "features", "kind", "shape")
-    if len(roles.features) > 1:
-        raise UsageError(f"features must name one array of an .npz file; got {', '.join(roles.features)}.")
+    roles.allow_only(".npz files", "label", "client", "features", "kind", "shape", *_OF_ARRAYS)
     size = 0
     for place in places.values():
         for file in place.files:
