@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
-# The quick tier. `make test-all` adds the slow tests.
+# The quick tier. CI adds the slow tests, and `make test-all` the exhaustive ones too.
 MARKS ?= not slow
 PYTEST = $(BIN)/pytest -n auto --maxprocesses 4 --dist loadgroup -m "$(MARKS)"
 # Tests mostly compile, and XLA's older code generator does that in two thirds of the time. jaxlib 0.11 lacks it.

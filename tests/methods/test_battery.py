@@ -33,6 +33,8 @@ LAYOUTS = Path(__file__).parents[1] / "released" / "states.txt"
 COMMON_ARRAYS = [line.removeprefix("* ") for line in LAYOUTS.read_text().splitlines() if line.startswith("* ")]
 # The quick tier plays the methods that strain the core most; CI plays all.
 QUICK = {"fedavg", "scaffold", "ditto", "pfedhn", "centralized"}
+# But it gives the tests that compile a round anew to these alone; `make test-all` gives them to all.
+STRAINING = QUICK | {"term", "glfc", "vhfl", "gossip", "dp_fedavg"}
 PLAYED = itertools.count(1)
 
 
@@ -100,13 +102,18 @@ class Trial:
         return jax.jit(self.algorithm.round)(state, self.cohort(state, clients, data))
 
 
-@pytest.fixture(
-    scope="module",
-    params=[
-        pytest.param(name, marks=[pytest.mark.xdist_group(name), *([] if name in QUICK else [pytest.mark.slow])])
-        for name in algorithms.__all__
-    ],
-)
+def methods(in_ci):
+    def marks(name):
+        tiers = {"slow": QUICK, "exhaustive": in_ci}
+        return [getattr(pytest.mark, tier) for tier, exempt in tiers.items() if name not in exempt]
+
+    return [pytest.param(name, marks=[pytest.mark.xdist_group(name), *marks(name)]) for name in algorithms.__all__]
+
+
+compiles_anew = pytest.mark.parametrize("method", methods(in_ci=STRAINING), indirect=True, scope="module")
+
+
+@pytest.fixture(scope="module", params=methods(in_ci=algorithms.__all__))
 def method(request):
     factory = getattr(algorithms, request.param)
     yield Trial(functools.partial(factory, pool="noise") if "pool" in arguments_of(factory) else factory)
@@ -284,6 +291,7 @@ def test_every_real_hyperparameter_can_be_traced(method):
     chex.assert_trees_all_equal_shapes(jax.eval_shape(jax.grad(lambda sweep: weights(sweep).sum()), sweep), sweep)
 
 
+@compiles_anew
 def test_gradients_match_finite_differences(method):
     """In 64 bits, where a step can be too small to cross a ReLU's kink. Settings only shrink, as 1 may be a limit."""
     names = [*real_defaults(method.factory), "start"]
@@ -309,6 +317,7 @@ def is_one_exchange(method):
     return requests and all(request.is_plain for request in requests)
 
 
+@compiles_anew
 def test_a_loop_of_the_two_halves_equals_the_round(method):
     """For every method whose round is one exchange. The rest say so, as do those that read others' examples."""
     train = method.data.train
@@ -336,6 +345,7 @@ def test_a_loop_of_the_two_halves_equals_the_round(method):
     assert_close(state, method.play(method.play(method.start, [0, 2, 4]), [0, 2, 4]), 1e-4)
 
 
+@compiles_anew
 def test_a_frozen_part_exists_once_and_never_changes(method):
     """The largest array is frozen, so that any copy of it would show."""
     sample = method.data.sample()
