@@ -71,6 +71,7 @@ nav:
       - reports.md
       - python.md
       - data.md
+      - tasks.md
       - heterogeneity.md
   - Trust and cost:
       - privacy.md

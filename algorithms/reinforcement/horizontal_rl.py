@@ -51,6 +51,9 @@ def horizontal_rl(
     Server holds: the model.
     Departures: a step is weighted by its reward-to-go less a baseline, where the survey takes the whole episode's
         reward. As is usual, the factor `discount^t` is left out.
+
+    Args:
+        optimizer: The agents' optimiser: a name, or a function from the step size to an optax transformation.
     """
     if not isinstance(task, ControlTask):
         raise fj.UsageError(

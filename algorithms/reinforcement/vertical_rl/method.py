@@ -53,6 +53,7 @@ def vertical_rl(
         message_size: The numbers in a message.
         sigma: The deviation of the noise on a support agent's messages.
         encoder_hidden: The widths of an encoder's hidden layers.
+        optimizer: The agents' optimiser: a name, or a function from the step size to an optax transformation.
     """
     if not isinstance(task, PolicyTask):
         raise fj.UsageError(
