@@ -49,7 +49,7 @@ docs: $(READY)
 	$(BIN)/mkdocs build --strict
 
 interface: $(READY)
-	$(BIN)/python -P tests/support/interface.py
+	$(BIN)/python tests/support/interface.py
 
 $(READY): pyproject.toml
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.12 ...")'

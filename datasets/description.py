@@ -128,7 +128,7 @@ def describe(data: FederatedData) -> Description:
     train = data.train
     names = data.about.classes
     targets = np.asarray(train.examples.get("y", np.zeros(train.num_examples, int))).reshape(train.num_examples, -1)
-    if names is not None and np.shape(train.examples.get("y"))[1:] == (len(names),) and targets.max() <= 1:
+    if names is not None and np.shape(train.examples.get("y", 0))[1:] == (len(names),) and targets.max() <= 1:
         targets = np.where(targets == 1, np.arange(len(names)), -1)  # Several labels an example.
     elif targets.dtype.kind == "f":
         bounds = np.unique(np.quantile(targets[:, 0], np.arange(1, 11) / 10))

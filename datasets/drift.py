@@ -101,7 +101,7 @@ def arriving_classes(data: FederatedData, tasks: int = 5, every: int = 10) -> Fe
     sizes = np.bincount(slots[owned], minlength=data.num_clients * tasks)
     bounds = np.pad(sizes.reshape(-1, tasks).cumsum(axis=1), ((0, 0), (1, 0))).astype(np.int32)
     examples = {field: np.asarray(column)[order] for field, column in train.examples.items()}
-    train = train.replace(examples=examples, periods=Periods(bounds, every, np.int32(0)))
+    train = train.replace(examples=examples, periods=Periods(bounds, every, np.zeros((), np.int32)))
     return data.replace(train=train, drift=_if_arrived).map_splits(
         lambda split: split.replace(examples={**split.examples, _FROM_ROUND: task_of(split) * every})
     )

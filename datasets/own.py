@@ -149,14 +149,18 @@ def from_arrays(
         vocabulary: The number of tokens, if the inputs are token ids.
     """
 
-    def part(name: str, *arrays: object) -> Part:
-        return Part(name, *(_as_given(each) for each in arrays))
+    def part(name: str, arrays: Sequence[object], weights: object = None) -> Part:
+        if not isinstance(arrays, Sequence) or len(arrays) not in (2, 3):
+            raise UsageError(f"{name} must be a tuple (x, y) or (x, y, clients).")
+        x, y, clients, *_ = map(_as_given, (*arrays, None))
+        return Part(name, x, y, clients, _as_given(weights))
 
-    held_out = [] if test is None else [part("The test set", *test)]
-    known = [] if public is None else [part("The public set", *public)]
+    held_out = [] if test is None else [part("The test set", test)]
+    known = [] if public is None else [part("The public set", public)]
     roles = Roles(kind=kind, declared=Declared.of(ranges, categories), verbatim=listed(verbatim), reader=reader)
     roles = dataclasses.replace(roles, ignore=ignore, vocabulary=vocabulary)
-    return encode(read_parts([part("The training set", x, y, clients, example_weight)], held_out, roles, public=known))
+    train = part("The training set", (x, y, clients), example_weight)
+    return encode(read_parts([train], held_out, roles, public=known))
 
 
 def _as_given(values: object) -> object:

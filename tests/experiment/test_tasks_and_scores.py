@@ -46,7 +46,8 @@ def test_hospitals_workbooks_with_a_rare_outcome_go_to_a_report_with_auc(tmp_pat
     died = test.outcome == "died"
     risk = run.probabilities(test)["died"]
     auc = metrics.roc_auc_score(died, risk)
-    assert died.mean() < 0.05 and auc > 0.9
+    assert died.mean() < 0.05
+    assert auc > 0.9
     assert run.summary["test"]["global_auc"] == run.rows[-1]["global_auc"] == pytest.approx(auc, abs=2e-3)
     assert run.rows[-1]["global_average_precision"] == pytest.approx(metrics.average_precision_score(died, risk), 2e-3)
     assert len(run.clients["test"]["auc"]) == 3
@@ -99,7 +100,8 @@ def test_several_label_columns_with_weights(tmp_path):
     assert list(run.probabilities(frame).columns) == ["old", "septic"]
     right = np.stack([frame.old == "Yes", frame.septic], axis=1)
     predicted = run.predict(frame)
-    assert (predicted == right).mean() > 0.85 and predicted[:, 1].mean() > right[:, 1].mean() + 0.03
+    assert (predicted == right).mean() > 0.85
+    assert predicted[:, 1].mean() > right[:, 1].mean() + 0.03
     weights = datasets.from_frame(frame, ["old", "septic"], example_weight="w").train["example_weight"]
     np.testing.assert_allclose(weights, frame.age / frame.age.mean(), 1e-5)
 
@@ -110,7 +112,8 @@ def test_masks_with_unlabelled_pixels(tmp_path):
     y = np.where(rng.random(x.shape) < 0.2, 255, x > 127).astype(np.uint8)
     run, test = run_on(tmp_path, {"x": x, "y": y}, "rounds=10", "evaluation.every=10")
     accuracy = (run.predict(test["x"]) == test["y"])[test["y"] != 255].mean()
-    assert run.summary["test"]["global_accuracy"] == pytest.approx(accuracy, abs=1e-5) and accuracy > 0.8
+    assert run.summary["test"]["global_accuracy"] == pytest.approx(accuracy, abs=1e-5)
+    assert accuracy > 0.8
     assert run.summary["main_metric"] == "macro_f1"
 
 
@@ -120,7 +123,8 @@ def test_token_ids_with_token_targets(tmp_path):
     ids[::2, 5:] = 0
     run, test = run_on(tmp_path, {"x": ids[:, :-1], "y": ids[:, 1:]}, "model.hidden=16", "rounds=15")
     accuracy = (run.predict(test["x"]) == test["y"])[test["y"] != 0].mean()
-    assert run.summary["test"]["global_accuracy"] == pytest.approx(accuracy, abs=1e-5) and accuracy > 0.8
+    assert run.summary["test"]["global_accuracy"] == pytest.approx(accuracy, abs=1e-5)
+    assert accuracy > 0.8
 
 
 def test_a_dict_of_inputs_with_one_hot_labels(tmp_path):
@@ -130,7 +134,8 @@ def test_a_dict_of_inputs_with_one_hot_labels(tmp_path):
     arrays = {"tokens": tokens, "dose": dose, "y": np.eye(4)[2 * (tokens[:, 0] > 4) + (dose > 500)]}
     run, test = run_on(tmp_path, arrays, "data.features=tokens,dose", "rounds=15")
     accuracy = np.mean(run.predict(test) == test["y"].argmax(axis=1))
-    assert run.summary["test"]["global_accuracy"] == pytest.approx(accuracy) and accuracy > 0.8
+    assert run.summary["test"]["global_accuracy"] == pytest.approx(accuracy)
+    assert accuracy > 0.8
 
 
 def tagged_clients():

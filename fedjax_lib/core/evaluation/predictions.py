@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from fedjax_lib.core.base.types import Array, Batch, PyTree
 from fedjax_lib.core.tasks.task import Task, as_logits
 from fedjax_lib.errors import UsageError
 
-RANKING = ("auc", "average_precision")
+RANKING: Final = ("auc", "average_precision")
 REGRESSION = ("r2", "rmse", "mae")
 MOST_PREDICTIONS = 2**28
 

@@ -78,7 +78,7 @@ def _as_source(config: Config, made: object) -> datasets.Source:
 def _with_inferred_task(source: datasets.Source) -> datasets.Source:
     """A ready federation's one-hot labels, several labels, masks or tokens, told as `datasets.from_arrays` does."""
     splits = [source.train, *([] if source.test is None else [source.test])]
-    if not all(math.prod(np.shape(split.get("y"))[1:]) > 1 for split in splits):
+    if not all(math.prod(np.shape(split.get("y", 0))[1:]) > 1 for split in splits):
         return source
     y = np.concatenate([split["y"] for split in splits])
     x = np.concatenate([split["x"] for split in splits]) if "x" in source.train else None

@@ -7,7 +7,7 @@ from fedjax_lib.core.tasks.task import Task
 from fedjax_lib.datasets import Source
 from fedjax_lib.datasets.sources import SOURCES
 from fedjax_lib.errors import UsageError
-from fedjax_lib.experiment.config.schema import Config
+from fedjax_lib.experiment.config.schema import Config, MainMetric
 from fedjax_lib.experiment.config.validation import has_masks, is_next_token
 
 _BENCHMARKS = SOURCES.keys() - {"file", "parties", "tff"}
@@ -30,7 +30,7 @@ def suit_metrics(config: Config, source: Source, task: Task, is_private: bool) -
     keys.macro_f1 |= keys.main == "macro_f1"
 
 
-def _suited(config: Config, source: Source, task: Task, is_private: bool) -> tuple[str, ...]:
+def _suited(config: Config, source: Source, task: Task, is_private: bool) -> tuple[MainMetric, ...]:
     """The scores to add, of which the first leads. None where accuracy says enough."""
     if "y" not in source.train or task.kind is None or is_next_token(source):
         return ()

@@ -147,8 +147,11 @@ class EvaluationKeys(ConfigSection):
     """Scores the curves on a fixed random sample of this many clients. The summary scores everyone."""
 
 
+MainMetric = Literal["accuracy", "auc", "average_precision", "macro_f1", "r2", "rmse", "mae", "loss"]
+
+
 class MetricKeys(ConfigSection):
-    main: Literal["accuracy", "auc", "average_precision", "macro_f1", "r2", "rmse", "mae", "loss"] | None = None
+    main: MainMetric | None = None
     """The metric that is shown first, and that tunes, stops and ranks. By default the accuracy, but AUC for
     imbalanced or several labels, macro-F1 for masks, and RMSE for amounts."""
     auc: bool | None = None

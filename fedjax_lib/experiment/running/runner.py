@@ -91,8 +91,8 @@ def _train_and_record(recorders: Sequence[Recorder], executor: Executor, bar: Ba
                 share = seconds * rounds[index] / sum(rounds)
                 state = partial(executor.state, index)
                 recorder.record(histories[index], share, state, partial(_own, scores, index), bool(halt))
-        scores = headline(recorders[0].latest, recorders[0].config.metrics.main) if len(recorders) == 1 else ""
-        bar.advance_by(sum(rounds), scores)
+        latest = headline(recorders[0].latest, recorders[0].config.metrics.main) if len(recorders) == 1 else ""
+        bar.advance_by(sum(rounds), latest)
     final_scores = cache(executor.evaluate)
     for index, recorder in enumerate(recorders):
         recorder.close(executor.state(index), partial(_own, final_scores, index))
