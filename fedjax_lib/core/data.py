@@ -51,7 +51,7 @@ class Periods(Record):
 
     bounds: Array
     length: int = static()
-    round: Count = 0
+    round: Count | np.ndarray = 0
 
     def span(self, clients: Count) -> tuple[jax.Array, jax.Array]:
         """Where the rows of `clients` now begin among their own, and how many they are."""
