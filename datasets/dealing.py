@@ -16,6 +16,12 @@ def ranks_within(groups: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return _ranks(groups, rng.random(len(groups)))
 
 
+def ranks_stratified(groups: np.ndarray, labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Like `ranks_within`, but each class is spread evenly from the first places to the last."""
+    classes, counts = np.unique(labels, return_inverse=True, return_counts=True)[1:]
+    return _ranks(groups, (ranks_within(classes, rng) + 0.5) / counts[classes])
+
+
 def ranks_by_own_rows(groups: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
     """Like `ranks_within`, but no group's order depends on how many rows the others have.
 

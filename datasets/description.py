@@ -27,7 +27,7 @@ class Description:
         unowned: For each split, the examples that belong to no client.
         labels: The names of the classes; for amounts, of their deciles.
         counts: The training examples of each client (a row) with each label (a column).
-        inputs: The shape of one input.
+        inputs: The shape of one input, or of each array of a dict.
         held_out: How many clients, the last ones, never train.
         about: Names and notes.
     """
@@ -36,7 +36,7 @@ class Description:
     unowned: dict[str, int]
     labels: tuple[str, ...]
     counts: np.ndarray
-    inputs: tuple[int, ...]
+    inputs: tuple[int, ...] | dict[str, tuple[int, ...]]
     held_out: int
     about: About
 
@@ -59,7 +59,7 @@ class Description:
             "held_out_clients": self.held_out,
             "empty_clients": int(np.sum(sizes == 0)),
             **{f"{name}_examples": int(own.sum()) + self.unowned[name] for name, own in self.sizes.items()},
-            "input_shape": list(self.inputs),
+            "input_shape": self.inputs if isinstance(self.inputs, dict) else list(self.inputs),
             "client_size": {"min": int(sizes.min()), "median": float(np.median(sizes)), "max": int(sizes.max())},
             "labels": dict(zip(self.labels, self.counts.sum(axis=0).tolist(), strict=True)),
             "label_distance": {"mean": float(np.nanmean(self.distances)), "max": float(np.nanmax(self.distances))},
@@ -138,6 +138,8 @@ def describe(data: FederatedData) -> Description:
         values, targets = np.unique(targets, return_inverse=True)
         names = tuple(map(str, values))
     targets = targets.reshape(train.num_examples, -1)
+    if data.about.encoding and (ignore := data.about.encoding.target.get("ignore")) is not None:
+        targets = targets if data.about.encoding.target["multilabel"] else np.where(targets == ignore, -1, targets)
     owners = train.owners[:, None]
     pairs = (owners * len(names) + targets)[(owners >= 0) & (targets >= 0) & (targets < len(names))]
     counts = np.bincount(pairs, minlength=data.num_clients * len(names)).reshape(-1, len(names))
@@ -146,4 +148,6 @@ def describe(data: FederatedData) -> Description:
         names = names[1:]
     sizes = {name: np.asarray(split.sizes) for name, split in data.splits().items()}
     unowned = {name: split.num_examples - int(split.offsets[-1]) for name, split in data.splits().items()}
-    return Description(sizes, unowned, names, counts, np.shape(data.example.get("x", 0))[1:], data.held_out, data.about)
+    named = {name.removeprefix("x/"): np.shape(x)[1:] for name, x in data.example.items() if name.startswith("x/")}
+    inputs = named or np.shape(data.example.get("x", 0))[1:]
+    return Description(sizes, unowned, names, counts, inputs, data.held_out, data.about)

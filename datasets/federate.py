@@ -6,8 +6,9 @@ import numpy as np
 
 from fedjax_lib.core.base import checks
 from fedjax_lib.core.data import About, FederatedData, Split
-from fedjax_lib.datasets.dealing import ranks_by_bout, ranks_by_own_rows, ranks_within, rows_by_group
+from fedjax_lib.datasets.dealing import ranks_by_bout, ranks_by_own_rows, ranks_stratified, ranks_within, rows_by_group
 from fedjax_lib.datasets.partitions import Assignment, Partition
+from fedjax_lib.datasets.rare_classes import is_imbalanced, positive_class
 from fedjax_lib.datasets.source import Examples, Source
 from fedjax_lib.datasets.vertical import by_columns
 from fedjax_lib.errors import UsageError
@@ -21,6 +22,7 @@ def federate(
     validation: int | float = 0.0,
     test: float = 0.0,
     held_out: int | float = 0,
+    stratify: bool = True,
 ) -> FederatedData:
     """Divide a data set among clients. No example is lost or repeated.
 
@@ -36,6 +38,7 @@ def federate(
             is their count in all, which then is the same for every seed.
         test: The share of each client's examples that is kept for testing first, beside any that the source has.
         held_out: How many clients, or what share of them, never train and are scored apart. They get the last ids.
+        stratify: Gives a rare class of your own data its share of the validation and the test examples.
     """
     checks.count("seed", seed, at_least=0)
     checks.number("validation", validation, at_least=0, below=math.inf if isinstance(validation, int) else 1)
@@ -49,7 +52,7 @@ def federate(
     order = np.argsort(client_rng.permutation(clients) >= clients - held_out, kind="stable")
     new_ids = np.append(np.argsort(order), clients)  # So -1, which is nobody, sorts last.
     owners = new_ids[assignment.train]
-    for_validation, for_test = _shares(owners, clients, validation, test, share_rng, source.is_declared)
+    for_validation, for_test = _shares(source, owners, clients, validation, test, stratify, share_rng)
     if source.bouts is not None:  # As many rows, but not from among windows that are trained on.
         ranks = ranks_by_bout(source.bouts, share_rng)
         for_validation = ranks < for_validation.sum()
@@ -84,6 +87,7 @@ def federate(
     names = None if assignment.names is None else tuple(assignment.names[old] for old in order)
     groups = None if assignment.groups is None else assignment.groups[order]
     data = data.replace(about=About(classes, names, groups, source.encoding, source.notes, undeclared))
+    data = data.replace(positive_class=positive_class(source))
     if source.encoding is not None and "deviation" in source.encoding.target:
         data = data.replace(target_scale=np.asarray(source.encoding.target["deviation"], np.float32))
     return by_columns(data, parties) if parties else data
@@ -98,16 +102,28 @@ def _count_held_out(held_out: int | float, clients: int) -> int:
 
 
 def _shares(
-    owners: np.ndarray, clients: int, validation: float, test: float, rng: np.random.Generator, apart: bool
+    source: Source,
+    owners: np.ndarray,
+    clients: int,
+    validation: float,
+    test: float,
+    stratify: bool,
+    rng: np.random.Generator,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Which rows are for validation and which for testing. A client keeps at least one to train on.
 
-    With `apart`, one client's rows have no say in which of another's are drawn, as differential privacy needs.
+    Under a declared encoding one client's rows have no say in which of another's are drawn, as differential privacy
+    needs. Only data that it refuses anyway is stratified.
     """
     if not validation and not test:
         return np.zeros(len(owners), bool), np.zeros(len(owners), bool)
     sizes = np.bincount(owners, minlength=clients)
-    ranks = ranks_by_own_rows(owners, clients, rng) if apart else ranks_within(owners, rng)
+    if source.is_declared:
+        ranks = ranks_by_own_rows(owners, clients, rng)
+    elif stratify and source.undeclared is not None and source.has_labels and is_imbalanced(source.train["y"]):
+        ranks = ranks_stratified(owners, source.train["y"], rng)
+    else:
+        ranks = ranks_within(owners, rng)
     others = sizes - np.minimum(np.rint(test * sizes), sizes - 1)
     kept = np.minimum(np.rint(validation * others), others - 1) if validation < 1 else _dealt(int(validation), others)
     return ranks < kept[owners], ranks >= others[owners]

@@ -136,6 +136,8 @@ class NamedArrays:
         encoded = {name: array.encode(rows) for name, array in self.arrays.items()}
         fitted = {name: each.fitted for name, each in encoded.items()}
         notes = [f"Input {name!r}: {note}" for name, each in encoded.items() for note in each.notes]
+        for name, each in encoded.items():
+            notes += [f"Input {name!r} is read as ids. If it holds amounts, give floats."] * bool(each.vocabulary)
         vocabulary = max((each.vocabulary for each in encoded.values() if each.vocabulary), default=None)
         x = named_as_fitted({name: array.x for name, array in self.arrays.items()}, fitted)
         return Inputs(x, {"kind": "named", "arrays": fitted}, notes, vocabulary)
@@ -179,15 +181,16 @@ def encoded_table(columns: Sequence[Column], fitted: Sequence[Fit]) -> np.ndarra
 
 def is_out_of_scale(x: np.ndarray) -> bool:
     """Of flat inputs, by the largest column, which bounds the step size for all."""
-    if x.ndim != 2 or x.dtype.kind not in "iuf":
+    if x.ndim > 2 or x.dtype.kind not in "iuf":
         return False
+    x = x.reshape(len(x), -1)
     largest = np.sqrt(np.einsum("ij,ij->j", x, x, dtype=float, casting="unsafe").max() / len(x))
     return not _USUAL_SCALE[0] <= largest <= _USUAL_SCALE[1]
 
 
 def scaled(x: np.ndarray, fitted: Fit) -> np.ndarray:
     shape = tuple(fitted["shape"])
-    if x.shape[-len(shape) :] != shape or x.dtype.kind not in "biuf":
+    if x.shape[x.ndim - len(shape) :] != shape or x.dtype.kind not in "biuf":
         raise UsageError(f"rows must have {math.prod(shape)} numbers each; got {x.dtype} of shape {x.shape}.")
     x = x.clip(*fitted["range"]) if "range" in fitted else x
     return (x.astype(np.float32, copy=False) - np.float32(fitted["mean"])) / np.float32(fitted["deviation"])

@@ -1,7 +1,7 @@
 """Labels that are more than one class an example: one-hot, several at once, masks and tokens."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -10,6 +10,8 @@ from fedjax_lib.errors import UsageError
 
 MOST_TOKENS = 10**6
 _USUALLY_IGNORED = (-100, -1, 255)
+_COLOURS = (3, 4)
+_DARKEST_GREY = 60
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +57,7 @@ def read_labels(
         if ignore is not None or kind in ("multilabel", "next_token"):
             raise UsageError("ignore, and the kinds multilabel and next_token, need labels that are whole numbers.")
         return None
-    if y.ndim == 1 and ignore is None and kind not in ("multilabel", "next_token"):
+    if y.ndim == 1 and ignore is None and kind not in ("multilabel", "next_token") and not has_torchs_mark(y):
         return None
     y = y[..., 0] if y.ndim > 2 and y.shape[-1] == 1 else y
     if y.dtype.kind == "f" and np.any(y % 1):
@@ -64,10 +66,12 @@ def read_labels(
         raise UsageError(f"The labels must be whole numbers; one is {y[y % 1 != 0][0]}.")
     y = y.astype(np.uint8) if y.dtype == bool else y
     if kind == "next_token" or (kind == "auto" and _follows(x, y)):
-        return _next_tokens(x, y, ignore, vocabulary, notes if kind == "auto" else None)
+        return _next_tokens(x, y, ignore, vocabulary, notes, is_fixed=kind != "auto" and vocabulary is not None)
+    if x is not None and vocabulary:
+        _require_shifted(x, y, ignore)
     values = np.unique(y)
     values = values[values != ignore]
-    is_mask = x is not None and y.ndim > 1 and y.shape in (x.shape, x.shape[:-1]) and (x.ndim > 2 or bool(vocabulary))
+    is_mask = x is not None and _covers(x, y) and (x.ndim > 2 or bool(vocabulary)) and not _is_picture(x, y, kind)
     is_binary = y.ndim > 1 and bool(np.isin(values, (0, 1)).all())
     if kind != "multilabel" and is_binary and not (is_mask and vocabulary) and np.all((y == 1).sum(axis=-1) == 1):
         notes += ['The labels are one-hot, and are read as classes. Set kind="multilabel" if several may hold.'] * (
@@ -81,11 +85,37 @@ def read_labels(
             f'The labels have shape {y.shape} and are not one-hot. For several an example, set kind="multilabel". '
             "For one a token, set vocabulary."
         )
-    if kind == "auto" and ignore is None and not (is_mask and _looks_like_a_mask(y, values)):
+    if kind == "auto" and ignore is None and y.ndim > 1 and not (is_mask and _looks_like_a_mask(y, values)):
         return None
     if kind == "auto" and is_mask:
         notes.append(f'The labels are read as masks of shape {y.shape[1:]}. Set kind="regression" for amounts.')
     return _classes(y, values, ignore, names, notes)
+
+
+def counterpart(inputs: Mapping[str, np.ndarray], y: np.ndarray) -> str | None:
+    """Which of some inputs has a position for each of `y`. Tokens are told from their mask by their larger ids."""
+    covered = [name for name, x in inputs.items() if _covers(x[:1], y[:1])]
+    return max(covered, key=lambda name: inputs[name][:100].max(), default=None)
+
+
+def has_torchs_mark(y: np.ndarray) -> bool:
+    """Whether -100, which PyTorch's losses ignore, stands beside classes that are numbered from 0."""
+    if y.dtype.kind not in "if" or y.min() != -100 or np.any(y % 1):
+        return False
+    others = np.unique(y)[1:]
+    return len(others) > 1 and others[0] >= 0 and (y.ndim > 1 or others[-1] < 2 * len(others))
+
+
+def _covers(x: np.ndarray, y: np.ndarray) -> bool:
+    """Whether `y` has the positions of `x`, whose channels may be last, first or absent."""
+    channels_first = (len(x), *x.shape[2:]) if x.ndim > 3 else None
+    return y.ndim > 1 and y.shape in (x.shape, x.shape[:-1], channels_first)
+
+
+def _is_picture(x: np.ndarray, y: np.ndarray, kind: Kind) -> bool:
+    """The target of an autoencoder, or one in colour, is no mask, however few its levels."""
+    is_coloured = y.shape == x.shape and y.ndim == 4 and y.shape[-1] in _COLOURS
+    return kind == "auto" and (is_coloured or (x.size == y.size and np.array_equal(x.ravel(), y.ravel())))
 
 
 def _column_names(y: np.ndarray, names: Sequence[str] | None) -> tuple[str, ...]:
@@ -142,12 +172,15 @@ def _declared_values(values: np.ndarray, names: Sequence[str]) -> np.ndarray:
 
 
 def _void(values: np.ndarray) -> int | None:
-    """The usual mark of no label, beside classes that are numbered from 0. A mask of 0 and 255 has two classes."""
-    for mark in _USUALLY_IGNORED:
-        others = values[values != mark]
-        if 2 <= len(others) < len(values) and others[0] >= 0 and others[-1] < min(2 * len(others), 254):
-            return mark
-    return None
+    """The usual mark of no label, beside classes that are numbered from 0. A mask of 0, 128 and 255 has three."""
+    others = values[~np.isin(values, _USUALLY_IGNORED)]
+    if len(others) < 2 or others[0] < 0:
+        return None
+    is_grey = others[-1] >= min(max(2 * len(others), _DARKEST_GREY), 254)
+    marks = [mark for mark in _USUALLY_IGNORED if mark in values and not (mark == 255 and is_grey)]
+    if len(marks) > 1:
+        raise UsageError(f"The labels have both {marks[0]} and {marks[1]}, which usually mark none. Use one of them.")
+    return next(iter(marks), None)
 
 
 def _follows(x: np.ndarray | None, y: np.ndarray) -> bool:
@@ -159,22 +192,36 @@ def _follows(x: np.ndarray | None, y: np.ndarray) -> bool:
 
 
 def _next_tokens(
-    x: np.ndarray | None, y: np.ndarray, ignore: int | None, vocabulary: int | None, notes: list[str] | None
+    x: np.ndarray | None, y: np.ndarray, ignore: int | None, vocabulary: int | None, notes: list[str], is_fixed: bool
 ) -> Labels:
-    """With `notes`, the user has not said what the data is, and its padding is found too."""
+    """If the task `is_fixed` by the user, as differential privacy needs, the rows cannot decide its padding."""
     if x is None or x.dtype.kind not in "iu" or x.shape != y.shape or y.ndim != 2:
         raise UsageError(f"Next tokens need ids of shape (examples, length) as inputs and targets; got {y.shape}.")
-    is_token = y != ignore
-    if np.array_equal(x[is_token], y[is_token]):
-        raise UsageError("The targets are the inputs. Give each input's next token: x = ids[:, :-1], y = ids[:, 1:].")
+    _require_shifted(x, y, ignore)
     vocabulary = vocabulary or 1 + int(max(x.max(), y.max()))
-    if ignore is None and notes is not None:
-        only_closes = np.any(y == 0) and np.all((y[:, :-1] != 0) | (y[:, 1:] == 0))
-        ignore = int(y.min()) if y.min() < 0 else 0 if only_closes else None
+    if ignore is None and (ignore := _padding(y)) is not None and is_fixed:
+        raise UsageError(f"The targets seem to be padded with {ignore}. Set ignore={ignore}, or if not, ignore=-1.")
     require_ids("The targets", y[y != ignore], vocabulary)
-    if notes is not None:
-        notes.append("The targets are read as next tokens" + ("." if ignore is None else f", padded with {ignore}."))
+    if not is_fixed:
+        padded = "" if ignore is None else f", padded with {ignore}"
+        notes.append(f'The targets are read as next tokens{padded}. Set kind="regression" for amounts.')
     return Labels(y.astype(np.int32), tuple(map(str, range(vocabulary))), ignore, is_next_token=True)
+
+
+def _require_shifted(x: np.ndarray, y: np.ndarray, ignore: int | None) -> None:
+    is_token = (y != ignore) & (y >= 0)
+    if x.shape == y.shape and np.array_equal(x[is_token], y[is_token]):
+        raise UsageError("The targets are the inputs. Give each input's next token: x = ids[:, :-1], y = ids[:, 1:].")
+
+
+def _padding(y: np.ndarray) -> int | None:
+    """A negative target, or a 0 that only ever closes sequences or only opens them."""
+    if y.min() < 0:
+        return int(y.min())
+    is_zero = y == 0
+    closes = is_zero[:, :-1].any() and np.all(is_zero[:, :-1] <= is_zero[:, 1:])  # A lone last 0 may be a full stop.
+    opens = is_zero.any() and np.all(is_zero[:, :-1] >= is_zero[:, 1:])
+    return 0 if closes or opens else None
 
 
 def require_ids(what: str, ids: np.ndarray, vocabulary: int) -> None:

@@ -134,7 +134,8 @@ def from_arrays(
     """Pooled arrays of any library. Inputs may be texts, and labels and clients may be names.
 
     Args:
-        x: The inputs, or a dict of them. Numbers are used as they are, but images of bytes reach the model in [0, 1].
+        x: The inputs, or a dict of them. Numbers are used as they are, but images of bytes reach the model in [0, 1],
+            and a dict's flat arrays are standardised if they are far from unit size.
         y: The labels, or the amounts to predict. Labels may be one-hot, multi-hot, masks or tokens.
         clients: Whose each example is.
         test: The test set, as `(x, y)` or `(x, y, clients)`.
@@ -153,12 +154,13 @@ def from_arrays(
         if not isinstance(arrays, Sequence) or len(arrays) not in (2, 3):
             raise UsageError(f"{name} must be a tuple (x, y) or (x, y, clients).")
         x, y, clients, *_ = map(_as_given, (*arrays, None))
-        return Part(name, x, y, clients, _as_given(weights))
+        label_names = list(map(str, getattr(arrays[1], "columns", ())))
+        return Part(name, x, y, clients, _as_given(weights), isinstance(x, Mapping), label_names)
 
     held_out = [] if test is None else [part("The test set", test)]
     known = [] if public is None else [part("The public set", public)]
     roles = Roles(kind=kind, declared=Declared.of(ranges, categories), verbatim=listed(verbatim), reader=reader)
-    roles = dataclasses.replace(roles, ignore=ignore, vocabulary=vocabulary)
+    roles = dataclasses.replace(roles, ignore=ignore, vocabulary=vocabulary, scale_arrays=isinstance(x, Mapping))
     train = part("The training set", (x, y, clients), example_weight)
     return encode(read_parts([train], held_out, roles, public=known))
 

@@ -1,7 +1,6 @@
 """Examples as they were read, before anything is fitted to them."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
@@ -92,17 +91,15 @@ def as_target(name: str, values: Column, kind: Kind, notes: list[str]) -> Column
         raise UsageError(f"kind is {kind!r}, and {name[0].lower()}{name[1:]} has one value an example. Give several.")
     if not isinstance(values, Categories):
         may_be_labels = values.ndim == 1 and bool(np.all(values % 1 == 0))
-        distinct = len(np.unique(values)) if may_be_labels else math.inf
-        few = distinct <= min(_MOST_NUMERIC_CLASSES, max(10, len(values) // 5))
-        if kind == "regression" or (kind == "auto" and not few):
+        if kind == "regression" or (kind == "auto" and not (may_be_labels and are_few(values))):
             other = ' Set kind="classification" if they are labels.' * (kind == "auto" and may_be_labels)
-            notes.append(f"{name} holds numbers to predict. They are standardised, and so are the errors.{other}")
+            notes.append(f"{name} holds numbers to predict. They are standardised, and so is the loss.{other}")
             return values
         if values.ndim != 1:
             raise UsageError(f"{name} must hold one label an example; it has shape {values.shape}.")
-        if kind == "auto" and distinct > 2:
-            notes.append(f'{name} is read as {distinct} classes. Set kind="regression" if it holds amounts.')
         values = Categories.of(values)
+        if kind == "auto" and len(values.names) > 2:
+            notes.append(f'{name} is read as {len(values.names)} classes. Set kind="regression" if it holds amounts.')
     elif kind == "regression":
         raise UsageError(f"{name} holds text such as {values.names[0]!r}, and regression needs numbers.")
     if not 2 <= len(values.names) <= MOST_CLASSES or len(values.names) == len(values) > 20:
@@ -111,6 +108,11 @@ def as_target(name: str, values: Column, kind: Kind, notes: list[str]) -> Column
             f"A label needs from 2 to {MOST_CLASSES:,} classes that recur. Is it the right one?"
         )
     return values
+
+
+def are_few(values: np.ndarray) -> bool:
+    """Whether some whole numbers recur as classes do."""
+    return len(np.unique(values)) <= min(_MOST_NUMERIC_CLASSES, max(10, len(values) // 5))
 
 
 def require_size(what: str, size: float, fix: str, limit: float | None = None) -> None:

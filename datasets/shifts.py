@@ -21,7 +21,7 @@ _NOISE, _TRANSFORM, _PERMUTATION, _LABEL_NOISE = range(1, 5)
 
 
 def rotate(data: FederatedData, groups: int = 4, degrees: float | None = None) -> FederatedData:
-    """Turn the images of group `g` by `g * degrees`, anticlockwise. By default the groups divide the full turn."""
+    """Turn group `g`'s images and masks by `g * degrees`, anticlockwise. By default the groups divide a full turn."""
     from scipy import ndimage
 
     group_of = _grouping(data, groups)
@@ -30,16 +30,23 @@ def rotate(data: FederatedData, groups: int = 4, degrees: float | None = None) -
     if np.ndim(data.example.get("x", 0)) not in (3, 4):
         raise UsageError('Rotation needs images of (height, width, channels) in the field "x".')
 
-    def change(examples: Examples, owners: np.ndarray, split: str) -> Examples:
-        images = examples["x"].copy()
-        own = group_of(owners)
+    has_masks = np.shape(data.example.get("y", 0))[1:3] == data.example["x"].shape[1:3]
+    ignore = data.about.encoding and data.about.encoding.target.get("ignore")
+
+    def turned(images: np.ndarray, own: np.ndarray, order: int, corners: int) -> np.ndarray:
+        images = images.copy()
         for group in np.unique(own[own > 0]):
             turns, rest = divmod(group * degrees, 90)
             if rest == 0 and images.shape[1] == images.shape[2]:
                 images[own == group] = np.rot90(images[own == group], int(turns), axes=(1, 2))
             else:
-                images[own == group] = ndimage.rotate(images[own == group], group * degrees, (1, 2), False, order=1)
-        return {"x": images}
+                chosen = images[own == group]
+                images[own == group] = ndimage.rotate(chosen, group * degrees, (1, 2), False, order=order, cval=corners)
+        return images
+
+    def change(examples: Examples, owners: np.ndarray, split: str) -> Examples:
+        masks = {"y": turned(examples["y"], group_of(owners), order=0, corners=ignore or 0)} if has_masks else {}
+        return {"x": turned(examples["x"], group_of(owners), order=1, corners=0), **masks}
 
     return _changed(data, change, groups)
 

@@ -19,6 +19,8 @@ MARKERS = frozenset(
 )
 """What people and programs write in place of a missing value, in lower case."""
 WORD = re.compile(r"[A-Z]+(?![^\W\d_A-Z])|[A-Z]?[^\W\d_A-Z]+|\d+")
+ANSWERS = dict.fromkeys(["yes", "y", "true", "t", "1", "positive", "pos", "present"], True)
+ANSWERS |= dict.fromkeys(["no", "n", "false", "f", "0", "negative", "neg", "absent"], False)
 
 _SYNONYMS = (
     {"yes": "yes", "y": "yes", "true": "yes", "1": "yes", "no": "no", "n": "no", "false": "no", "0": "no"},
@@ -35,6 +37,7 @@ _NUMBER = re.compile(r"[-+]?(0|[1-9]\d{0,24})(\.\d{0,25}(e[-+]?\d\d?)?|e[-+]\d\d
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+")
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d\d?")
 _CODE = re.compile(r"[A-Z]{2}|0\d+")
+_TENTH_PART = re.compile(r"(\d+)\.[1-9]0")  # After ward 1.9, ward 1.10 is not ward 1.1.
 _GENOTYPE = re.compile(r"(?i)([a-z])/?\1")
 _MOST_LETTERS_MISTYPED = 8
 _MOST_SPELLINGS = 50
@@ -50,7 +53,12 @@ def unified(column: Categories, *, are_clients: bool = False) -> Categories:
     for code in np.argsort(-np.bincount(column.codes, minlength=len(column.names)), kind="stable").tolist():
         name = column.names[code]
         usual.setdefault(shared[name], shared[name] if name.isdecimal() and shared[name].isdecimal() else _tidied(name))
-    return column.grouped(lambda name: usual[shared[name]])
+    names = {usual[spelt] for spelt in shared.values()}
+    # Yes comes after no, however the two are spelt.
+    answers = {name: ANSWERS.get(bare_name(name)) for name in names - {""}} if len(names) < 4 else {}
+    is_yes_or_no = len(answers) == 2 and set(answers.values()) == {False, True}
+    order = sorted(names, key=lambda name: (name != "", answers.get(name))) if is_yes_or_no else None
+    return column.grouped(lambda name: usual[shared[name]], order)
 
 
 def spelled_as(column: Categories, names: Sequence[str], spelling: Spelling | None = None) -> Categories:
@@ -84,6 +92,8 @@ def spelling_among(names: Collection[str], *, are_clients: bool = False) -> Spel
     def spelling(name: str) -> str:
         if name.lower() in markers and not (name == "NA" and na_is_a_code):
             return ""
+        if are_clients and (part := _TENTH_PART.fullmatch(name)) and f"{part[1]}.9" in names:
+            return name
         bare = bare_name(name)
         if bare.isdecimal() and (unpadded := bare.lstrip("0") or "0") in numbers:
             bare = unpadded

@@ -1,9 +1,10 @@
 """Random changes to training images, made on the device. Pass one as a task's `augment=`.
 
-Each reads `batch["x"]` with shape (batch, height, width, channels), and draws for each image separately.
+Each reads `batch["x"]` with shape (batch, height, width, channels), and draws for each image separately. Of a dict of
+inputs it changes all the images alike, and a mask in `batch["y"]` moves with them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Literal
 
 import jax
@@ -16,10 +17,14 @@ from fedjax_lib.errors import UsageError
 __all__ = ["chain", "crop", "cutout", "flip"]
 
 Augment = Callable[[Batch, Key], Batch]
+_Change = Callable[[jax.Array, Key], jax.Array]
 
 
-def crop(padding: int = 4, fill: Literal["constant", "reflect"] = "constant") -> Augment:
-    """Pad every side, with zeros or by reflection, and crop back to size at a random place."""
+def crop(padding: int = 4, fill: Literal["constant", "reflect"] = "constant", *, ignore: int | None = None) -> Augment:
+    """Pad every side, with zeros or by reflection, and crop back to size at a random place.
+
+    Where an image gets zeros, its mask gets the label `ignore`, if there is one.
+    """
     checks.count("padding", padding, at_least=0)
     checks.choice("fill", fill, ("constant", "reflect"))
 
@@ -28,12 +33,20 @@ def crop(padding: int = 4, fill: Literal["constant", "reflect"] = "constant") ->
         top, left = jax.random.randint(key, (2,), 0, 2 * padding + 1, jnp.int32)
         return jax.lax.dynamic_slice(padded, (top, left, jnp.zeros_like(top)), image.shape)
 
-    return _for_each_image(change)
+    def move(mask: jax.Array, key: Key) -> jax.Array:
+        is_padding = change(jnp.ones_like(mask), key) == 0
+        return jnp.where(is_padding, ignore or 0, change(mask, key)).astype(mask.dtype)
+
+    return _for_each_image(change, move)
 
 
 def flip() -> Augment:
     """Mirror half of the images from left to right."""
-    return _for_each_image(lambda image, key: jnp.where(jax.random.bernoulli(key), image[:, ::-1], image))
+
+    def change(image: jax.Array, key: Key) -> jax.Array:
+        return jnp.where(jax.random.bernoulli(key), image[:, ::-1], image)
+
+    return _for_each_image(change, change)
 
 
 def cutout(size: int = 16) -> Augment:
@@ -60,11 +73,19 @@ def chain(*augments: Augment) -> Augment:
     return augment
 
 
-def _for_each_image(change: Callable[[jax.Array, Key], jax.Array]) -> Augment:
+def _for_each_image(change: _Change, move_mask: _Change | None = None) -> Augment:
     def augment(batch: Batch, key: Key) -> Batch:
-        images = batch["x"]
-        if images.ndim != 4:
-            raise UsageError(f"Augmentation needs images of (batch, height, width, channels); got {images.shape}.")
-        return {**batch, "x": jax.vmap(change)(images, jax.random.split(key, len(images)))}
+        x = batch["x"]
+        inputs = x if isinstance(x, Mapping) else {"x": x}
+        if not (shapes := [each.shape[:3] for each in inputs.values() if each.ndim == 4]):
+            given = ", ".join(str(each.shape) for each in inputs.values())
+            raise UsageError(f"Augmentation needs images of (batch, height, width, channels); got {given}.")
+        keys = jax.random.split(key, shapes[0][0])
+        changed = {"x": jax.tree.map(lambda each: jax.vmap(change)(each, keys) if each.ndim == 4 else each, x)}
+        if move_mask is not None and (y := batch.get("y")) is not None and jnp.ndim(y) > 2:
+            if y.shape[:3] not in shapes:
+                raise UsageError(f"Targets of shape {y.shape} cannot be moved with images of {shapes[0]}.")
+            changed["y"] = jax.vmap(move_mask)(y.reshape(*y.shape[:3], -1), keys).reshape(y.shape)
+        return {**batch, **changed}
 
     return augment

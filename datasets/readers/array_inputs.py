@@ -8,9 +8,11 @@ from numpy.typing import ArrayLike
 from fedjax_lib.datasets.inputs import Arrays, NamedArrays, Tokens
 from fedjax_lib.datasets.labels import MOST_TOKENS, require_ids
 from fedjax_lib.datasets.readers.roles import Roles
+from fedjax_lib.datasets.spelling import words_of
 from fedjax_lib.errors import UsageError
 
 TOKEN_ARRAYS = ("input_ids", "token_ids", "tokens")
+_ID_WORDS = {"id", "ids", "token", "tokens"}
 
 
 def as_one_array(name: str, arrays: Mapping[str, ArrayLike]) -> np.ndarray:
@@ -37,18 +39,23 @@ def tokens_of(x: np.ndarray, vocabulary: int | None, what: str = "The inputs") -
     return Tokens(x, vocabulary)
 
 
-def named_inputs(x: np.ndarray, roles: Roles, may_fit: bool) -> NamedArrays:
-    """Whole numbers are ids. In a file they are so only by their name, or if a vocabulary is given."""
+def named_inputs(x: np.ndarray, roles: Roles, may_fit: bool, rows_are_ids: bool) -> NamedArrays:
+    """Whole numbers are amounts unless they are named as ids, or with a vocabulary or `rows_are_ids` come in rows."""
+    columns = {name: np.ascontiguousarray(x[name]) for name in x.dtype.names or ()}
+    whole = [name for name, column in columns.items() if column.dtype.kind in "iu" and column.ndim <= 2]
+    ids = [name for name in whole if not _ID_WORDS.isdisjoint(words_of(name))]
+    if rows_are_ids or roles.vocabulary is not None:
+        ids += [name for name in whole if columns[name][0].size > 1]
+    if roles.vocabulary is not None:
+        ids = ids or whole
+    elif ids and not may_fit:
+        raise UsageError(f"The input {ids[0]!r} holds ids. Declare how many there are, as vocabulary.")
+    else:
+        ids = [name for name in ids if 0 <= columns[name].min() <= columns[name].max() < MOST_TOKENS]
     arrays: dict[str, Arrays | Tokens] = {}
-    for name in x.dtype.names or ():
-        column = np.ascontiguousarray(x[name])
-        are_whole = column.dtype.kind in "iu" and column.ndim <= 2
-        if are_whole and (roles.vocabulary is not None or name in TOKEN_ARRAYS or not roles.scale_arrays):
-            if roles.vocabulary is None and not may_fit:
-                raise UsageError(f"The input {name!r} holds ids. Declare how many there are, as vocabulary.")
-            if roles.vocabulary is not None or 0 <= column.min() <= column.max() < MOST_TOKENS:
-                arrays[name] = tokens_of(column, roles.vocabulary, f"The input {name!r}")
-                continue
-        scale = roles.scale_arrays and may_fit
-        arrays[name] = Arrays(column[:, None] if scale and column.ndim == 1 else column, scale)
+    for name, column in columns.items():
+        if name in ids:
+            arrays[name] = tokens_of(column, roles.vocabulary, f"The input {name!r}")
+        else:
+            arrays[name] = Arrays(column, roles.scale_arrays and may_fit)
     return NamedArrays(arrays)

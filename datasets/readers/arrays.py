@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fedjax_lib.datasets.inputs import Arrays, NamedArrays, Tokens, Words, fit_target, is_out_of_scale
-from fedjax_lib.datasets.labels import Labels, read_labels
+from fedjax_lib.datasets.labels import Labels, counterpart, has_torchs_mark, read_labels
 from fedjax_lib.datasets.readers import overlap
 from fedjax_lib.datasets.readers.array_inputs import as_one_array, named_inputs, tokens_of
 from fedjax_lib.datasets.readers.roles import Roles
@@ -30,6 +30,7 @@ class Part(NamedTuple):
     clients: Any = None
     weights: Any = None
     are_tokens: bool = False
+    label_names: Sequence[str] = ()
 
 
 def read_parts(
@@ -47,7 +48,7 @@ def read_parts(
     if single := [part.name for part in (*train, *test, *public) if not (np.iterable(part.x) and np.iterable(part.y))]:
         raise UsageError(f"{single[0]}: the inputs and the targets must have one row an example.")
     parts, known = (
-        [_checked(part, roles.shape) for part in some if len(part.y) or len(part.x)]
+        [_checked(part, roles.shape, roles.ignore) for part in some if len(part.y) or len(part.x)]
         for some in ((*train, *test), public)
     )
     count = sum(len(part.y) for part in train)
@@ -75,14 +76,15 @@ def read_parts(
 
     fit = declared_target(roles)
     undeclared = None
-    are_tokens = not x.dtype.names and (roles.vocabulary is not None or parts[0].are_tokens)
+    are_tagged = roles.reader > 1 and x.dtype.kind in "iu" and x.shape == y.shape and x.ndim == 2 and has_torchs_mark(y)
+    are_tokens = not x.dtype.names and (roles.vocabulary is not None or parts[0].are_tokens or are_tagged)
     if are_tokens and roles.vocabulary is None and (roles.declared or known):
         raise UsageError("The inputs are token ids. Declare how many there are, as vocabulary.")
     target: Column
     if classes is not None:
         target = _indexed(parts[0].name, y, classes)
     elif (labels := _labels(x, y, known, fit, roles, are_tokens, notes)) is not None:
-        target = labels
+        target = labels if fit else _named_by_columns(labels, parts[0].label_names)
         undeclared = None if fit or known or is_fixed else Undeclared(categories=[roles.label])
     elif fit is not None or known:
         fit = fit or fit_target(_target(np.concatenate([part.y for part in known]), roles, []))
@@ -99,7 +101,7 @@ def read_parts(
     if x.dtype.names:
         if roles.declared.find(_INPUTS) is not None:
             raise UsageError(f"ranges.{_INPUTS} is for one array of inputs. Scale each of several yourself.")
-        inputs = named_inputs(x, roles, may_fit=not (roles.declared or known))
+        inputs = named_inputs(x, roles, not (roles.declared or known), rows_are_ids=parts[0].are_tokens)
     elif isinstance(target, Labels) and target.is_next_token:
         inputs = tokens_of(x, len(target.names))
     elif are_tokens:
@@ -147,6 +149,8 @@ def _labels(
 ) -> Categories | None:
     """Labels that are more than one class an example. What is declared or public leaves no row a say in the task."""
     kind = roles.kind
+    if y.ndim == 1 and (fit or known) and roles.ignore is None and kind in ("auto", "classification"):
+        return None
     if (roles.reader == 1 and kind == "auto") or (fit is not None and "range" in fit):
         return None
     if kind == "auto" and (fit or known) and (y.ndim > 1 or roles.ignore is not None):
@@ -154,12 +158,22 @@ def _labels(
             return None
         raise UsageError(f"The labels have shape {y.shape}. Where the encoding is declared or public, set kind too.")
     names = None if fit is None else fit["categories"]
-    inputs = None if x.dtype.names else x
+    inputs: np.ndarray | None = x
+    if x.dtype.names:
+        name = counterpart({name: x[name] for name in x.dtype.names}, y)
+        inputs = None if name is None else x[name]
     vocabulary = roles.vocabulary or (1 + int(x.max()) if are_tokens else None)
     if known and names is None and kind == "classification":
         public = read_parts(known, [], dataclasses.replace(roles, scale_arrays=False)).target
         names = public.names if isinstance(public, Categories) else None
     return read_labels(inputs, y, kind, notes, ignore=roles.ignore, names=names, vocabulary=vocabulary)
+
+
+def _named_by_columns(labels: Categories, names: Sequence[str]) -> Categories:
+    """A frame of one-hot or several labels has a column for each."""
+    if len(names) != len(labels.names) or (isinstance(labels, Labels) and not labels.is_multilabel):
+        return labels
+    return dataclasses.replace(labels, names=tuple(names))
 
 
 def _weights(training: Sequence[Part], roles: Roles) -> np.ndarray | None:
@@ -254,7 +268,7 @@ def _as_known(y: np.ndarray, fit: Fit) -> Column:
     return labels
 
 
-def _checked(part: Part, shape: Sequence[int] | None) -> Part:
+def _checked(part: Part, shape: Sequence[int] | None, ignore: int | None) -> Part:
     try:
         is_text = len(part.x) > 0 and isinstance(part.x[0], str)
         x = np.asarray(part.x, object if is_text else None)
@@ -262,6 +276,8 @@ def _checked(part: Part, shape: Sequence[int] | None) -> Part:
     except ValueError:
         raise UsageError(f"{part.name}: the examples differ in shape. Pad or resize them to one.") from None
     y = y[:, 0] if y.shape[1:] == (1,) else y
+    if ignore is not None and y.dtype.kind == "f":
+        y = np.where(np.isnan(y), ignore, y)
     if y.dtype.kind == "S" and y.ndim == 1:
         y = np.array(names_of_bytes([bytes(label) for label in (part.y if np.ndim(part.y) == 1 else y)]))
     if y.dtype == object and all(isinstance(label, str) for label in y):

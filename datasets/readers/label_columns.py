@@ -12,9 +12,8 @@ from fedjax_lib.datasets.readers.roles import Roles
 from fedjax_lib.datasets.readers.sheet import Sheet
 from fedjax_lib.datasets.records import Column, Fit, as_target
 from fedjax_lib.datasets.source import plain_name
+from fedjax_lib.datasets.spelling import ANSWERS, MARKERS
 from fedjax_lib.errors import UsageError
-
-_ANSWERS = {"yes": 1, "y": 1, "true": 1, "1": 1, "no": 0, "n": 0, "false": 0, "0": 0}
 
 
 def read_label_columns(
@@ -22,7 +21,7 @@ def read_label_columns(
 ) -> tuple[Column, Fit | None]:
     """The labels, of which any number may hold; or several amounts, and their scale if it is declared."""
     y = np.stack([_answers(sheet, name, roles) for name in names], axis=1)
-    kind = roles.kind
+    kind = "multilabel" if roles.kind == "auto" and roles.ignore is not None else roles.kind
     if is_declared:  # No row has a say in the task.
         fits = [roles.declared.target(name, kind) or {} for name in names]
         if all("range" in fit for fit in fits):
@@ -45,7 +44,9 @@ def read_weights(sheet: Sheet, name: str, roles: Roles) -> np.ndarray:
 def _answers(sheet: Sheet, name: str, roles: Roles) -> np.ndarray:
     """A column's numbers, with 1 for yes and 0 for no. With `ignore`, an empty cell is a label that is not known."""
     cells = as_categories(sheet.columns[name])
-    known = _ANSWERS | {"": np.nan} | ({} if roles.ignore is None else {str(roles.ignore): roles.ignore})
+    known = dict.fromkeys(MARKERS, np.nan) | ANSWERS
+    if roles.ignore is not None:
+        known[str(roles.ignore)] = roles.ignore
     if all(plain_name(each) in known for each in cells.names):
         numbers = np.array([known[plain_name(each)] for each in cells.names], float)[cells.codes]
     else:

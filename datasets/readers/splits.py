@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fedjax_lib.datasets.spelling import WORD
+from fedjax_lib.datasets.spelling import ANSWERS, WORD, bare_name, words_of
 from fedjax_lib.errors import UsageError
 
 Parts = tuple[str, ...]
@@ -19,12 +19,16 @@ _WORDS = {
     "validation": "val valid validate validation validating dev eval evaluation",
 }
 _USES = {word: use for use, words in _WORDS.items() for word in words.split()}
+_SHORT = {"tr": "Train", "te": "Test", "va": "Validation", "val": "Validation"}
 _FILLERS = ("data", "dataset", "set", "sets", "split", "samples", "images", "cohort", "rows", "file", "files")
 _POOLED = {"global", "final", "central", "server", "pooled", "shared", "common", "external", "independent", "all"}
 _SPLIT_WORD = re.compile(rf"({'|'.join(_USES)})({'|'.join(_FILLERS)})?")
 _HELD_OUT = re.compile(r"(?i)(hold|held)[-_ ]out")
 _GLUED = re.compile(r"(?i)(train(?:ing)?|test(?:ing)?)(\w+)|(\w+?)(train(?:ing)?|test(?:ing)?)")
 _PLACE = re.compile(r"(Val|Dev)[ -](d[eiu']|[A-Z][a-z])")  # Val d'Aran is no validation set.
+_COLUMN_WORDS = {"split", "set", "subset", "dataset", "partition", "usage", "fold", "train", "sample", "phase"}
+_FLAG_WORDS = {"is", "flag"}
+_LEADERBOARD = re.compile(r"(?i)^(public|private)")
 _JOINTS = " _-.+()[]"
 
 
@@ -41,13 +45,30 @@ def use_of(name: str) -> str | None:
     return next(iter(marked.uses)) if len(marked.uses) == 1 and not marked.key else None
 
 
+def uses_of_rows(column: str, values: Sequence[str]) -> list[str] | None:
+    """The use of the rows with each value, if a column such as "split" or "is_test" says nothing else."""
+    words = words_of(column)
+    flagged = use_of("_".join(word for word in words if word not in _FLAG_WORDS))
+    answers = [ANSWERS.get(bare_name(value)) for value in values]
+    uses: list[str | None] = []
+    if flagged in ("train", "test") and None not in answers and not _FLAG_WORDS.isdisjoint(words):
+        uses = ["train" if answer == (flagged == "train") else "test" for answer in answers]
+    elif not _COLUMN_WORDS.isdisjoint(words):
+        uses = [use_of(_LEADERBOARD.sub("", value)) for value in values]
+    return list(filter(None, uses)) if None not in uses and "train" in uses and len(set(uses)) > 1 else None
+
+
+def may_tell_uses(column: str) -> bool:
+    return not (_COLUMN_WORDS | _FLAG_WORDS).isdisjoint(words_of(column))
+
+
 def divide(paths: Sequence[Parts], names: Sequence[str], *, has_test: bool = False) -> list[Share]:
     """The share of each path. Validation data is the test set where there is no other, and is else not read.
 
     `names` are for messages. With `has_test`, the test set is elsewhere.
     """
     distinct = dict(zip(paths, names, strict=True))
-    marked = {parts: _Marked.of(unglued) for parts, unglued in zip(distinct, _unglued(list(distinct)), strict=True)}
+    marked = dict(zip(distinct, map(_Marked.of, _unglued(_spelt_out(list(distinct)))), strict=True))
     # A word that all have, as in blood_test_east, tells nothing.
     shared = functools.reduce(operator.and_, (each.uses for each in marked.values()))
     uses = {parts: _one_use(each.uses - shared, distinct[parts]) for parts, each in marked.items()}
@@ -141,6 +162,18 @@ def _one_use(uses: collections.Counter[str], name: str) -> str | None:
     if "train" in uses and "test" in uses:
         raise UsageError(f"{name} is named as both training and test data. Rename it, or move it away.")
     return next((use for use in _WORDS if use in uses), None)
+
+
+def _spelt_out(paths: list[Parts]) -> list[Parts]:
+    """Two letters may be any code, so tr and te tell a use only where both occur and every path has such a word."""
+    marks = [{word.lower() for part in parts for word in WORD.findall(part)} & _SHORT.keys() for parts in paths]
+    if not all(marks) or not {"tr", "te"} <= set().union(*marks):
+        return paths
+
+    def spelt(word: re.Match[str]) -> str:
+        return _SHORT.get(word[0].lower(), word[0])
+
+    return [tuple(WORD.sub(spelt, part) for part in parts) for parts in paths]
 
 
 def _unglued(paths: list[Parts]) -> list[Parts]:

@@ -1,6 +1,7 @@
 """From sheets to records: which column is what."""
 
 import dataclasses
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,13 +15,10 @@ from fedjax_lib.datasets.readers.ids import Order
 from fedjax_lib.datasets.readers.label_columns import read_label_columns, read_weights
 from fedjax_lib.datasets.readers.roles import Roles
 from fedjax_lib.datasets.readers.sheet import Sheet, require_same_columns, stack
-from fedjax_lib.datasets.readers.splits import use_of
+from fedjax_lib.datasets.readers.splits import may_tell_uses, uses_of_rows
 from fedjax_lib.datasets.records import Categories, Column, Records
-from fedjax_lib.datasets.spelling import words_of
 from fedjax_lib.datasets.undeclared import Undeclared
 from fedjax_lib.errors import UsageError, unknown
-
-_SPLIT_WORDS = {"split", "set", "subset", "dataset", "partition", "usage", "fold", "train", "sample", "phase"}
 
 
 def read_table(
@@ -140,13 +138,12 @@ def _by_column(labels: Sequence[str], target: Column) -> dict[str, Column]:
 def _split_column(sheets: Sequence[Sheet], taken: set[str | None]) -> str | None:
     """A column, such as "split", that says of every row whether it is for training or for testing."""
     for name in sheets[0].columns:
-        if name in taken or _SPLIT_WORDS.isdisjoint(words_of(name)) or not all(each.find(name) for each in sheets):
+        if name in taken or not may_tell_uses(name) or not all(each.find(name) for each in sheets):
             continue
         cells = stack(sheets, [name]).columns[name]
-        if "string" in str(cells.type) and len(values := as_categories(cells).names) < 20:
-            uses = set(map(use_of, values))
-            if None not in uses and "train" in uses and len(uses) > 1:
-                return name
+        is_plain = not cells.type.num_fields and re.search("string|bool|int|double", str(cells.type))
+        if is_plain and len(values := as_categories(cells).names) < 20 and uses_of_rows(name, values):
+            return name
     return None
 
 
@@ -155,7 +152,7 @@ def _divided(
 ) -> tuple[list[Sheet], list[Sheet], Categories | None]:
     """The training rows and the test rows of each sheet, and their clients."""
     column = as_categories(stack(sheets, [split]).columns[split])
-    uses = np.array(list(map(use_of, column.names)))[column.codes]
+    uses = np.array(uses_of_rows(split, column.names))[column.codes]
     held_out = "test" if "test" in uses else "validation"
     notes.append(f"Column {split!r} says which rows are for training, and its {held_out} rows are the test set.")
     own = np.split(uses, np.cumsum(list(map(len, sheets)))[:-1])

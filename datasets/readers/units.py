@@ -14,9 +14,10 @@ SCALES = frozenset({"%", "‰", "k", "m", "bn"})
 _GAP = "[ \xa0\u202f\u2009]*"
 _MONEY = f"[{SYMBOLS}₹₩₽₺]|[A-Z]{{1,2}}\\$|USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD|Rs\\.?"
 _LETTERS = "A-Za-zµμ°ºÅΩ℃℉"
+_INCH = '"'
 AMOUNT = (
     rf"^(\(?)([-+]?)({_MONEY})?{_GAP}([-+]?[.,]?\d(?:[\d.,{THOUSANDS_SPACES}]*\d)?\.?(?:[eE][-+]?\d+)?)(-?)({_GAP})"
-    rf"((?:[{SYMBOLS}‰₹₩₽₺]|[{_LETTERS}/][{_LETTERS}/²³^·.%\d]*(?: [{_LETTERS}]{{1,3}})?)?)(\)?)$"
+    rf"((?:[{SYMBOLS}‰₹₩₽₺{_INCH}]|[{_LETTERS}/][{_LETTERS}/²³^·.%\d]*(?: [{_LETTERS}]{{1,3}})?)?)(\)?)$"
 )
 """A pattern that Python and Arrow read alike."""
 _AMOUNT = re.compile(AMOUNT, re.ASCII)
@@ -26,7 +27,7 @@ _ALIASES = {
     "lb": "lbs pound pounds",
     "μg": "ug mcg",
     "m": "meter meters metre metres",
-    "in": "inch inches",
+    "in": f"inch inches {_INCH}",
     "ft": "foot feet",
     "mi": "mile miles",
     "l": "liter liters litre litres",

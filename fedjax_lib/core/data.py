@@ -143,6 +143,7 @@ class FederatedData(Record):
         sensitive_groups: The number of groups in the examples' field "sensitive"; 0 without such a field.
         parties: Where parties hold different columns of "x": the places of each one's inputs, the active party first.
         target_scale: Where a regression's targets were standardised: what 1 is in each label's own units.
+        positive_class: Which of two classes the average precision is of.
     """
 
     train: Split
@@ -161,6 +162,7 @@ class FederatedData(Record):
     sensitive_groups: int = static(default=0)
     parties: tuple[tuple[int, ...], ...] = static(default=())
     target_scale: Array | None = None
+    positive_class: int = static(default=1)
 
     @classmethod
     def of(

@@ -146,3 +146,12 @@ def test_mistakes_are_named():
     state = algorithms.fedavg(LORA).init(KEY, DATA)
     with pytest.raises(fj.UsageError, match="global_model"):
         LORA.predict(LORA.layout.join(state.params, state.model_state), DATA.sample())
+
+
+@pytest.mark.parametrize("name", ["fedbuff", "hierarchical", "digital_twin"])
+def test_model_state_that_is_all_frozen_keeps_its_place(name):
+    algorithm = getattr(algorithms, name)(LORA)
+    data = datasets.from_clients(labelled_clients((4,) * 8, shape=(37,)))
+    start = algorithm.init(KEY, data)
+    after = jax.eval_shape(lambda start: simulated(algorithm, start, data)[0], start)
+    assert jax.tree.structure(after) == jax.tree.structure(start)

@@ -218,6 +218,14 @@ def test_pfedhn_takes_an_uplink():
         ({"server_update": lambda state, inbox: inbox.combined.delta}, "server_update must return a State"),
         ({"server_update": lambda state, inbox: state.replace(params=jnp.ones(2))}, "server_update must .* params"),
         ({"play": lambda round, state: state.with_server(new=0.0)}, "play must .* server.new"),
+        ({"send": lambda state, client: state.params}, "send must return a Mapping; got an array"),
+        ({"broadcast": ("nope",)}, "Unknown entry of server_state to broadcast 'nope'"),
+        ({"step": lambda local, batch: None}, "step must return a Local"),
+        ({"step": lambda local, batch: BASE.solver.descend(local, jnp.ones(2))}, "step must .* in the gradient"),
+        ({"reply": lambda local, client: (fj.Reply(jnp.ones(2)), {})}, "reply must .* in its delta"),
+        ({"reply": lambda local, client: (fj.Reply(), {})}, "reply must .* in its delta"),
+        ({"message_bytes": lambda message, client: -3}, "message_bytes must be"),
+        ({"play": lambda round, state: jax.lax.fori_loop(0, 2, lambda _, s: round.train(s), state)}, "round.repeat"),
         ({"play": lambda round, state: None}, "play must return a State"),
         ({"play": lambda round, state: state.with_metrics(train_loss=jnp.ones(2))}, "Declare an array with its shape"),
         ({"play": lambda round, state: round.when(state.round == 0, fj.Round.commit, state)}, "commits once"),
@@ -227,3 +235,24 @@ def test_an_error_names_the_hook(hooks, message):
     algorithm = counting_visits(**hooks).build("mine")
     with pytest.raises(fj.UsageError, match=message):
         jax.eval_shape(algorithm.round, algorithm.init(KEY, DATA), fj.make_cohort(DATA, [0], key=KEY))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"server_updat": None}, "Did you mean 'server_update'"),
+        ({"client_state": {"error": jnp.zeros(2)}}, "needs an initialiser"),
+        ({"metrics": "norm"}, "must be a tuple"),
+    ],
+)
+def test_a_slip_in_extending_a_method_is_named(arguments, message):
+    with pytest.raises(fj.UsageError, match=message):
+        BASE.extend(**arguments)
+
+
+def test_a_reply_may_hold_plain_numbers_and_its_bits_fill_whole_bytes():
+    def reply(local, client):
+        return fj.Reply(local.delta, metrics={"one": 1.0}, wire_bytes=10 / 8), {}
+
+    state = play(BASE.extend(reply=reply, metrics=("one",)).build("mine"), DATA, [[0, 1]])
+    assert (state.metrics["one"], int(state.metrics["bytes_up"])) == (1, 4)

@@ -252,3 +252,8 @@ def test_amounts_that_could_be_read_two_ways(cells, message):
 def test_a_column_of_mixed_codes(codes):
     source = read("q", np.resize(codes, ROWS))
     assert source.encoding.inputs["columns"][0]["categories"] == sorted(codes)
+
+
+def test_heights_in_inches_are_amounts():
+    source = datasets.from_frame({"height": ['72"', '60.5"', "65 in", '70"'], "label": [0, 1, 0, 1]})
+    assert source.encoding.inputs["columns"][0]["mean"] == 66.875

@@ -198,3 +198,25 @@ def test_a_class_of_images_may_be_trains(tmp_path):
         (tmp_path / label).mkdir()
         Image.new("L", (2, 2)).save(tmp_path / label / "a.png")
     assert datasets.from_path(tmp_path).class_names == ("bus", "train")
+
+
+@pytest.mark.parametrize(
+    ("column", "train", "test"),
+    [("is_test", 0, 1), ("IsTrain", True, False), ("test flag", "no", "Yes"), ("Usage", "Training", "PublicTest")],
+)
+def test_a_column_that_flags_the_test_rows(column, train, test):
+    frame = {"x": np.linspace(0, 1, 12), "label": [0, 1] * 6, column: [train] * 9 + [test] * 3}
+    source = datasets.from_frame(frame)
+    assert (source.train["x"].shape, source.test["x"].shape) == ((9, 1), (3, 1))
+
+
+def test_pairs_of_files_marked_tr_and_te(tmp_path):
+    for start, name in enumerate(["site1_tr", "site1_te", "site2_tr", "site2_te"]):
+        (tmp_path / f"{name}.csv").write_text(f"x,label\n{start}.5,a\n{start}.25,b\n")
+    source = datasets.from_path(tmp_path)
+    assert (source.client_names, source.size, source.test_clients.tolist()) == (("site1", "site2"), 4, [0, 0, 1, 1])
+
+
+def test_clients_numbered_as_parts_stay_apart():
+    source = datasets.from_arrays(np.arange(4.0), [0, 1, 0, 1], clients=["1.1", "1.10", "1.9", "1.9"])
+    assert source.client_names == ("1.1", "1.10", "1.9")

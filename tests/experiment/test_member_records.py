@@ -34,7 +34,7 @@ def settings(tmp_path_factory):
     sites = np.repeat(list(SIZES), [size * 5 // 4 for size in SIZES.values()])
     x = np.random.default_rng(0).normal(size=len(sites))
     pd.DataFrame({"site": sites, "x": x, "y": np.where(x > 0, "up", "down")}).to_csv(path, index=False)
-    data = {"data.path": path, "data.label": "y", "data.client": "site"}
+    data = {"data.path": path, "data.label": "y", "data.client": "site", "data.verbatim": "site"}
     return SMALL | data | {"algorithm.name": with_powers, "cohort.size": 2, "cohort.dropouts": 0.3, "rounds": 6}
 
 

@@ -30,7 +30,7 @@ def visits(rows, seed, threshold=3.0):
     rng = np.random.default_rng(seed)
     frame = pd.DataFrame({"age": rng.normal(60, 10, rows), "lactate": rng.normal(2, 0.5, rows)})
     risk = (frame.age - 60) / 10 + (frame.lactate - 2) * 2 + 0.7 * rng.normal(size=rows)
-    return frame.assign(outcome=np.where(risk > threshold, "died", "alive"))
+    return frame.assign(outcome=np.where(risk > threshold, "died", "survived"))
 
 
 def test_hospitals_workbooks_with_a_rare_outcome_go_to_a_report_with_auc(tmp_path):
@@ -38,9 +38,7 @@ def test_hospitals_workbooks_with_a_rare_outcome_go_to_a_report_with_auc(tmp_pat
     for seed, name in enumerate(["East", "St Mary", "West", "test"]):
         visits(400, seed).to_excel(folder / f"{name}.xlsx", index=False)
     out = tmp_path / "run"
-    result = cli(
-        "run", f"data.path={folder}", "data.label=outcome", "rounds=3", "output.report=true", "--out", str(out)
-    )
+    result = cli("run", f"data.path={folder}", "data.label=outcome", "rounds=3", "--out", out, report=True)
     run = fj.load(out)
     test = visits(400, 3)
     died = test.outcome == "died"
@@ -51,7 +49,7 @@ def test_hospitals_workbooks_with_a_rare_outcome_go_to_a_report_with_auc(tmp_pat
     assert run.summary["test"]["global_auc"] == run.rows[-1]["global_auc"] == pytest.approx(auc, abs=2e-3)
     assert run.rows[-1]["global_average_precision"] == pytest.approx(metrics.average_precision_score(died, risk), 2e-3)
     assert len(run.clients["test"]["auc"]) == 3
-    assert f"On test data: global AUC {auc:.3f}, average precision" in result.stdout + result.stderr
+    assert f"global AUC {auc:.3f}, average precision for 'died'" in " ".join((result.stdout + result.stderr).split())
     assert "AUC" in (out / "report.html").read_text().partition('<dl class="headlines">')[2].partition("</div>")[0]
 
 
@@ -75,7 +73,7 @@ def test_label_counts_choose_the_score_unless_they_are_private(tmp_path, thresho
     visits(300, 0, threshold).to_csv(path := tmp_path / "visits.csv", index=False)
     tables = {"data": {"path": str(path), "label": "outcome"}}
     if is_private:
-        tables["data"] |= {"ranges": {"age": [0, 100]}, "categories": {"outcome": ["alive", "died"]}}
+        tables["data"] |= {"ranges": {"age": [0, 100]}, "categories": {"outcome": ["survived", "died"]}}
         tables["algorithm"] = {"name": "dp_fedavg", "noise_multiplier": 1.0}
     keys = assemble(validate(Request({}, tables, is_new=True))).config.metrics
     assert (keys.main, keys.extras()) == (main, ["auc", "average_precision"] if main else [])
@@ -147,3 +145,48 @@ def test_a_ready_federation_gets_the_task_of_its_labels(tmp_path):
     settings = f"data.name={__name__}:tagged_clients", "output.report=false", "rounds=10"
     run = fj.run(*settings, out=tmp_path / "run", quiet=True)
     assert run.predict({"a": [[2.0]], "b": [[-2.0, 2.0]]}).tolist() == [[1, 0, 1]]
+
+
+def clients_with(targets):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(100, 3)).astype(np.float32)
+    y = {
+        "count": rng.poisson(np.exp(4 + x[:, 0])),
+        "counts": rng.poisson(3, (100, 2)),
+        "classes": np.arange(100) % 50,
+        "unknown": rng.integers(-1, 2, (100, 2)),
+    }[targets]
+    return datasets.from_clients([{"x": x, "y": y}])
+
+
+@pytest.mark.parametrize(
+    ("targets", "keys", "kind"),
+    [
+        ("count", {}, "regression"),
+        ("count", {"kind": "classification"}, "classification"),
+        ("counts", {}, "regression"),
+        ("classes", {}, "classification"),
+        ("classes", {"kind": "regression"}, "regression"),
+        ("unknown", {"ignore": -1}, "multilabel"),
+    ],
+)
+def test_a_ready_federations_whole_numbers(targets, keys, kind):
+    tables = {"data": {"name": f"{__name__}:clients_with", "targets": targets}, "task": keys}
+    task = assemble(validate(Request({}, tables, is_new=True))).algorithm.task
+    assert (task.kind, task.pad_id) == (kind, keys.get("ignore"))
+
+
+@pytest.mark.parametrize("model", ["linear", "unet"])
+def test_pictures_as_targets(tmp_path, model):
+    x = np.random.default_rng(0).integers(0, 256, (16, 2, 2, 3), np.uint8)
+    narrow = ["model.channels=4"] * (model == "unet")
+    run, test = run_on(tmp_path, {"x": x, "y": x}, f"model.name={model}", *narrow, "rounds=1")
+    error = np.abs(run.predict(test["x"]) - test["y"]).mean()
+    assert run.summary["test"]["global_mae"] == pytest.approx(error, 1e-3)
+
+
+def test_a_run_says_why_it_has_no_auc(tmp_path):
+    arrays = {"x": np.linspace(-1, 1, 40), "y": np.arange(40) < 3}
+    with pytest.warns(UserWarning, match="no AUC"):
+        run, _ = run_on(tmp_path, arrays, "model.name=linear", "rounds=1", "task.positive=False")
+    assert (run.summary["test"]["global_auc"], run.summary["positive_class"]) == (None, "False")

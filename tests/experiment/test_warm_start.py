@@ -281,8 +281,26 @@ def test_a_private_run_says_that_its_start_is_outside_epsilon(source, tmp_path, 
     assert drawn
     assert not [chart for chart in drawn if "sent" in chart.title.lower()]
 
+    with pytest.warns(UserWarning, match="NOT private"):
+        run(tmp_path / "its_file", PRIVATE, {"model.start_from": source.path / "model.msgpack"})
+    copy = shutil.copy(source.path / "model.msgpack", tmp_path)
     with pytest.warns(UserWarning, match="model.start_from .* is outside it"):
-        unknown = run(tmp_path / "file", PRIVATE, {"model.start_from": source.path / "model.msgpack"})
+        unknown = run(tmp_path / "file", PRIVATE, {"model.start_from": copy})
     assert unknown.summary["private"] is True
     assert "is outside it" in unknown.summary["notes"][-1]
     assert "is outside it" in unknown.write_report().read_text()
+
+
+def adapted(rngs):
+    return nnx.Sequential(lambda x: x.reshape(len(x), -1), nnx.LoRALinear(64, 10, lora_rank=2, rngs=rngs))
+
+
+def test_adapters_that_the_source_lacks_start_afresh_and_frozen_arrays_do_not(tmp_path):
+    base = {"layers/1/kernel": np.full((64, 10), 0.01, np.float32), "layers/1/bias": np.ones(10, np.float32)}
+    keys = {"model.name": f"{__name__}:adapted", "model.trainable": "lora"}
+    warm = run(tmp_path / "run", keys, {"model.start_from": save(tmp_path / "base.npz", base)})
+    np.testing.assert_array_equal(warm.model()["layers"][1]["kernel"][...], base["layers/1/kernel"])
+    assert "lacks layers/1/lora/lora_a, layers/1/lora/lora_b" in warm.summary["notes"][-1]
+    del base["layers/1/bias"]
+    with pytest.raises(fj.UsageError, match=r"It lacks layers/1/bias\."):
+        run(tmp_path / "other", keys, {"model.start_from": save(tmp_path / "part.npz", base)})

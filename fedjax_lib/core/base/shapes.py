@@ -1,10 +1,13 @@
 """Checks on what a hook returns. They run while it is traced, and cost a round nothing."""
 
+import math
+
 import chex
 import jax
 import jax.numpy as jnp
 
-from fedjax_lib.core.base.types import PyTree
+from fedjax_lib.core.base import checks, trees
+from fedjax_lib.core.base.types import Count, PyTree, Scalar
 from fedjax_lib.errors import UsageError
 
 
@@ -26,7 +29,16 @@ def require_same(hook: str, what: str, before: PyTree, after: PyTree, fix: str =
 
 def require_type(hook: str, result: object, expected: type) -> None:
     if not isinstance(result, expected):
-        raise UsageError(f"The hook {hook} must return a {expected.__name__}; got a {type(result).__name__}.")
+        given = "an array" if isinstance(result, jax.Array) else f"a {type(result).__name__}"
+        raise UsageError(f"The hook {hook} must return a {expected.__name__}; got {given}.")
+
+
+def whole_bytes(name: str, size: Scalar) -> Count:
+    """A size that a hook states, rounded up to whole bytes."""
+    if isinstance(size, jax.Array):
+        return jnp.maximum(jnp.ceil(size), 0).astype(jnp.uint32) if trees.is_float(size) else jnp.maximum(size, 0)
+    checks.number(name, size, at_least=0)
+    return math.ceil(size)
 
 
 def _outline(leaf: PyTree) -> jax.ShapeDtypeStruct:

@@ -110,7 +110,8 @@ def evaluate(
             population. One key gives the same sample in every round, and `client_ids` lists it.
         extras: Optional scores. "auc" and "average_precision" of a classifier, and "r2", "rmse" and "mae" of a
             regression, are exact and come in all the forms above. They are means over the classes or outputs, and NaN
-            for a client of one class. "rmse" and "mae" are in the label's own units.
+            for a client of one class. "rmse" and "mae" are in the label's own units. Of two classes, the average
+            precision is that of `data.positive_class`.
             "recall" adds `global_recall_0` and so on, one a class, and `global_worst_recall`.
             "macro_f1" adds `global_macro_f1`. "equal_opportunity" and "statistical_parity" compare the groups in
             the field "sensitive": `global_equal_opportunity_difference` is the rate of group 0 less that of the
@@ -227,7 +228,10 @@ def _of_predictions(
     def scores_of(totals: Totals, group_of_owner: jax.Array, groups: int) -> Scores:
         """Rows without a client come after the last, and get its group only if `group_of_owner` goes on."""
         own = group_of_owner.at[totals.owners].get(mode="fill", fill_value=groups)
-        return prediction_scores(tuple(names), totals.predictions, own, groups, data.target_scale)
+        predictions = totals.predictions
+        if data.positive_class == 0 and names[0] in RANKING and predictions and predictions.outputs.shape[-1] == 1:
+            predictions = predictions._replace(outputs=-predictions.outputs, targets=~predictions.targets)
+        return prediction_scores(tuple(names), predictions, own, groups, data.target_scale)
 
     ids = jnp.arange(data.num_clients) if sample is None else sample
     scores: Scores = {}

@@ -130,7 +130,9 @@ def _checked(answer: tuple[Reply, Memory], client: Client, cohort: Cohort) -> tu
         declared = {name: entry for name, entry in client.memory.items() if name in memory}
         shapes.require_same("reply", "the client's memory", declared, memory, "Declare its entries in client_state.")
         memory = trees.cast_like(memory, declared)
-    return reply, memory
+    sizes = jax.tree.map(lambda size: shapes.whole_bytes("wire_bytes", size), reply.wire_bytes)
+    arrays = {field: jax.tree.map(jnp.asarray, getattr(reply, field)) for field in (*map(str, Role), "metrics")}
+    return reply.replace(**arrays, wire_bytes=sizes), memory
 
 
 def _upload(reply: Reply, client: Client, channel: Channel, places: int) -> Upload:
@@ -215,7 +217,8 @@ def _message_sizes(
 
     def visit(member: Participation, state: State, data: FederatedData, chunked: bool) -> Results:
         client, _ = _client(member, state, data, cohort.work, chunked)
-        return Results(stacked=jnp.uint32(size_of(send(state, client), client)))
+        size = shapes.whole_bytes("message_bytes", size_of(send(state, client), client))
+        return Results(stacked=jnp.uint32(size))
 
     return members.asked * _map_members(visit, members, members.asked.astype(jnp.int32), state, cohort).stacked
 

@@ -45,8 +45,12 @@ def combine(state: State, cohort: Cohort, members: Participation, collection: Co
     )
     arrivals, for_uplink = unpack(channel.uplink, arrivals)
 
+    # Model state that is all frozen has no arrays to send, but it has a structure to keep.
+    hollow = {} if jax.tree.leaves(state.model_state) else {Role.MODEL_STATE: state.model_state}
+
     def as_reply(payload: Payload) -> Reply:
-        return Reply.of({role: trees.cast_like(tree, collection.types[role]) for role, tree in payload.items()})
+        typed = {role: trees.cast_like(tree, collection.types[role]) for role, tree in payload.items()}
+        return Reply.of(hollow | typed)
 
     combined = {role: _divide(x, arrivals.weight) if role in AVERAGED else x for role, x in arrivals.sums.items()}
     stacks = {role: trees.widen(x) for role, x in rows.payload.items() if role in AVERAGED}
@@ -61,7 +65,7 @@ def combine(state: State, cohort: Cohort, members: Participation, collection: Co
         cohort=cohort,
         weights=rows.weight,
         usable=rows.usable,
-        replies=Reply.of(rows.payload) if channel.keep_replies else None,
+        replies=Reply.of(hollow | rows.payload) if channel.keep_replies else None,
         reply_bytes=rows.size,
         memory=collection.memory,
         accepted=arrivals.accepted & ~jnp.asarray(arrivals.aborted),

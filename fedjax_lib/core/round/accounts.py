@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import get_opaque_trace_state
 
 from fedjax_lib.core.base import trees
 from fedjax_lib.core.base.indexing import add_at
@@ -15,6 +16,7 @@ from fedjax_lib.core.exchange.cohort import Cohort
 from fedjax_lib.core.exchange.inbox import Inbox
 from fedjax_lib.core.placement.devices import Execution
 from fedjax_lib.core.placement.map_clients import Results, map_clients, store
+from fedjax_lib.errors import UsageError
 
 Table = dict[str, PyTree]
 
@@ -78,6 +80,7 @@ class Accounts:
         uplink: The server's state for the uplink's transforms, if they have any.
         is_nested: Whether they are those of one branch, or of one turn of a loop.
         exchanges: How many were traced.
+        trace: That in which they were opened, and out of which their values must not escape.
     """
 
     cohort: Cohort
@@ -89,8 +92,14 @@ class Accounts:
     summary: Summary = dataclasses.field(default_factory=Summary)
     writes: list[Write] = dataclasses.field(default_factory=list)
     undo: list[Write] = dataclasses.field(default_factory=list)
+    trace: object = dataclasses.field(default_factory=get_opaque_trace_state)
 
     def add(self, summary: Summary) -> None:
+        if self.trace != get_opaque_trace_state():
+            raise UsageError(
+                "The hook play uses its round within a loop, a branch or another transformation. Use round.repeat, "
+                "round.when or round.switch, and there the round that they give."
+            )
         self.summary = self.summary.plus(summary)
 
     def member_sums(self, inbox: Inbox) -> dict[str, jax.Array]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Unpack
 
-from fedjax_lib.core.base import trees
+from fedjax_lib.core.base import shapes, trees
 from fedjax_lib.core.base.state import State
 from fedjax_lib.core.base.types import PyTree, Rate
 from fedjax_lib.core.exchange.inbox import Inbox
@@ -73,6 +73,7 @@ def averaging(
         return Reply(local.delta, local.model_state, metrics={"train_loss": local.mean_loss}), local.memory
 
     def server_update(state: State, inbox: Inbox) -> State:
+        shapes.require_same("reply", "the parameters in its delta", state.params, inbox.combined.delta)
         gradient = trees.scale(inbox.combined.delta, -1)
         updates, optimizer_state = optimizer(state.round).update(gradient, state.server["optimizer"], state.params)
         model_state = inbox.combined.model_state

@@ -65,6 +65,7 @@ class Halves:
     def server(self, state: State, cohort: Cohort, uploads: Contribution | Sequence[Contribution]) -> State:
         """The next state, from a list of uploads or a stack of them. A member without one has dropped out."""
         if not isinstance(uploads, Contribution):
+            uploads = [upload for upload in uploads if upload is not None]
             if not uploads:
                 raise UsageError("uploads is empty. Leave out a round in which nobody replies.")
             uploads = jax.tree.map(lambda *rows: jnp.stack(rows), *uploads)

@@ -22,6 +22,7 @@ from fedjax_lib.core.exchange.uplink import UPLINK
 from fedjax_lib.core.step.client import Client, Memory
 from fedjax_lib.core.step.solver import Local, Solver
 from fedjax_lib.core.tasks.task import Task
+from fedjax_lib.errors import UsageError, unknown
 
 
 class Setup(Record):
@@ -143,10 +144,26 @@ class Hooks:
         `broadcast` names entries of `state.server` that join the message to clients. `metrics` are the names of
         numbers, or a dict of names and shapes.
         """
-        send = hooks.pop("send", self.send)
+        known = [field.name for field in dataclasses.fields(self)]
+        for name in hooks.keys() - known:
+            raise unknown("hook", name, known)
+        for name, make in {**(server_state or {}), **(client_state or {})}.items():
+            if not callable(make):
+                raise UsageError(f"The state {name!r} needs an initialiser, such as lambda setup: jnp.zeros(3).")
+        for name, names in {"broadcast": broadcast, "uploads": uploads, "metrics": metrics}.items():
+            if isinstance(names, str):
+                raise UsageError(f"{name} must be a tuple, as in ({str(names)!r},).")
+        own_send = hooks.pop("send", self.send)
+
+        def send(state: State, client: Client) -> Message:
+            shapes.require_type("send", message := own_send(state, client), Mapping)
+            for name in set(broadcast) - state.server.keys():
+                raise unknown("entry of server_state to broadcast", name, state.server)
+            return {**message, **{name: state.server[name] for name in broadcast}}
+
         return dataclasses.replace(
             self,
-            send=lambda state, client: {**send(state, client), **{name: state.server[name] for name in broadcast}},
+            send=send,
             server_state={**self.server_state, **(server_state or {})},
             client_state={**self.client_state, **(client_state or {})},
             uploads=self.uploads | set(uploads),

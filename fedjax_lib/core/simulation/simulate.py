@@ -16,7 +16,7 @@ from fedjax_lib.core.evaluation.metrics import Extra
 from fedjax_lib.core.exchange.cohort import Amount, Faults, make_cohort
 from fedjax_lib.core.exchange.sampling import Sampler, Sampling, uniform
 from fedjax_lib.core.placement.devices import Devices
-from fedjax_lib.core.round.algorithm import Algorithm
+from fedjax_lib.core.round.algorithm import Algorithm, Method
 from fedjax_lib.core.round.stages import advance, rounds_left_in_stage
 from fedjax_lib.core.simulation.program import History, Plan, join, run
 from fedjax_lib.core.simulation.streaming import stream
@@ -84,6 +84,8 @@ def simulate(
         The new state, and the history: for each metric an array over rounds, with "round" counting from 1.
         A score is NaN in rounds without evaluation.
     """
+    if isinstance(algorithm, Method):
+        raise UsageError('algorithm is a Method. Make it an algorithm first, with method.build("name").')
     require_federation(data)
     checks.count("rounds", rounds, at_least=0)
     algorithm.check_horizon(state.round, rounds)

@@ -127,5 +127,7 @@ class Client(Record):
 
 def _checked(step: Callable[[T, Batch], T], carry: T, batch: Batch) -> T:
     after = step(carry, batch)
+    if isinstance(carry, Record):
+        shapes.require_type("step", after, type(carry))
     shapes.require_same("step", "what it carries", carry, after, "Put new entries into its scratch in local_init.")
     return after

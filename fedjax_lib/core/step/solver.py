@@ -10,7 +10,7 @@ import numpy as np
 import optax
 
 from fedjax_lib.core import kernels
-from fedjax_lib.core.base import checks, trees
+from fedjax_lib.core.base import checks, shapes, trees
 from fedjax_lib.core.base.loops import varying
 from fedjax_lib.core.base.randomness import Purpose, derive
 from fedjax_lib.core.base.state import Model
@@ -202,6 +202,7 @@ class Solver:
 
     def descend(self, local: Local, gradient: PyTree, step: jax.Array | None = None) -> Local:
         """Hand a gradient to the optimiser. A schedule is read at `step`, if given, in place of the round."""
+        shapes.require_same("step", "the parameters in the gradient that it descends along", local.params, gradient)
         updates, optimizer = self.optimizer(local.round, step, local.rate).update(
             gradient, local.optimizer, local.params
         )

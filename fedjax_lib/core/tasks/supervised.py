@@ -9,6 +9,7 @@ is the features. By default it is the layer called "head", or else the last dens
 """
 
 import dataclasses
+import math
 import numbers
 from collections.abc import Callable, Iterator
 from typing import TypedDict, Unpack, cast
@@ -175,7 +176,8 @@ def regression(module: object, *, head: str | None = None, **options: Unpack[Tas
     """Squared error, averaged over the outputs. Scores: "loss" and "absolute_error"."""
 
     def scores(outputs: jax.Array, targets: jax.Array) -> Scores:
-        if [n for n in outputs.shape[1:] if n != 1] != [n for n in targets.shape[1:] if n != 1]:
+        given, wanted = ([n for n in each.shape[1:] if n != 1] for each in (outputs, targets))
+        if given not in (wanted, [math.prod(wanted)]):
             raise UsageError(f'The model gives shape {outputs.shape} for a batch["y"] of {targets.shape}.')
         errors = outputs - targets.reshape(outputs.shape)
         return {"loss": by_example(errors**2), "absolute_error": by_example(jnp.abs(errors))}

@@ -1,26 +1,20 @@
 """The federation that a config describes."""
 
 import dataclasses
-import math
 import weakref
-
-import numpy as np
 
 from fedjax_lib import datasets
 from fedjax_lib.core.data import FederatedData
-from fedjax_lib.datasets.labels import Labels, read_labels
-from fedjax_lib.datasets.undeclared import Undeclared
-from fedjax_lib.errors import UsageError
+from fedjax_lib.datasets.source import find_name
+from fedjax_lib.errors import UsageError, unknown
 from fedjax_lib.experiment.building.factories import blaming, build
+from fedjax_lib.experiment.building.ready_federation import source_of
 from fedjax_lib.experiment.building.reencoding import reencoded
 from fedjax_lib.experiment.config.schema import Config
 from fedjax_lib.experiment.config.validation import suit
 
 _USUAL_TEST_SHARE = 0.2
 _DIVIDING = {"seed", "data", "partition", "shift", "attack", "drift"}
-_COUNTED_CLASSES = Undeclared(
-    categories=["label"], takes_public=False, reader="datasets.from_arrays, in place of the ready federation,"
-)
 
 
 class Federations:
@@ -35,14 +29,15 @@ class Federations:
 
         A warm start gives the `encoding` that its weights were trained with.
         """
-        if (name := config.data.model_dump_json() + str(config.task.infer) + repr(encoding)) not in self._sources:
+        name = config.data.model_dump_json() + repr((config.task.kind, config.task.ignore, encoding))
+        if name not in self._sources:
             self._sources = {name: reencoded(_as_source(config, build(config, "data")), encoding)}
         source = self._sources[name]
         suit(config, source)
         if (keys := config.partition).test is None:
             strangers = keys.name == "natural" and source.test_clients is not None and source.test_clients.max() < 0
             keys.test = _USUAL_TEST_SHARE if source.test is None or strangers else 0.0
-        name += config.model_dump_json(include=_DIVIDING, serialize_as_any=True)
+        name += config.model_dump_json(include=_DIVIDING, serialize_as_any=True) + repr(config.task.positive)
         if (data := self._built.get(name)) is None:
             data = self._built[name] = _divided(config, source)
         return source, data
@@ -53,71 +48,47 @@ def build_federation(config: Config) -> tuple[datasets.Source, FederatedData]:
 
 
 def _as_source(config: Config, made: object) -> datasets.Source:
-    """A user's factory may return a ready federation, whose clients are then the natural ones."""
+    keys = config.task
     if isinstance(made, FederatedData) and made.validation is None:
-        train = made.train
-        test = made.test
-        names = made.about.clients
-        labels = [split.examples["y"] for split in made.splits().values() if "y" in split.examples]
-        classes = 1 + max(int(y.max()) for y in labels) if labels and labels[0].dtype.kind in "iub" else None
-        examples, owners = (None, None) if test is None else (test.examples, test.owners)
-        source = datasets.Source(
-            train.examples, examples, classes, train.owners, owners, made.preprocess, client_names=names
-        )
-        is_counted = classes is not None and classes != len(made.about.classes or ())
-        made = dataclasses.replace(source, undeclared=_COUNTED_CLASSES if is_counted else made.about.undeclared)
-        made = _with_inferred_task(made) if config.task.infer else made
+        return source_of(made, keys.kind, keys.ignore)
     if not isinstance(made, datasets.Source):
         raise UsageError(
             f"data.name={config.data.name} must return a Source, as datasets.from_arrays does, or a federation "
             f"without validation data, which partition.validation sets aside; got {made!r:.60}."
         )
-    return made
-
-
-def _with_inferred_task(source: datasets.Source) -> datasets.Source:
-    """A ready federation's one-hot labels, several labels, masks or tokens, told as `datasets.from_arrays` does."""
-    splits = [source.train, *([] if source.test is None else [source.test])]
-    if not all(math.prod(np.shape(split.get("y", 0))[1:]) > 1 for split in splits):
-        return source
-    y = np.concatenate([split["y"] for split in splits])
-    x = np.concatenate([split["x"] for split in splits]) if "x" in source.train else None
-    notes = list[str]()
-    if (labels := read_labels(x, y, "auto", notes)) is not None:
-        parts = np.split(labels.codes, [source.size])
-        train, *test = ({**split, "y": own} for split, own in zip(splits, parts, strict=False))
-        source = dataclasses.replace(
-            source,
-            train=train,
-            test=next(iter(test), None),
-            classes=len(labels.names),
-            class_names=labels.names,
-            notes=tuple(notes),
-            undeclared=_COUNTED_CLASSES,
+    if keys.kind not in ("auto", "plain") or keys.ignore is not None:
+        raise UsageError(
+            "task.kind and task.ignore are for a ready federation. Set data.kind and data.ignore, or pass them to the "
+            "reader that your function calls."
         )
-    if isinstance(labels, Labels):
-        vocabulary = len(labels.names) if labels.is_next_token else None
-        # Next tokens without padding must not get the usual 0 for it.
-        ignore = -1 if labels.is_next_token and labels.ignore is None else labels.ignore
-        source = dataclasses.replace(source, ignore=ignore, is_multilabel=labels.is_multilabel, vocabulary=vocabulary)
-    return source
+    return made
 
 
 def _divided(config: Config, source: datasets.Source) -> FederatedData:
     keys = config.partition
     partition = build(config, "partition")
-    # A new config's encoding is checked with its method, and a stored run goes on as it began.
-    source = dataclasses.replace(source, undeclared=None)
     with blaming(config, "partition"):
         shares = {"validation": keys.validation, "test": keys.test or 0.0, "held_out": keys.held_out}
         seed = config.seed if keys.split_seed is None else keys.split_seed
-        data = datasets.federate(source, partition, seed=seed, **shares)
+        data = datasets.federate(source, partition, seed=seed, stratify=keys.stratify, **shares)
         data = data if keys.parties is None else datasets.by_columns(data, keys.parties)
+    # A new config's encoding is checked with its method, and a stored run goes on as it began.
+    data = data.replace(about=dataclasses.replace(data.about, undeclared=None))
+    if config.task.positive is not None:
+        data = data.replace(positive_class=_named_class(str(config.task.positive), source, data.about.classes or ()))
     data = _shifted(config, data)
     if (attack := build(config, "attack")) is not None:
         with blaming(config, "attack"):
             data = attack.corrupt(data)
     return build(config, "drift", data)
+
+
+def _named_class(name: str, source: datasets.Source, classes: tuple[str, ...]) -> int:
+    if len(classes) != 2 or source.is_multilabel:
+        raise UsageError("task.positive chooses between two classes, and this data has other labels. Leave it out.")
+    if (found := name if name in classes else find_name(name, classes)) is None:
+        raise unknown("class in task.positive", name, classes)
+    return classes.index(found)
 
 
 def _shifted(config: Config, data: FederatedData) -> FederatedData:

@@ -1,18 +1,15 @@
 """The scores that suit a run's labels, and the one that leads."""
 
-import numpy as np
-
 from fedjax_lib.core.evaluation.predictions import MOST_PREDICTIONS, RANKING, REGRESSION
 from fedjax_lib.core.tasks.task import Task
 from fedjax_lib.datasets import Source
+from fedjax_lib.datasets.rare_classes import is_imbalanced
 from fedjax_lib.datasets.sources import SOURCES
 from fedjax_lib.errors import UsageError
 from fedjax_lib.experiment.config.schema import Config, MainMetric
 from fedjax_lib.experiment.config.validation import has_masks, is_next_token
 
 _BENCHMARKS = SOURCES.keys() - {"file", "parties", "tff"}
-_MOST_IMBALANCE = 4
-_FEW_CLASSES = 10
 _MOST_RANKED_CLASSES = 100
 
 
@@ -45,14 +42,6 @@ def _suited(config: Config, source: Source, task: Task, is_private: bool) -> tup
         return ("macro_f1",)
     labels = labels.argmax(axis=-1) if labels[0].size > 1 else labels
     # The choice is written in the config, so where the rows are private their labels have no say in it.
-    if not (is_private or source.is_declared or _is_imbalanced(labels[labels != source.ignore])):
+    if not (is_private or source.is_declared or is_imbalanced(labels[labels != source.ignore])):
         return ()
     return RANKING if source.classes <= _MOST_RANKED_CLASSES else ("macro_f1",)
-
-
-def _is_imbalanced(labels: np.ndarray) -> bool:
-    """Whether a model could neglect a class and keep its accuracy. Among many classes, some are always rare."""
-    counts = np.unique(labels, return_counts=True)[1]
-    if len(counts) > _FEW_CLASSES:
-        return bool(2 * counts.max() > counts.sum())
-    return bool(counts.max() > _MOST_IMBALANCE * counts.min())

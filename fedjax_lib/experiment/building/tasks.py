@@ -1,11 +1,13 @@
 """The task that a config's model and data make."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import jax
+import numpy as np
 
 from fedjax_lib import augment, datasets, models
 from fedjax_lib.core.base.types import Batch, Key, PyTree
@@ -27,7 +29,7 @@ def build_task(config: Config, source: datasets.Source) -> Task:
     if keys.fill != "constant" and not keys.crop:
         raise UsageError(f"augment.fill={keys.fill} says how crops are padded, and there are none. Set augment.crop=4.")
     augments = [
-        *([augment.crop(keys.crop, keys.fill)] if keys.crop else []),
+        *([augment.crop(keys.crop, keys.fill, ignore=source.ignore)] if keys.crop else []),
         *([augment.flip()] if keys.flip else []),
         *([augment.cutout(keys.cutout)] if keys.cutout else []),
     ]
@@ -56,7 +58,7 @@ def _kind_of_task(config: Config, source: datasets.Source, is_ready: bool) -> Ca
     if weighs and (is_ready or not is_classifier):
         raise UsageError("task.class_weight is for classes, and not for amounts, tokens or a task of your own.")
     if is_next_token(source):
-        are_own_ids = source.encoding is not None and source.encoding.inputs["kind"] == "ids"
+        are_own_ids = source.encoding is not None and source.encoding.inputs["kind"] in ("ids", "named")
         return partial(next_token, pad_id=source.ignore if are_own_ids or source.ignore is not None else 0)
     if not is_classifier:
         return source.task or regression
@@ -103,6 +105,11 @@ def build_module(config: Config, source: datasets.Source) -> Any:
     if name in models.MODELS and "fusion" in (name, suited := default_model(source)):
         if name != suited:
             raise UsageError(f"Inputs that are a dict, and only those, need the model fusion. Set model.name={suited}.")
+        if has_masks(source):
+            raise UsageError(
+                "The model fusion gives one label an example, and this data has masks or tokens. Give one array of "
+                "inputs, or a model of your own."
+            )
     elif name in models.MODELS:
         wanted = ("char_lstm",) if is_next_token(source) else ("text", "sentence")
         if source.vocabulary is not None and name not in wanted:
@@ -113,14 +120,32 @@ def build_module(config: Config, source: datasets.Source) -> Any:
                 f"model.name={name} reads text, and this data is none. Choose another model. If the inputs are token "
                 "ids, set data.vocabulary, or for a ready federation model.vocabulary."
             )
-        if not has_vocabulary and source.task is None and has_masks(source) != (name == "unet"):
-            raise UsageError(f"Masks, and only those, need the model unet. Set model.name={default_model(source)}.")
+        if not has_vocabulary and source.task is None:
+            _require_unet_for_masks(name, source)
     arguments = arguments_of(catalogue.find("model", name))
     filled = dict[str, Any]()
     if "outputs" in arguments:
-        filled["outputs"] = source.outputs or source.classes or source.train["y"][0].size
+        filled["outputs"] = source.outputs or source.classes or _amounts(name, source)
     if "rngs" in arguments:
         from flax import nnx
 
         filled["rngs"] = nnx.Rngs(config.seed)
     return build(config, "model", **filled)
+
+
+def _require_unet_for_masks(name: str, source: datasets.Source) -> None:
+    if has_masks(source) and name != "unet":
+        raise UsageError("Masks need the model unet. Set model.name=unet.")
+    if name == "unet":
+        x, y = (np.shape(source.train.get(field, 0))[1:] for field in ("x", "y"))
+        if len(x) < 2 or x[:-1] not in (y, y[:-1]):
+            raise UsageError(
+                "The model unet needs inputs with their channels last, and a target for each position. An example "
+                f"has inputs of {x} and targets of {y}."
+            )
+
+
+def _amounts(name: str, source: datasets.Source) -> int:
+    """How many a model predicts: for an example, or as a U-Net for each position."""
+    positions = math.prod(source.train["x"].shape[1:-1]) if name == "unet" else 1
+    return source.train["y"][0].size // positions

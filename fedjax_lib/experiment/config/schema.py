@@ -47,6 +47,8 @@ class PartitionKeys(Named):
     test examples otherwise, and else 0."""
     split_seed: Annotated[int, Field(ge=0, lt=2**32)] | None = None
     """Decides the clients' examples, and which are for validation and testing, in place of `seed`."""
+    stratify: bool = True
+    """Gives a rare class of your own data its share of the validation and the test examples."""
     held_out: Annotated[int | float, Field(ge=0)] = 0
     """How many clients, or what share of them, never train and are scored apart."""
     parties: Count | list[list[str | int]] | None = None
@@ -92,8 +94,13 @@ class TaskKeys(ConfigSection):
     class_weight: Literal["balanced"] | list[float] | dict[str, float] | None = None
     """Multiplies each class's training loss: "balanced", one weight a class, or some by name, as in
     task.class_weight.ill=10."""
-    infer: bool = True
-    """Tells one-hot labels, several labels, masks and tokens in a ready federation that your function returns."""
+    positive: str | int | bool | None = None
+    """Of two classes, the one whose average precision is scored. By default yes or 1, or else a rare one."""
+    kind: Literal["auto", "plain", "classification", "regression", "multilabel", "next_token"] = "auto"
+    """Like data.kind, for a ready federation that your function returns. With "plain", whole numbers are classes
+    and floats are amounts."""
+    ignore: int | None = None
+    """Like data.ignore, for a ready federation."""
 
 
 class AugmentKeys(ConfigSection):

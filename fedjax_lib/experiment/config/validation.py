@@ -24,7 +24,7 @@ from fedjax_lib.experiment.config.schema import SECTIONS, Config, ConfigSection,
 from fedjax_lib.experiment.config.settings import settings_of
 
 S = TypeVar("S", bound=ConfigSection)
-_USUAL_NAMES = {"lr": "algorithm.learning_rate", "lambda": "algorithm.lam"}
+_USUAL_NAMES = {"lr": "algorithm.learning_rate", "lambda": "algorithm.lam", "freeze": "model.trainable"}
 _DEFAULT_NAMES = {"algorithm": "fedavg", "aggregator": "mean", "data": "digits", "drift": "none", "sampler": "default"}
 _DEFAULT_NAMES |= dict.fromkeys(["terms", "attack", "network", *catalogue.UPLINK_SECTIONS], "none")
 _DEFAULT_NAMES |= dict.fromkeys(catalogue.SCHEDULED_RATES, "constant")
@@ -58,7 +58,8 @@ def validate(request: Request) -> Config:
         tables[section].setdefault("name", name)
     if not request.is_new:
         tables["data"] = _AS_FIRST_STORED.get(tables["data"]["name"], {}) | tables["data"]
-        tables["task"].setdefault("infer", False)
+        tables["task"].setdefault("kind", "plain")
+        tables["partition"].setdefault("stratify", False)
     _complete_pool(tables, request.is_new)
     for section in ("drift", "attack", "network"):
         if "seed" in section_model(section, tables[section]["name"]).model_fields:
@@ -255,6 +256,8 @@ def _unknown_key(key: str, valid: list[str], tables: Tables) -> str:
     message = f"Unknown key {key!r}." + (f" Did you mean {nearest[0]!r}?" if nearest else "")
     if section not in tables:
         return f"{message}\nRun `fedjax-lib list keys` to see them all."
+    if tables[section].get("name") == "none":
+        return f"{message}\nSet {section}.name too, as it decides which keys there are."
     siblings = ", ".join(known.partition(".")[2] for known in valid if known.startswith(f"{section}."))
     return f"{message}\n{tables[section].get('name', section)} takes: {siblings}."
 

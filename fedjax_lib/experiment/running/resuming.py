@@ -55,7 +55,7 @@ def _first_state(folder: RunFolder, experiment: Experiment) -> tuple[State, Star
     if (path := experiment.config.model.start_from) is None:
         return experiment.init(), None
     start = WarmStart(path)
-    params = start.params_for(experiment.algorithm, experiment.plain_data)
+    params = start.params_for(experiment.algorithm, experiment.plain_data, experiment.key)
     record = start.record(experiment.config, experiment.plain_data)
     if (before := recorded_start(folder)) is not None and before.sha256 != record.sha256:
         raise UsageError(

@@ -70,6 +70,7 @@ def summarise(experiment: Experiment, outcome: RunOutcome, warm: StartRecord | N
         **({"start_sha256": warm.sha256, "start_shares_data": warm.shares_data} if warm else {}),
         "personalised": experiment.personalises,
         **({} if config.metrics.main is None else {"main_metric": config.metrics.main}),
+        **_positive_class(experiment),
         **({} if accuracy is None else {"accuracy": accuracy, "accuracy_of": "global" if has_global else "personal"}),
         **scores,
         **outcome.figures,
@@ -88,6 +89,13 @@ def summarise(experiment: Experiment, outcome: RunOutcome, warm: StartRecord | N
             **{name: metadata.version(name) for name in _LIBRARIES},
         },
     }
+
+
+def _positive_class(experiment: Experiment) -> Row:
+    classes = experiment.data.about.classes or ()
+    if len(classes) != 2 or experiment.source.is_multilabel or not experiment.config.metrics.average_precision:
+        return {}
+    return {"positive_class": classes[experiment.data.positive_class]}
 
 
 def _about_the_data(experiment: Experiment, notes: list[str]) -> Row:

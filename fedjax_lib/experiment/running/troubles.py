@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from fedjax_lib.experiment.running.divergence import DIVERGED, BlowUp
 from fedjax_lib.experiment.stored.json_files import Row
+from fedjax_lib.experiment.stored.scores import defined
 
 _FAULTS = ("replies", "rejected", "dropouts", "stragglers", "lost")
 _ADVICE = "Lower algorithm.learning_rate, or set algorithm.clip_norm."
@@ -42,6 +43,9 @@ def troubles(rows: Sequence[Row], blow_up: BlowUp | None, is_private: bool) -> I
     for metric, sentence in _BY_METRIC.items():
         if count := sum(bool(row.get(metric)) for row in rows):
             yield sentence.format(rounds=share(count))
+    pooled = [name for name in ("global_auc", "personal_auc_pooled") if name in rows[-1]][:1]
+    if first is None and blow_up is None and not defined(rows[-1]).issuperset(pooled):
+        yield "There is no AUC, as the examples that are scored have one class. Hold out more of them."
     if count := sum(map(_lacked_replies, rows)):
         yield f"{share(count)} changed nothing: too few clients gave a usable reply."
 

@@ -95,6 +95,8 @@ def closing_line(summary: Row) -> str:
     if "best_round" in summary:
         line += f", and kept the model of round {summary['best_round']}"
     scores = headline(summary | summary.get("test", {}), summary.get("main_metric"))
+    if "positive_class" in summary:
+        scores = scores.replace("average precision", f"average precision for {summary['positive_class']!r}")
     return f"{line}. On test data: {scores}." if scores else f"{line}."
 
 

@@ -6,7 +6,8 @@ from pathlib import Path
 import jax
 
 from fedjax_lib.core.base import frozen, trees
-from fedjax_lib.core.base.types import PyTree
+from fedjax_lib.core.base.randomness import Purpose, derive
+from fedjax_lib.core.base.types import Key, PyTree
 from fedjax_lib.core.data import FederatedData
 from fedjax_lib.core.round.algorithm import Algorithm
 from fedjax_lib.datasets import Encoding
@@ -19,7 +20,7 @@ from fedjax_lib.experiment.stored.folder import RunFolder
 from fedjax_lib.experiment.stored.origin import StartRecord, weights_sha256
 from fedjax_lib.experiment.stored.signature import read_signature
 from fedjax_lib.experiment.stored.trained import Trained
-from fedjax_lib.experiment.stored.weights import Weights, by_path, fitted, read_weights
+from fedjax_lib.experiment.stored.weights import Weights, by_path, closest, fitted, paths_of, read_weights
 
 
 class WarmStart:
@@ -27,44 +28,55 @@ class WarmStart:
 
     def __init__(self, path: str) -> None:
         self._path = Path(path)
-        self._folder = RunFolder(self._path)
+        beside = RunFolder(self._path.parent)
+        is_runs_model = self._path == beside.model and beside.summary.is_file() and beside.is_begun
+        self._folder = beside if is_runs_model else RunFolder(self._path)
+        self._fresh: list[str] = []
         if not self._path.exists():
             raise UsageError(f"model.start_from={path} does not exist. If it has moved, give its new path.")
         if self._path.is_dir() and not self._folder.is_begun:
             raise UsageError(
                 f"model.start_from={path} is no run folder. Of a sweep or a comparison, name one in runs/."
             )
-        self._run = Trained(self._folder) if self._path.is_dir() else None
+        self._run = Trained(self._folder) if self._path.is_dir() or is_runs_model else None
 
     @property
     def encoding(self) -> Encoding | None:
         return self._run.encoding if self._run else None
 
-    def params_for(self, algorithm: Algorithm, data: FederatedData) -> PyTree:
-        """The weights as `Algorithm.init` takes them: a whole model, or only its parameters."""
+    def params_for(self, algorithm: Algorithm, data: FederatedData, key: Key) -> PyTree:
+        """The weights as `Algorithm.init` takes them: a whole model, or only its parameters.
+
+        Beside a frozen part, trained arrays that they lack, such as adapters, are drawn from `key`.
+        """
         first = algorithm.stages[0].algorithm if algorithm.stages else algorithm
         task = (first.method or first).task  # A method may be scored by another task than it trains.
 
-        def templates() -> tuple[PyTree, PyTree]:
-            model = task.split(task.init(jax.random.key(0), data.sample()))
+        def draw() -> tuple[tuple[PyTree, PyTree], PyTree]:
+            model = task.split(task.init(derive(key, Purpose.MODEL), data.sample()))
             model = model.replace(params=trees.widen(model.params))
-            return frozen.thawed((task.join(model), frozen.with_values(model.params, model.frozen)))
+            return frozen.thawed((task.join(model), frozen.with_values(model.params, model.frozen))), model.params
 
         weights = self._weights
         if self._run is not None:
             self._require_same_meaning(data)
-        return fitted(weights, jax.eval_shape(templates), self._path)
+        templates, trained = jax.eval_shape(draw)
+        form = closest(weights, templates)
+        lacking = [name for name in paths_of(templates[form]) if name not in weights] if task.has_frozen_part else []
+        self._fresh = [name for name in lacking if any(f"/{name}".endswith(f"/{own}") for own in paths_of(trained))]
+        drawn = by_path(draw()[0][form]) if self._fresh else {}
+        return fitted(weights | {name: drawn[name] for name in self._fresh}, templates[form], self._path)
 
     def record(self, config: Config, data: FederatedData) -> StartRecord:
         """What the run must remember of its start."""
         digest = weights_sha256(self._path) or ""
+        notes = [f"model.start_from lacks {', '.join(self._fresh)!s:.200}, which start afresh."] * bool(self._fresh)
         if self._run is None:
             note = f"{self._path.name} does not say what its inputs and classes were, so only its shapes are checked."
-            return StartRecord(digest, False, [note])
+            return StartRecord(digest, False, [note, *notes])
         theirs = read_toml(self._folder.config)
         ours = config.model_dump(serialize_as_any=True, exclude_none=True)
         shares_data = _data_of(theirs) == _data_of(ours)
-        notes = []
         holds_out = config.partition.test or config.partition.validation or config.partition.held_out
         if shares_data and holds_out and _division_of(theirs) != _division_of(ours):
             notes.append(

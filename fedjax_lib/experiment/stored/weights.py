@@ -3,7 +3,7 @@
 import io
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import jax
@@ -45,10 +45,14 @@ def by_path(model: PyTree) -> Weights:
     return weights
 
 
-def fitted(weights: Weights, templates: Iterable[PyTree], origin: Path) -> PyTree:
-    """`weights` in the structure and types of the template that shares the most paths with them."""
-    template = max(templates, key=lambda each: len(_shapes(each).keys() & weights.keys()))
-    wanted = _shapes(template)
+def closest(weights: Weights, templates: Sequence[PyTree]) -> int:
+    """Which template shares the most paths with `weights`."""
+    return int(np.argmax([len(paths_of(each).keys() & weights.keys()) for each in templates]))
+
+
+def fitted(weights: Weights, template: PyTree, origin: Path) -> PyTree:
+    """`weights` in the structure and types of `template`."""
+    wanted = paths_of(template)
     shared = [name for name in wanted if name in weights]
     faults = {
         "It lacks": [name for name in wanted if name not in weights],
@@ -73,7 +77,7 @@ def fitted(weights: Weights, templates: Iterable[PyTree], origin: Path) -> PyTre
     return jax.tree.map_with_path(lambda path, _: cast[_name(path)], template)
 
 
-def _shapes(template: PyTree) -> dict[str, jax.ShapeDtypeStruct]:
+def paths_of(template: PyTree) -> dict[str, jax.ShapeDtypeStruct]:
     return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(template)}
 
 

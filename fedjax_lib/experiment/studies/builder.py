@@ -2,6 +2,8 @@
 
 from functools import cache
 
+import jax
+
 from fedjax_lib.core.data import FederatedData
 from fedjax_lib.core.round.algorithm import Algorithm
 from fedjax_lib.datasets.source import Source
@@ -37,7 +39,7 @@ class Builder:
         if config.model.start_from is not None:
             start = self._warm_start(config.model.start_from)
             source, self._held = self._federations.of(config, start.encoding)
-            start.params_for(build_algorithm(config, source, self._held), self._held)
+            start.params_for(build_algorithm(config, source, self._held), self._held, jax.random.key(config.seed))
 
     def accepts(self, request: Request, settings: Tables) -> bool:
         """Whether the method can be built with some further settings."""
