@@ -21,7 +21,7 @@ from fedjax_lib.errors import UsageError
 
 _MOST_BYTES_A_FILE = 10**9
 _TWEET = 4  # After the id, the date, the query and the user; and before the name of Sent140's own split.
-_CELEBA_FOLDERS = ("raw/img_align_celeba", "img_align_celeba")
+CELEBA_FOLDERS = ("raw/img_align_celeba", "img_align_celeba")
 _CELEBA_SHAPE = (84, 84, 3)
 _FEMNIST_PIXELS = 28 * 28
 _FEMNIST_CLASSES = 62
@@ -128,7 +128,7 @@ def _is_file_name(text: str) -> bool:
 
 def _files(path: Path, names: list[str]) -> list[Path]:
     """CelebA's inputs are the names of pictures, which LEAF keeps in a folder beside those of the splits."""
-    folders = [parent / folder for parent in path.absolute().parents[:2] for folder in _CELEBA_FOLDERS]
+    folders = [parent / folder for parent in path.absolute().parents[:2] for folder in CELEBA_FOLDERS]
     if (folder := next(filter(Path.is_dir, folders), None)) is None:
         raise UsageError(f"{path} holds the names of images, such as {names[0]!r:.60}. Put those in {folders[-2]}.")
     if strays := [name for name in names if Path(name).name != name]:

@@ -101,6 +101,8 @@ def _format_of(root: Path) -> str:
     """That of most of a folder's files. A single file of no known ending is a table."""
     suffixes = list(map(_suffix, _visible_files(root)))
     counts = {kind: sum(suffix in known for suffix in suffixes) for kind, known in _FORMATS.items()}
+    if counts["LEAF files"] and any((root / folder).is_dir() for folder in leaf.CELEBA_FOLDERS):
+        return "LEAF files"
     most = max(counts, key=counts.__getitem__)
     # A logo or a file of settings does not outweigh a folder of workbooks, and notes do not outweigh any data.
     others = sum(suffix in _PERHAPS_TABLES and suffix != ".txt" for suffix in suffixes)

@@ -166,7 +166,7 @@ def test_models_have_the_papers_sizes(module, count):
         (fj.classification(nn.Dense(3)), [0, 3], "has the label 3"),
         (fj.classification(nn.Dense(3)), [0, -1], "has the label -1"),
         (fj.classification(nn.Dense(3)), [0, 0.5], "has the label 0.5"),
-        (fj.classification(nn.Dense(2)), [[0, 1], [1, 0]], "one-hot"),
+        (fj.classification(nn.Dense(2)), [[1, 1], [1, 0]], "one-hot"),
         (fj.classification(nn.Sequential([lambda x: (x, x)])), [0, 1], "must return one array"),
         (fj.regression(nn.Dense(3)), [0.0, 1.0], r"gives shape \(\d+, 3\)"),
         (
