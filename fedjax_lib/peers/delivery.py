@@ -79,7 +79,8 @@ def play_step(
 
     load = jnp.zeros_like(ids)
     for block in links:
-        load = load.at[block.senders].add(block.arrived, mode="drop").at[block.nodes].add(block.arrived.sum(axis=1))
+        load = load.at[block.senders].add(block.arrived, mode="drop")
+        load = load.at[block.nodes].add(block.arrived.sum(axis=1, dtype=load.dtype))
     bytes_each = trees.size_in_bytes(jax.eval_shape(lambda: step.message(trees.take(outbox, 0), ids[0])))
     result = _handle(receive, outbox, links, live, keys_for(_HANDLING), state, cohort)
     return result._replace(load=load, bytes_each=bytes_each)

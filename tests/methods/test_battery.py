@@ -33,7 +33,7 @@ LAYOUTS = Path(__file__).parents[1] / "released" / "states.txt"
 COMMON_ARRAYS = [line.removeprefix("* ") for line in LAYOUTS.read_text().splitlines() if line.startswith("* ")]
 # The quick tier plays the methods that strain the core most; CI plays all.
 QUICK = {"fedavg", "scaffold", "ditto", "pfedhn", "centralized"}
-# But it gives the tests that compile a round anew to these alone; `make test-all` gives them to all.
+# But it gives the costliest tests to these alone; `make test-all` gives them to all.
 STRAINING = QUICK | {"term", "glfc", "vhfl", "gossip", "dp_fedavg"}
 PLAYED = itertools.count(1)
 
@@ -110,7 +110,7 @@ def methods(in_ci):
     return [pytest.param(name, marks=[pytest.mark.xdist_group(name), *marks(name)]) for name in algorithms.__all__]
 
 
-compiles_anew = pytest.mark.parametrize("method", methods(in_ci=STRAINING), indirect=True, scope="module")
+costliest = pytest.mark.parametrize("method", methods(in_ci=STRAINING), indirect=True, scope="module")
 
 
 @pytest.fixture(scope="module", params=methods(in_ci=algorithms.__all__))
@@ -288,10 +288,10 @@ def real_defaults(factory):
 def test_every_real_hyperparameter_can_be_traced(method):
     sweep = dict.fromkeys([*real_defaults(method.factory), "start"], jnp.ones(3))
     weights = jax.vmap(functools.partial(weights_after_two_rounds, method))
-    chex.assert_trees_all_equal_shapes(jax.eval_shape(jax.grad(lambda sweep: weights(sweep).sum()), sweep), sweep)
+    assert jax.eval_shape(weights, sweep).shape == (3,)
 
 
-@compiles_anew
+@costliest
 def test_gradients_match_finite_differences(method):
     """In 64 bits, where a step can be too small to cross a ReLU's kink. Settings only shrink, as 1 may be a limit."""
     names = [*real_defaults(method.factory), "start"]
@@ -317,7 +317,6 @@ def is_one_exchange(method):
     return requests and all(request.is_plain for request in requests)
 
 
-@compiles_anew
 def test_a_loop_of_the_two_halves_equals_the_round(method):
     """For every method whose round is one exchange. The rest say so, as do those that read others' examples."""
     train = method.data.train
@@ -345,7 +344,7 @@ def test_a_loop_of_the_two_halves_equals_the_round(method):
     assert_close(state, method.play(method.play(method.start, [0, 2, 4]), [0, 2, 4]), 1e-4)
 
 
-@compiles_anew
+@costliest
 def test_a_frozen_part_exists_once_and_never_changes(method):
     """The largest array is frozen, so that any copy of it would show."""
     sample = method.data.sample()

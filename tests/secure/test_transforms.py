@@ -200,8 +200,8 @@ def test_unsound_combinations_are_refused_with_the_reason(name):
     ]:
         with pytest.raises(fj.UsageError, match=message):
             algorithms.fedavg(quadratic(), **options)
-    with pytest.raises(fj.UsageError, match="this method's server reads them one by one"):
-        fj.Channel(uplink=[stage]).keeping()
+    with pytest.raises(fj.UsageError, match="mine reads them one by one"):
+        fj.averaging(quadratic()).extend(channel=fj.Channel(uplink=[stage]).keeping()).build("mine")
 
 
 @pytest.mark.parametrize(
