@@ -154,6 +154,7 @@ def clients_with(targets):
         "count": rng.poisson(np.exp(4 + x[:, 0])),
         "counts": rng.poisson(3, (100, 2)),
         "classes": np.arange(100) % 50,
+        "one-hot": np.eye(2)[rng.integers(0, 2, 100)],
         "unknown": rng.integers(-1, 2, (100, 2)),
     }[targets]
     return datasets.from_clients([{"x": x, "y": y}])
@@ -174,6 +175,18 @@ def test_a_ready_federations_whole_numbers(targets, keys, kind):
     tables = {"data": {"name": f"{__name__}:clients_with", "targets": targets}, "task": keys}
     task = assemble(validate(Request({}, tables, is_new=True))).algorithm.task
     assert (task.kind, task.pad_id) == (kind, keys.get("ignore"))
+
+
+def own_task():
+    return fj.Task(lambda key, batch: np.zeros(2), lambda w, batch, key: ((batch["y"] - w) ** 2).sum(1))
+
+
+def test_a_task_of_ones_own_gets_its_labels_as_they_are():
+    tables = {
+        "data": {"name": f"{__name__}:clients_with", "targets": "one-hot"},
+        "model": {"name": f"{__name__}:own_task"},
+    }
+    assert assemble(validate(Request({}, tables, is_new=True))).data.example["y"].shape == (1, 2)
 
 
 @pytest.mark.parametrize("model", ["linear", "unet"])

@@ -5,11 +5,14 @@ import weakref
 
 from fedjax_lib import datasets
 from fedjax_lib.core.data import FederatedData
+from fedjax_lib.core.tasks.task import Task
 from fedjax_lib.datasets.source import find_name
 from fedjax_lib.errors import UsageError, unknown
 from fedjax_lib.experiment.building.factories import blaming, build
 from fedjax_lib.experiment.building.ready_federation import source_of
 from fedjax_lib.experiment.building.reencoding import reencoded
+from fedjax_lib.experiment.building.tasks import build_module
+from fedjax_lib.experiment.config.plugins import is_reference
 from fedjax_lib.experiment.config.schema import Config
 from fedjax_lib.experiment.config.validation import suit
 
@@ -30,6 +33,7 @@ class Federations:
         A warm start gives the `encoding` that its weights were trained with.
         """
         name = config.data.model_dump_json() + repr((config.task.kind, config.task.ignore, encoding))
+        name += config.model.name * is_reference(config.model.name)
         if name not in self._sources:
             self._sources = {name: reencoded(_as_source(config, build(config, "data")), encoding)}
         source = self._sources[name]
@@ -50,7 +54,10 @@ def build_federation(config: Config) -> tuple[datasets.Source, FederatedData]:
 def _as_source(config: Config, made: object) -> datasets.Source:
     keys = config.task
     if isinstance(made, FederatedData) and made.validation is None:
-        return source_of(made, keys.kind, keys.ignore)
+        plain = source_of(made, "plain", None)
+        # A whole task of the user's reads the labels as they were written for it.
+        has_own_task = is_reference(config.model.name) and isinstance(build_module(config, plain), Task)
+        return plain if has_own_task else source_of(made, keys.kind, keys.ignore)
     if not isinstance(made, datasets.Source):
         raise UsageError(
             f"data.name={config.data.name} must return a Source, as datasets.from_arrays does, or a federation "

@@ -32,7 +32,6 @@ def source_of(data: FederatedData, kind: Kind | Literal["plain"], ignore: int | 
         source = _labelled(source, labels)
     elif kind == "regression" or (kind == "auto" and source.classes is not None and _are_counts(x, y)):
         notes += ["The targets are read as amounts. Set task.kind=classification for classes."] * (kind == "auto")
-        source = _with_targets(source, y.astype(np.float32))
         source = dataclasses.replace(source, classes=None, undeclared=data.about.undeclared)
     elif kind == "classification" and source.classes is None:
         source = _labelled(source, Categories.of(y.ravel()))
