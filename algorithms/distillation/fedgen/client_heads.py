@@ -25,7 +25,7 @@ def ensemble_loss_of(task: fj.Task, ensemble: Ensemble, state: fj.State, inbox: 
     label_shares = shares_of((1 + inbox.rows.statistics) * inbox.usable[:, None])
     # A head does not read the body, so any body completes the model.
     body, model_state = task.layout.split(task.init(jax.random.key(0), sample))
-    model_state = model_state if inbox.combined.model_state is None else inbox.combined.model_state
+    model_state = parts.filled(inbox.combined.model_state, model_state)
 
     def ensemble_loss(features: jax.Array, labels: jax.Array) -> jax.Array:
         def logits_of(head: fj.PyTree) -> jax.Array:
