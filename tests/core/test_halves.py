@@ -24,6 +24,7 @@ def by_halves(algorithm, cohorts, sizes=SIZES, **work):
     return state
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "parts",
     [

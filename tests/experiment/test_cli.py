@@ -147,6 +147,7 @@ def test_real_processes_survive_kill_and_ctrl_c(tmp_path):
     assert_same_run(path, whole)
 
 
+@pytest.mark.slow
 def test_a_run_resumes_on_another_device_count(unbroken, tmp_path):
     cli("run", unbroken / "config.toml", "rounds=4", "--out", tmp_path)
     cli("resume", tmp_path, "rounds=8", "execution.devices=1")

@@ -39,6 +39,7 @@ def original(tmp_path_factory):
     return run(tmp_path_factory.mktemp("source"), "seed=5", "model.trainable=none")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("storage", ["replicated", "sharded", "host"])
 def test_a_warm_start_needs_its_source_only_to_begin(original, tmp_path, storage):
     source = shutil.copytree(original.path, tmp_path / "source")
@@ -84,6 +85,7 @@ def test_the_best_model_is_whole(original, tmp_path):
     chex.assert_trees_all_equal(stopped.model(), original.model())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_warm", [False, True])
 def test_seeds_in_one_program_equal_runs_alone(original, tmp_path, monkeypatch, is_warm):
     settings = {"partition.validation": 100, "partition.name": "iid", "output.members": True}
@@ -106,6 +108,7 @@ def head_after_all(task):
     return fj.staged("head_after_all", stages)
 
 
+@pytest.mark.slow
 def test_a_stage_may_freeze_what_was_learned(tmp_path):
     settings = {"algorithm.name": head_after_all, "model.trainable": None}
     whole = run(tmp_path / "whole", settings, "rounds=3")
@@ -115,6 +118,7 @@ def test_a_stage_may_freeze_what_was_learned(tmp_path):
     chex.assert_trees_all_equal(jax.device_get(resumed.model(0)), whole.model())
 
 
+@pytest.mark.slow
 def test_every_architecture_is_frozen(tmp_path):
     settings = {"algorithm.name": "feddf", "algorithm.distillation_steps": 2, "rounds": 1}
     settings["algorithm.architectures"] = [{"bits": 8}, {"name": Adapted, "trainable": "lora"}]

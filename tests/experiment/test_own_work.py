@@ -43,6 +43,7 @@ def test_a_list_too_long_to_be_read_again_is_refused(tmp_path):
         fj.run({"cohort.steps": np.ones(50_001, int)}, out=tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_tuning_leaves_a_list_of_rates_alone(tmp_path):
     keys = "algorithm.learning_rate=0.1,0.2,0.3", "cohort.steps=1,2,3", "partition.validation=90"
     study = fj.compare(["fedprox"], *SMALL, *keys, seeds=1, tune=3, out=tmp_path, quiet=True)
@@ -50,6 +51,7 @@ def test_tuning_leaves_a_list_of_rates_alone(tmp_path):
     assert study.runs["fedprox"][0].config["algorithm"]["learning_rate"] == [0.1, 0.2, 0.3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["pfedhn", "pfedhn_pc"])
 def test_a_hypernetworks_replies_are_compressed(tmp_path, name):
     keys = "model.name=mlp", "model.hidden=8", "cohort.steps=1", "compression.name=quantise"

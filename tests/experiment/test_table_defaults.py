@@ -114,6 +114,7 @@ def test_a_private_sweep_sets_aside_a_share_and_not_a_count(table):
     assert validate(plan.request).partition.validation == 0.2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["central", "local"])
 def test_the_default_bound_keeps_the_noise_from_wrecking_a_deep_model(table, kind):
     private = [*table, *DECLARED, "algorithm.name=dp_fedavg", f"algorithm.privacy={kind}"]

@@ -53,6 +53,7 @@ def test_hospitals_workbooks_with_a_rare_outcome_go_to_a_report_with_auc(tmp_pat
     assert "AUC" in (out / "report.html").read_text().partition('<dl class="headlines">')[2].partition("</div>")[0]
 
 
+@pytest.mark.slow
 def test_a_sweep_and_its_stopping_go_by_auc_where_the_outcome_is_rare(tmp_path):
     visits(1500, 0).to_csv(path := tmp_path / "visits.csv", index=False)
     settings = f"data.path={path}", "data.label=outcome", "model.name=linear", "rounds=5", "stopping.target=0.9"
@@ -104,6 +105,7 @@ def test_several_label_columns_with_weights(tmp_path):
     np.testing.assert_allclose(weights, frame.age / frame.age.mean(), 1e-5)
 
 
+@pytest.mark.slow
 def test_masks_with_unlabelled_pixels(tmp_path):
     rng = np.random.default_rng(0)
     x = rng.integers(0, 256, (80, 5, 6), np.uint8)

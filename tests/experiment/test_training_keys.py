@@ -71,6 +71,7 @@ def test_a_schedule_resumes_exactly_and_keeps_its_horizon_for_more_rounds(tmp_pa
     assert_same_run(tmp_path / "broken", unbroken.path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "key"),
     [

@@ -83,6 +83,7 @@ class Normed(nnx.Module):
         return self.head(self.norm(x.reshape(len(x), -1)))
 
 
+@pytest.mark.slow
 def test_an_nnx_model_starts_with_its_statistics_from_a_run_or_a_file(tmp_path):
     model = {"model.name": Normed}
     trained = run(tmp_path / "source", model).model()
@@ -241,6 +242,7 @@ def test_before_its_first_checkpoint_a_run_needs_its_source_unchanged(source, tm
     assert_same_run(killed, unbroken.path)
 
 
+@pytest.mark.slow
 def test_every_run_of_a_study_starts_warm_and_a_misfit_is_refused_before_any(source, tmp_path):
     start = {"model.start_from": source.path}
     study = fj.compare(
@@ -261,6 +263,7 @@ def test_every_run_of_a_study_starts_warm_and_a_misfit_is_refused_before_any(sou
     assert not (tmp_path / "b").exists()
 
 
+@pytest.mark.slow
 def test_a_study_notices_a_source_that_changes_midway(source, tmp_path):
     def change(progress):
         (source.path / "model.msgpack").write_bytes(serialization.msgpack_serialize(jax.tree.map(np.negative, model)))

@@ -291,6 +291,7 @@ def test_every_real_hyperparameter_can_be_traced(method):
     assert jax.eval_shape(weights, sweep).shape == (3,)
 
 
+@pytest.mark.slow
 @costliest
 def test_gradients_match_finite_differences(method):
     """In 64 bits, where a step can be too small to cross a ReLU's kink. Settings only shrink, as 1 may be a limit."""
