@@ -88,7 +88,8 @@ QUICK = {"nesterov", "scaffold", "transposed"}
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in METHODS]
+    "name",
+    [pytest.param(name, marks=[pytest.mark.slow, pytest.mark.exhaustive] * (name not in QUICK)) for name in METHODS],
 )
 def test_training_is_the_same(name, monkeypatch):
     def run():

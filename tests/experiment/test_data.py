@@ -86,6 +86,7 @@ def test_a_drifting_run_with_every_metric_resumes_to_the_same_bits(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("name", "settings", "model", "partition"),
     [

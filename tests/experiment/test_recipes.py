@@ -2,6 +2,7 @@ import tomllib
 
 import pytest
 from commands import cli, rows_of, summary_of
+from tiers import exhaustive_unless_straining
 
 import fedjax_lib as fj
 from fedjax_lib import algorithms, environments
@@ -24,7 +25,10 @@ def test_every_recipe_is_valid(recipe):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name, data in DATA_OF.items() if data == "digits"])
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=exhaustive_unless_straining(name)) for name, data in DATA_OF.items() if data == "digits"],
+)
 def test_a_methods_recipe_on_digits_learns(name, tmp_path, drawn):
     cli("run", name, "execution.devices=1", "evaluation.every=10000", "--out", tmp_path)
     summary = summary_of(tmp_path)
@@ -37,7 +41,9 @@ def test_a_methods_recipe_on_digits_learns(name, tmp_path, drawn):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=pytest.mark.real_data(*FOLDERS.get(data, [data])))
+        pytest.param(
+            name, marks=[pytest.mark.real_data(*FOLDERS.get(data, [data])), *exhaustive_unless_straining(name)]
+        )
         for name, data in DATA_OF.items()
         if data != "digits"
     ],
@@ -66,6 +72,7 @@ def test_scaffold_learns_compressed_and_under_attack(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.real_data("hapt")
 def test_fedhealth_ends_alike_with_and_without_encryption(tmp_path):
     brief = "rounds=3", "algorithm.pretraining_rounds=1", "algorithm.federated_rounds=1", "execution.devices=1"

@@ -122,6 +122,7 @@ def test_other_values_of_real_settings_share_their_programs(method, key, monkeyp
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.real_data("cifar10")
 def test_cifar10_trains_alike_on_both_code_paths(tmp_path, monkeypatch):
     for path in ("cpu", "accelerator"):

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from problems import KEY, PROBLEMS, assert_close, compilations, distance, learned
+from tiers import QUICK, exhaustive_unless_straining
 
 import fedjax_lib as fj
 from fedjax_lib import algorithms
@@ -31,10 +32,6 @@ EMPTY = [1, 6]
 ROUNDS = 3
 LAYOUTS = Path(__file__).parents[1] / "released" / "states.txt"
 COMMON_ARRAYS = [line.removeprefix("* ") for line in LAYOUTS.read_text().splitlines() if line.startswith("* ")]
-# The quick tier plays the methods that strain the core most; CI plays all.
-QUICK = {"fedavg", "scaffold", "ditto", "pfedhn", "centralized"}
-# But it gives the costliest tests to these alone; `make test-all` gives them to all.
-STRAINING = QUICK | {"term", "glfc", "vhfl", "gossip", "dp_fedavg"}
 PLAYED = itertools.count(1)
 
 
@@ -102,18 +99,20 @@ class Trial:
         return jax.jit(self.algorithm.round)(state, self.cohort(state, clients, data))
 
 
-def methods(in_ci):
-    def marks(name):
-        tiers = {"slow": QUICK, "exhaustive": in_ci}
-        return [getattr(pytest.mark, tier) for tier, exempt in tiers.items() if name not in exempt]
-
-    return [pytest.param(name, marks=[pytest.mark.xdist_group(name), *marks(name)]) for name in algorithms.__all__]
+def case(name, *marks):
+    slow = [] if name in QUICK else [pytest.mark.slow]
+    return pytest.param(name, marks=[pytest.mark.xdist_group(name), *slow, *marks])
 
 
-costliest = pytest.mark.parametrize("method", methods(in_ci=STRAINING), indirect=True, scope="module")
+costliest = pytest.mark.parametrize(
+    "method",
+    [case(name, *exhaustive_unless_straining(name)) for name in algorithms.__all__],
+    indirect=True,
+    scope="module",
+)
 
 
-@pytest.fixture(scope="module", params=methods(in_ci=algorithms.__all__))
+@pytest.fixture(scope="module", params=[case(name) for name in algorithms.__all__])
 def method(request):
     factory = getattr(algorithms, request.param)
     yield Trial(functools.partial(factory, pool="noise") if "pool" in arguments_of(factory) else factory)
@@ -131,6 +130,7 @@ def test_training_moves_the_state_and_keeps_its_types(method):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", sorted(QUICK))
 def test_jit_equals_eager(name):
     """Hooks are traced either way, so this is a property of the engine, and a few methods serve."""
@@ -149,6 +149,7 @@ def test_nothing_compiles_twice(method):
     assert compiled == []
 
 
+@costliest
 def test_devices_and_chunks_change_only_rounding(method):
     state, history = method.simulate(method.start, ROUNDS, devices=4, chunk_width=2)
     assert_close(learned(state), learned(method.trained), 1e-4)
@@ -165,6 +166,7 @@ def test_empty_clients_and_order_change_nothing(method):
         assert_close(method.play(state, [0, 4, 1]), method.play(state, [6, 4, 0]))
 
 
+@costliest
 def test_padded_rows_change_nothing(method):
     batch = {name: column[:3] for name, column in method.data.train.client(0).items()}
     junk = {name: np.full_like(column[:2], 50 if name == "x" else 0) for name, column in batch.items()}
@@ -231,6 +233,7 @@ def test_checkpoints_keep_their_released_layout(method):
     assert everyones <= arrays
 
 
+@costliest
 def test_evaluation_scores_the_model_that_each_client_uses(method):
     def own_loss(state):
         task, model = method.algorithm.at(state).task, method.algorithm.client_model(state, 3, method.data, KEY)
@@ -242,6 +245,7 @@ def test_evaluation_scores_the_model_that_each_client_uses(method):
         assert_close(np.asarray(scores["client_loss"])[3], jax.jit(own_loss)(state))
 
 
+@costliest
 def test_the_round_lowers_for_accelerators_without_the_host(method, monkeypatch):
     monkeypatch.setenv("FEDJAX_LIB_CODE_PATH", "accelerator")
     algorithm = method.factory(method.task)
@@ -285,6 +289,7 @@ def real_defaults(factory):
     return {name: each.default for name, each in settings_of(factory).items() if isinstance(each.default, float)}
 
 
+@costliest
 def test_every_real_hyperparameter_can_be_traced(method):
     sweep = dict.fromkeys([*real_defaults(method.factory), "start"], jnp.ones(3))
     weights = jax.vmap(functools.partial(weights_after_two_rounds, method))
@@ -318,6 +323,7 @@ def is_one_exchange(method):
     return requests and all(request.is_plain for request in requests)
 
 
+@costliest
 def test_a_loop_of_the_two_halves_equals_the_round(method):
     """For every method whose round is one exchange. The rest say so, as do those that read others' examples."""
     train = method.data.train
